@@ -1,0 +1,65 @@
+"""Typed access to a Hugging Face config.json."""
+
+import math
+from pathlib import Path
+from typing import Any, NoReturn
+
+from jaxinfer_convert.errors import CheckpointError
+
+
+class Config:
+    """One JSON object of a config file. A null counts as absent; a wrong value names itself."""
+
+    def __init__(self, values: dict[str, Any], path: Path) -> None:
+        self._values = values
+        self._path = path
+
+    def get(self, key: str, default: Any = None) -> Any:
+        value = self._values.get(key)
+        return default if value is None else value
+
+    def count(self, key: str, default: int | None = None) -> int:
+        value = self.number(key, default)
+        if value != int(value) or value < 1:
+            self.refuse(key, "it must be a whole number above 0")
+        return int(value)
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self.get(key, default)
+        if not _is_number(value):
+            self.refuse(key, "it must be a number, 0 or above")
+        return float(value)
+
+    def numbers(self, key: str, length: int) -> tuple[float, ...]:
+        values = self.get(key)
+        if not (
+            isinstance(values, list) and len(values) == length and all(map(_is_number, values))
+        ):
+            self.refuse(key, f"it must be a list of {length} numbers")
+        return tuple(map(float, values))
+
+    def flag(self, key: str, default: bool) -> bool:
+        value = self.get(key, default)
+        if not isinstance(value, bool):
+            self.refuse(key, "it must be true or false")
+        return value
+
+    def section(self, key: str) -> "Config":
+        values = self.get(key, {})
+        if not isinstance(values, dict):
+            self.refuse(key, "it must be an object")
+        return Config(values, self._path)
+
+    def require(self, key: str, *supported: Any) -> None:
+        """Refuse a setting that would change the mathematics in a way that we do not follow."""
+        if self.get(key, supported[0]) not in supported:
+            self.refuse(key, f"jaxinfer supports only {' or '.join(map(repr, supported))} here")
+
+    def refuse(self, key: str, cure: str) -> NoReturn:
+        value = self.get(key)
+        found = "missing" if value is None else f"{value!r:.80}"
+        raise CheckpointError(f"{self._path}: `{key}` is {found}; {cure}.")
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) and math.isfinite(value) and value >= 0

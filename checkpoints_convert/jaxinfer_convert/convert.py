@@ -1,0 +1,111 @@
+"""From a Hugging Face folder to a checkpoint."""
+
+import logging
+import math
+import re
+import shutil
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from rich.console import Console
+from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
+
+from jaxinfer_convert import generation, source, store
+from jaxinfer_convert.errors import CheckpointError
+from jaxinfer_convert.families import find_family
+from jaxinfer_convert.families.base import Family, Origin
+from jaxinfer_convert.source import StoredTensor
+from jaxinfer_convert.spec import ModelSpec
+
+logger = logging.getLogger(__name__)
+
+Tensors = dict[str, StoredTensor]
+
+
+def convert_folder(folder: Path, out: Path, name: str, dtype: str = "auto") -> None:
+    """Check everything that can be checked, then write `out`. The caller holds its lock."""
+    config = source.read_config(folder)
+    family = find_family(config)
+    spec = family.read_spec(config)
+    assets = {file.relative_to(folder): file for file in source.asset_files(folder)}
+    tensors = source.stored_tensors(folder)
+    if spec.tied_head:
+        spec, tensors = _settle_tied_head(family, spec, tensors)
+    origins = family.origins(spec)
+    _check_tensors(folder, family, origins.values(), tensors)
+    stored = {tensors[origin.name].dtype for origin in origins.values()}
+    if dtype == "auto":  # only float32 holds a mix of types without loss
+        dtype = stored.pop().name if len(stored) == 1 else "float32"
+    checkpoint = store.Checkpoint(
+        out,
+        spec,
+        dtype,
+        generation.read_eos_ids(folder, spec.vocab_size),
+        generation.read_defaults(folder),
+        name,
+    )
+    size = sum(map(math.prod, spec.parameter_shapes().values())) * np.dtype(dtype).itemsize
+    _check_disk(out, size)
+
+    columns = "Converting", BarColumn(), DownloadColumn(), TimeRemainingColumn()
+    with Progress(*columns, console=Console(stderr=True)) as progress:
+        task = progress.add_task(name, total=size)
+
+        def parameters() -> Iterator[tuple[str, np.ndarray]]:
+            for path, shape in spec.parameter_shapes().items():
+                origin = origins[path]
+                yield path, np.ascontiguousarray(origin.transform(tensors[origin.name].read()), dtype)
+                progress.advance(task, math.prod(shape) * np.dtype(dtype).itemsize)
+
+        store.write(checkpoint, parameters(), assets)
+
+
+def _settle_tied_head(
+    family: Family, spec: ModelSpec, tensors: Tensors
+) -> tuple[ModelSpec, Tensors]:
+    """A config may say "tied" over files that hold either of the two tensors, or both."""
+    untied = replace(spec, tied_head=False)
+    origins = family.origins(untied)
+    embedding, head = origins["embed/embedding"].name, origins["head/kernel"].name
+    if head not in tensors:
+        return spec, tensors
+    rest = {name: tensor for name, tensor in tensors.items() if name != head}
+    if embedding not in tensors:
+        return spec, rest | {embedding: tensors[head]}
+    if np.array_equal(tensors[embedding].read(), tensors[head].read()):
+        return spec, rest
+    logger.warning(
+        "The config ties %s to the embedding, but the stored one differs: using the stored one",
+        head,
+    )
+    return untied, tensors
+
+
+def _check_tensors(
+    folder: Path, family: Family, origins: Collection[Origin], tensors: Tensors
+) -> None:
+    cure = "Check that config.json belongs to these weights and that no file is missing."
+    wanted = {origin.name for origin in origins}
+    unknown = {name for name in tensors.keys() - wanted if not re.fullmatch(family.derived, name)}
+    for problem, names in [("lacks", wanted - tensors.keys()), ("has the unknown", unknown)]:
+        if names:
+            more = f" and {len(names) - 1} more" if len(names) > 1 else ""
+            raise CheckpointError(f"{folder} {problem} tensor {min(names)}{more}. {cure}")
+    for origin in origins:
+        tensor = tensors[origin.name]
+        if tensor.shape != origin.shape:
+            raise CheckpointError(
+                f"{tensor.file}: {tensor.name} has the shape {tensor.shape}, "
+                f"and config.json implies {origin.shape}. {cure}"
+            )
+
+
+def _check_disk(out: Path, size: int) -> None:
+    free = shutil.disk_usage(out.parent).free
+    if free < size * 1.01:
+        raise CheckpointError(
+            f"{out} needs {size / 1e9:.2f} GB, and its disk has {free / 1e9:.2f} GB free. "
+            "Free some space, or choose another place (--download-dir when serving)."
+        )

@@ -1,0 +1,87 @@
+"""Rotary settings, from either of the layouts that transformers has written."""
+
+import math
+from dataclasses import replace
+
+from jaxinfer_convert.config import Config
+from jaxinfer_convert.spec import RopeSpec
+
+
+def read_rope(config: Config, head_dim: int, context: int) -> RopeSpec:
+    rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+    theta = rope.number("rope_theta", config.number("rope_theta", 10000.0))
+    if theta <= 1:
+        (rope if rope.get("rope_theta") is not None else config).refuse(
+            "rope_theta", "it must be above 1"
+        )
+    if head_dim % 2:
+        config.refuse("head_dim", "rotary positions need an even head size")
+    plain = RopeSpec(head_dim, theta)
+    original = config.count(
+        "original_max_position_embeddings", rope.count("original_max_position_embeddings", context)
+    )
+    kind_key = "rope_type" if rope.get("rope_type") else "type"
+    for section in (config, rope):
+        section.require("partial_rotary_factor", 1.0)
+    match rope.get(kind_key, "default"):
+        case "default":
+            return plain
+        case "linear":
+            return replace(plain, kind="linear", factor=_factor(rope))
+        case "dynamic":
+            return replace(plain, kind="dynamic", factor=_factor(rope), original_context=context)
+        case "llama3":
+            return replace(
+                plain,
+                kind="llama3",
+                factor=_factor(rope),
+                original_context=original,
+                slow_turns=rope.number("low_freq_factor"),
+                fast_turns=rope.number("high_freq_factor"),
+            )
+        case "yarn":
+            return _yarn(rope, plain, original, context)
+        case "longrope":
+            return _longrope(rope, plain, original, context)
+    rope.refuse(kind_key, "jaxinfer supports default, linear, dynamic, llama3, yarn and longrope")
+
+
+def _factor(rope: Config, default: float | None = None) -> float:
+    factor = rope.number("factor", default)
+    if factor == 0:
+        rope.refuse("factor", "it must be above 0")
+    return factor
+
+
+def _yarn(rope: Config, plain: RopeSpec, original: int, context: int) -> RopeSpec:
+    factor = _factor(rope, context / original)
+
+    def gain(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    amplitude = gain(1)
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        amplitude = gain(rope.number("mscale")) / gain(rope.number("mscale_all_dim"))
+    return replace(
+        plain,
+        kind="yarn",
+        factor=factor,
+        original_context=original,
+        amplitude=rope.number("attention_factor", amplitude),
+        slow_turns=rope.number("beta_slow", 0) or 1.0,
+        fast_turns=rope.number("beta_fast", 0) or 32.0,
+        whole_dims=rope.flag("truncate", True),
+    )
+
+
+def _longrope(rope: Config, plain: RopeSpec, original: int, context: int) -> RopeSpec:
+    factor = _factor(rope, context / original)
+    amplitude = math.sqrt(1 + math.log(factor) / math.log(original)) if factor > 1 else 1.0
+    return replace(
+        plain,
+        kind="longrope",
+        original_context=original,
+        amplitude=rope.number("attention_factor", amplitude),
+        short_factors=rope.numbers("short_factor", plain.dims // 2),
+        long_factors=rope.numbers("long_factor", plain.dims // 2),
+    )

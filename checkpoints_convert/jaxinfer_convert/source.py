@@ -1,0 +1,123 @@
+"""A Hugging Face folder: its checked, lazily read safetensors and the files around them."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from jaxinfer_convert.config import Config
+from jaxinfer_convert.errors import CheckpointError
+from jaxinfer_convert.files import read_json, refuse_placeholder
+from jaxinfer_convert.spec import Shape
+
+WEIGHTS = "model.safetensors"
+WEIGHT_INDEX = "model.safetensors.index.json"
+TOKENIZERS = ("tokenizer.json", "tokenizer.model")
+# Copied as they are into a checkpoint, so that a later release can read more from them.
+ASSETS = (
+    *TOKENIZERS,
+    "added_tokens.json",
+    "additional_chat_templates/*.jinja",
+    "chat_template.jinja",
+    "chat_template.json",
+    "config.json",
+    "generation_config.json",
+    "special_tokens_map.json",
+    "tokenizer_config.json",
+)
+DTYPES = {"BF16": ml_dtypes.bfloat16, "F16": np.float16, "F32": np.float32}
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    file: Path
+    name: str
+    shape: Shape
+    stored_dtype: str
+
+    @property
+    def dtype(self) -> np.dtype:
+        if self.stored_dtype not in DTYPES:
+            raise CheckpointError(
+                f"{self.file}: {self.name} is {self.stored_dtype}. "
+                f"Use weights in {', '.join(DTYPES)}."
+            )
+        return np.dtype(DTYPES[self.stored_dtype])
+
+    def read(self) -> np.ndarray:
+        # Opened for each tensor: the pages of a mapped file count as ours until it is closed.
+        with safe_open(self.file, framework="numpy") as file:
+            return file.get_tensor(self.name)
+
+
+def read_config(folder: Path) -> Config:
+    path = folder / "config.json"
+    if not path.exists():
+        raise CheckpointError(
+            f"{folder} has no config.json. Give a hub id, a Hugging Face model's folder "
+            "or a converted checkpoint."
+        )
+    return Config(read_json(path), path)
+
+
+def asset_files(folder: Path) -> list[Path]:
+    if not any((folder / name).exists() for name in TOKENIZERS):
+        raise CheckpointError(f"{folder} has no {' or '.join(TOKENIZERS)}. Copy one into it.")
+    files = sorted(path for pattern in ASSETS for path in folder.glob(pattern))
+    for path in files:
+        refuse_placeholder(path)
+    return files
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The files that transformers would load, in its order of preference."""
+    if (folder / WEIGHTS).exists() or (folder / WEIGHTS).is_symlink():
+        return [folder / WEIGHTS]
+    if (folder / WEIGHT_INDEX).exists():
+        return [folder / name for name in shard_names(folder / WEIGHT_INDEX)]
+    raise CheckpointError(
+        f"{folder} has no {WEIGHTS} or {WEIGHT_INDEX}. jaxinfer reads no pickles and no GGUF: "
+        "load the model with transformers and call `save_pretrained`, which writes safetensors."
+    )
+
+
+def shard_names(index: Path) -> list[str]:
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not all(
+        isinstance(name, str) and Path(name).name == name for name in weight_map.values()
+    ):
+        raise CheckpointError(
+            f"{index}: `weight_map` must map tensors to files in its folder. Download it again."
+        )
+    return sorted(set(weight_map.values()))
+
+
+def stored_tensors(folder: Path) -> dict[str, StoredTensor]:
+    """Every tensor by name, from the file headers alone."""
+    tensors: dict[str, StoredTensor] = {}
+    for path in weight_files(folder):
+        for tensor in _read_header(path):
+            if tensor.name in tensors:
+                raise CheckpointError(
+                    f"{tensor.name} is in both {tensors[tensor.name].file} and {path}. "
+                    "Download the model again into an empty folder."
+                )
+            tensors[tensor.name] = tensor
+    return tensors
+
+
+def _read_header(path: Path) -> list[StoredTensor]:
+    refuse_placeholder(path)
+    try:
+        with safe_open(path, framework="numpy") as file:
+            views = {name: file.get_slice(name) for name in list(file.keys())}
+            return [
+                StoredTensor(path, name, tuple(view.get_shape()), view.get_dtype())
+                for name, view in views.items()
+            ]
+    except (SafetensorError, OSError) as error:
+        raise CheckpointError(
+            f"{path} is cut off or is not safetensors ({error}). Download it again."
+        ) from None
