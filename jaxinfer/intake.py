@@ -1,0 +1,154 @@
+"""From a prompt and its options to a Request that the engine can always finish."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from numbers import Integral
+from typing import Any
+
+from jaxinfer.errors import RequestError
+from jaxinfer.request import Request
+from jaxinfer.sampling_params import SamplingParams
+from jaxinfer.text.chat_template import BUILT_IN, ChatTemplate
+from jaxinfer.text.loops import DEFAULT_DETECTION
+from jaxinfer.text.tokenizer import Tokenizer
+
+# Texts up to this many characters are always tokenized whole, so their counts are exact.
+WHOLE_TEXT = 1 << 19
+# How far into a text's tail the tokens may differ from those of the whole text.
+SEAM_TOKENS = 64
+MAX_BAD_WORD_CHARACTERS = 1 << 16
+
+
+@dataclass(frozen=True)
+class Intake:
+    """Holds no state, so any thread may use it."""
+
+    tokenizer: Tokenizer
+    template: ChatTemplate | None
+    vocab_size: int  # the ids that both the tokenizer and the model know
+    max_model_len: int
+    eos_ids: frozenset[int]
+    defaults: Mapping[str, Any]  # SamplingParams fields that the model's authors recommend
+
+    def render_chat(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> str:
+        if self.template is None:
+            raise RequestError(
+                "This model has no chat template. Start with --chat-template and a Jinja file or "
+                f"a built-in ({', '.join(BUILT_IN)}), or send a plain completion.",
+                "messages",
+            )
+        return self.template.render(messages, **options)
+
+    def chat_request(
+        self, prompt: str, params: SamplingParams, add_special_tokens: bool = False, salt: str = ""
+    ) -> Request:
+        """`prompt` comes from `render_chat`."""
+        if params.max_tokens is None and params.repetition_detection is None:
+            params = replace(params, repetition_detection=DEFAULT_DETECTION)
+        return self.request(prompt, params, add_special_tokens, salt)
+
+    def request(
+        self,
+        prompt: str | Sequence[int],
+        params: SamplingParams,
+        add_special_tokens: bool = True,
+        salt: str = "",
+    ) -> Request:
+        params = replace(params)  # checks again, and shuts out later changes by the caller
+        ids = self._prompt_ids(prompt, params, add_special_tokens)
+        room = self.max_model_len - len(ids)
+        if params.min_tokens > room:
+            raise RequestError(
+                f"The prompt is too long for min_tokens: its {len(ids)} tokens and "
+                f"{params.min_tokens} more exceed the limit of {self.max_model_len}.",
+                "min_tokens",
+                "context_length_exceeded",
+            )
+        for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
+            self.check_ids(getattr(params, name) or (), name)
+        stop_ids = frozenset(params.stop_token_ids or ())
+        request = Request(
+            ids,
+            params,
+            room if params.max_tokens is None else min(params.max_tokens, room),
+            stop_ids if params.ignore_eos else stop_ids | self.eos_ids,
+            self._bad_sequences(params.bad_words or ()),
+            salt,
+        )
+        self._check_some_token_is_left(request)
+        return request
+
+    def check_ids(self, ids: Collection[int], param: str) -> None:
+        if not all(issubclass(kind, Integral) for kind in set(map(type, ids))):
+            raise RequestError(f"{param} must hold token ids, which are whole numbers.", param)
+        for token in (min(ids, default=0), max(ids, default=0)):
+            if not 0 <= token < self.vocab_size:
+                raise RequestError(
+                    f"{param} holds the token id {token}. "
+                    f"This model's ids run from 0 to {self.vocab_size - 1}.",
+                    param,
+                )
+
+    def _prompt_ids(
+        self, prompt: str | Sequence[int], params: SamplingParams, add_special_tokens: bool
+    ) -> list[int]:
+        limit = self.max_model_len
+        ids, whole = self._encode(prompt, add_special_tokens) if isinstance(prompt, str) else (
+            prompt,
+            True,
+        )
+        if keep := params.truncate_prompt_tokens:
+            wanted = params.max_tokens or 1
+            keep = keep if keep > 0 else limit - (wanted if wanted < limit else 1)
+            ids, whole = ids[-keep:], whole or keep <= len(ids)
+        if len(ids) >= limit:
+            raise RequestError(
+                f"The prompt is too long: it has {'' if whole else 'more than '}{len(ids)} tokens, "
+                f"and this model's maximum context length is {limit} tokens, reply included. "
+                "Shorten it, or set truncate_prompt_tokens.",
+                "prompt",
+                "context_length_exceeded",
+            )
+        if not len(ids):
+            raise RequestError("The prompt is empty. Send at least one token.", "prompt")
+        self.check_ids(ids, "prompt")
+        return list(map(int, ids))
+
+    def _encode(self, text: str, add_special_tokens: bool) -> tuple[Sequence[int], bool]:
+        """The ids, and whether they are all. A huge text is read from its end, until too long."""
+        size = WHOLE_TEXT
+        while size < len(text):
+            tail = self.tokenizer.encode(text[-size:], add_special_tokens)[SEAM_TOKENS:]
+            if len(tail) >= self.max_model_len:
+                return tail, False
+            size *= 2
+        return self.tokenizer.encode(text, add_special_tokens), True
+
+    def _bad_sequences(self, words: Iterable[str]) -> tuple[tuple[int, ...], ...]:
+        """Each word as it is tokenized at the start of a line and after a space."""
+        if sum(map(len, words)) > MAX_BAD_WORD_CHARACTERS:
+            raise RequestError(
+                f"bad_words takes at most {MAX_BAD_WORD_CHARACTERS} characters in all.", "bad_words"
+            )
+        sequences = set()
+        for word in words:
+            sequences.add(tuple(self.tokenizer.encode(word)))
+            for line in (word, " " + word.lstrip()):
+                # Alone, a word would get the space that SentencePiece puts before a text.
+                before, ids = self.tokenizer.encode("\n"), self.tokenizer.encode("\n" + line)
+                if ids[: len(before)] == before:
+                    sequences.add(tuple(ids[len(before) :]))
+                else:
+                    sequences.add(tuple(self.tokenizer.encode(line)))
+        return tuple(ids for ids in sorted(sequences) if ids and max(ids) < self.vocab_size)
+
+    def _check_some_token_is_left(self, request: Request) -> None:
+        allowed = request.params.allowed_token_ids
+        banned = {sequence[-1] for sequence in request.bad_sequences}
+        if request.params.min_tokens:
+            banned |= request.stop_ids
+        if banned.issuperset(allowed) if allowed else len(banned) >= self.vocab_size:
+            raise RequestError(
+                "Together, allowed_token_ids, bad_words and min_tokens leave no token to choose.",
+                "allowed_token_ids",
+            )

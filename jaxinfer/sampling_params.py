@@ -1,0 +1,135 @@
+"""The options of one generation, and their checks."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+from jaxinfer.errors import RequestError
+
+MAX_CHOICES = 1024
+MAX_TOP_LOGPROBS = 20
+MAX_LOGIT_BIASES = 1024
+MAX_WORDS = 1024  # in `stop`, and in `bad_words`
+MAX_WORD_LENGTH = 1024
+MAX_PATTERN_SIZE = 4096
+
+
+@dataclass(frozen=True)
+class RepetitionDetectionParams:
+    """End a reply whose last `min_span` or more tokens are one block, `min_count` times over."""
+
+    max_pattern_size: int = MAX_PATTERN_SIZE  # 0 turns detection off
+    min_pattern_size: int = 1
+    min_count: int = 4
+    min_span: int = 0
+
+    def __post_init__(self) -> None:
+        name = "repetition_detection"
+        _check(f"{name}.max_pattern_size", self.max_pattern_size, Integral, 0, MAX_PATTERN_SIZE)
+        if self.max_pattern_size:
+            largest = self.max_pattern_size
+            _check(f"{name}.min_pattern_size", self.min_pattern_size, Integral, 0, largest)
+            _check(f"{name}.min_count", self.min_count, Integral, 2, 1 << 16)
+            _check(f"{name}.min_span", self.min_span, Integral, 0, 1 << 24)
+
+
+@dataclass(kw_only=True)
+class SamplingParams:
+    """How to generate. docs/sampling.md describes each option."""
+
+    n: int = 1
+    best_of: int | None = None
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    seed: int | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] | None = None
+    allowed_token_ids: Sequence[int] | None = None
+    bad_words: Sequence[str] | None = None
+    max_tokens: int | None = 16
+    min_tokens: int = 0
+    stop: str | Sequence[str] | None = None
+    stop_token_ids: Sequence[int] | None = None
+    ignore_eos: bool = False
+    repetition_detection: RepetitionDetectionParams | None = None
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    spaces_between_special_tokens: bool = False
+    truncate_prompt_tokens: int | None = None
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, kind, low, high in _RANGES:
+            value = getattr(self, name)
+            if value is not None or name not in _OPTIONAL:
+                _check(name, value, kind, low, high)
+        if self.best_of is not None:
+            _check("best_of", self.best_of, Integral, self.n, MAX_CHOICES)
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise RequestError(
+                f"min_tokens ({self.min_tokens}) must not exceed max_tokens ({self.max_tokens}).",
+                "min_tokens",
+            )
+        if self.truncate_prompt_tokens == 0:
+            raise RequestError(
+                "truncate_prompt_tokens must be -1, or 1 or more.", "truncate_prompt_tokens"
+            )
+        if self.allowed_token_ids is not None and not len(self.allowed_token_ids):
+            raise RequestError("allowed_token_ids must not be empty.", "allowed_token_ids")
+        self.stop = _words("stop", self.stop)
+        self.bad_words = _words("bad_words", self.bad_words)
+        if len(self.logit_bias or ()) > MAX_LOGIT_BIASES:
+            raise RequestError(f"logit_bias takes at most {MAX_LOGIT_BIASES} ids.", "logit_bias")
+        for bias in (self.logit_bias or {}).values():
+            _check("logit_bias", bias, Real, -100, 100)
+
+    @property
+    def candidates(self) -> int:
+        """How many replies are generated, of which `n` are returned."""
+        return self.best_of or self.n
+
+
+_RANGES = [
+    ("n", Integral, 1, MAX_CHOICES),
+    ("temperature", Real, 0, 1e6),
+    ("top_p", Real, 0, 1),
+    ("top_k", Integral, -1, math.inf),
+    ("min_p", Real, 0, 1),
+    ("seed", Integral, -(2**63), 2**64 - 1),
+    ("presence_penalty", Real, -2, 2),
+    ("frequency_penalty", Real, -2, 2),
+    ("repetition_penalty", Real, 1e-6, 1e6),
+    ("max_tokens", Integral, 0, math.inf),
+    ("min_tokens", Integral, 0, math.inf),
+    ("truncate_prompt_tokens", Integral, -1, math.inf),
+    ("logprobs", Integral, 0, MAX_TOP_LOGPROBS),
+    ("prompt_logprobs", Integral, 0, MAX_TOP_LOGPROBS),
+]
+_OPTIONAL = {"seed", "max_tokens", "truncate_prompt_tokens", "logprobs", "prompt_logprobs"}
+
+
+def _check(name: str, value: Any, kind: type[Any], low: float, high: float) -> None:
+    if isinstance(value, bool) or not isinstance(value, kind) or not low <= value <= high:
+        what = "a whole number" if kind is Integral else "a number"
+        bounds = f"of {low} or more" if high == math.inf else f"from {low} to {high}"
+        raise RequestError(f"{name} must be {what} {bounds}, not {value!r:.40}.", name)
+
+
+def _words(name: str, value: str | Iterable[str] | None) -> list[str]:
+    """Clients send an empty string for "none"."""
+    words = [word for word in ([value] if isinstance(value, str) else value or ()) if word != ""]
+    if len(words) > MAX_WORDS or not all(
+        isinstance(word, str) and len(word) <= MAX_WORD_LENGTH for word in words
+    ):
+        raise RequestError(
+            f"{name} takes at most {MAX_WORDS} strings of at most {MAX_WORD_LENGTH} characters.",
+            name,
+        )
+    return words

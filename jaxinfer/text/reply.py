@@ -1,0 +1,71 @@
+"""One choice of a request: turns its tokens into Outputs, and decides when it ends."""
+
+from jaxinfer.request import Output, Request, Scored
+from jaxinfer.text.detokenizer import Detokenizer
+from jaxinfer.text.loops import LoopDetector
+from jaxinfer.text.stops import StopMatcher, StopStrings
+from jaxinfer.text.tokenizer import Tokenizer
+
+
+class Reply:
+    def __init__(
+        self, request: Request, index: int, tokenizer: Tokenizer, stops: StopStrings
+    ) -> None:
+        params = request.params
+        self.request = request
+        self.index = index
+        self.prompt_logprobs: list[Scored] | None = None if params.prompt_logprobs is None else []
+        self._count = 0
+        self._detokenizer = Detokenizer(
+            tokenizer,
+            request.prompt_ids,
+            params.skip_special_tokens,
+            params.spaces_between_special_tokens,
+        )
+        self._stand_ins = stops.stand_ins if params.skip_special_tokens else {}
+        self._matcher = StopMatcher(stops, params.include_stop_str_in_output)
+        self._loops: LoopDetector | None = None
+
+    def add(self, token: int, score: Scored | None) -> Output:
+        request, params = self.request, self.request.params
+        output = Output(request, self.index, prompt_logprobs=self.prompt_logprobs)
+        self.prompt_logprobs = None
+        if request.max_tokens == 0:  # only the prompt was wanted
+            output.finish_reason = "length"
+            return output
+        self._count += 1
+        output.token_ids.append(token)
+        if score:
+            output.logprobs.append(score)
+
+        text = ""
+        if token not in request.stop_ids or params.include_stop_str_in_output:
+            text = self._stand_ins.get(token) or self._detokenizer.add(token)
+        may_end = self._count > params.min_tokens
+        looping = self._is_looping(token)
+        if token in request.stop_ids:
+            output.finish_reason = "stop"
+            output.stop_reason = token if token in (params.stop_token_ids or ()) else None
+        elif self._count >= request.max_tokens:
+            output.finish_reason = "length"
+        elif looping and may_end:
+            output.finish_reason, output.stop_reason = "length", "repetition"
+        if output.finish_reason:
+            text += self._detokenizer.finish()
+        output.text, stop = self._matcher.add(text, may_end)
+        if stop is not None:
+            output.finish_reason, output.stop_reason = "stop", stop
+        elif output.finish_reason:
+            output.text += self._matcher.finish()
+        return output
+
+    def fail(self, message: str) -> Output:
+        return Output(self.request, self.index, finish_reason="error", stop_reason=message)
+
+    def _is_looping(self, token: int) -> bool:
+        detection = self.request.params.repetition_detection
+        if detection is None or not detection.max_pattern_size:
+            return False
+        if self._loops is None:  # made on use, so that a waiting reply stays small
+            self._loops = LoopDetector(detection)
+        return self._loops.add(token)

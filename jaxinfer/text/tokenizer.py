@@ -1,0 +1,80 @@
+"""What the engine needs from a tokenizer, whichever file it came from."""
+
+import re
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from functools import cached_property
+
+from jaxinfer.errors import RequestError
+
+SPACE_MARK = "▁"
+
+
+class Tokenizer(ABC):
+    token_bytes: list[bytes]  # by id: the raw bytes that the token adds to a text
+    control_ids: dict[str, int]  # the special tokens
+    strips_first_space: bool  # decoding drops the space that encoding put before a text
+    # bos_token, eos_token and so on, as chat templates name them
+    named_tokens: dict[str, str]
+
+    def __init__(self) -> None:
+        # Letters only, so that it passes through any template unchanged.
+        self._nonce = "".join(secrets.choice("bcdfghjklmnpqrstvwxz") for _ in range(24))
+
+    def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        """Control tokens in `text` are tokens, except those that `escape` has hidden."""
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise RequestError("The text holds a lone surrogate. Send valid Unicode.") from None
+        ids = self._encode_escaped(text) if self._nonce in text else self._encode(text)
+        if not add_special_tokens:
+            return ids
+        before, after = self._frame
+        # A prompt that was rendered from a template brings its own BOS.
+        return (ids if ids[: len(before)] == before else before + ids) + after
+
+    def escape(self, text: str) -> str:
+        """Hide the control tokens in `text`, so that `encode` reads them as plain text."""
+        return self._controls.sub(lambda m: f"{self._nonce}{self.control_ids[m[0]]}x", text)
+
+    def unescape(self, text: str) -> str:
+        return re.sub(rf"{self._nonce}(\d+)x", lambda m: self.token_bytes[int(m[1])].decode(), text)
+
+    @cached_property
+    def special_ids(self) -> frozenset[int]:
+        return frozenset(self.control_ids.values())
+
+    @cached_property
+    def _controls(self) -> re.Pattern[str]:
+        return any_of(self.control_ids)
+
+    def _spelled_out(self, token: int) -> list[int]:
+        """For a vocabulary whose ordinary merges can build a control token out of text."""
+        if token not in self.special_ids:
+            return [token]
+        spelling = [self._byte_tokens.get(byte) for byte in self.token_bytes[token]]
+        if None in spelling:
+            raise RequestError("A message holds text that this model's tokenizer cannot spell.")
+        return [part for part in spelling if part is not None]
+
+    @cached_property
+    def _byte_tokens(self) -> dict[int, int]:
+        return {data[0]: token for token, data in enumerate(self.token_bytes) if len(data) == 1}
+
+    @property
+    @abstractmethod
+    def _frame(self) -> tuple[list[int], list[int]]:
+        """The special tokens that go before and after a text."""
+
+    @abstractmethod
+    def _encode(self, text: str) -> list[int]: ...
+
+    @abstractmethod
+    def _encode_escaped(self, text: str) -> list[int]: ...
+
+
+def any_of(words: Iterable[str]) -> re.Pattern[str]:
+    """Matches the longest of `words` at a place; with no words, nothing."""
+    return re.compile("|".join(map(re.escape, sorted(words, key=len, reverse=True))) or "(?!)")

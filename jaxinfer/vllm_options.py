@@ -1,0 +1,72 @@
+"""The settings of vLLM that jaxinfer lacks. Each is accepted with a log line, or refused."""
+
+import argparse
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from jaxinfer.errors import StartupError
+from jaxinfer.options import flag
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Foreign:
+    harmless: tuple[str, ...]  # the values that ask for nothing which we do not do, in lower case
+    advice: str
+    switch: bool = False
+
+
+def _idle(advice: str) -> Foreign:
+    return Foreign(("true", "false"), advice, switch=True)
+
+
+_NO_TOOLS = "tool calls are not supported; requests with `tools` get a 400"
+FOREIGN = {
+    "trust_remote_code": _idle("jaxinfer never runs a model's own code"),
+    "enforce_eager": _idle("every step is a compiled program"),
+    "disable_log_requests": _idle("request logs hold only counts and timings"),
+    "enable_chunked_prefill": Foreign(
+        ("true",), "prefill is always chunked; --max-num-batched-tokens sets the chunk", True
+    ),
+    "enable_lora": Foreign(("false",), "merge the adapter into the model, and serve that", True),
+    "enable_auto_tool_choice": Foreign(("false",), _NO_TOOLS, True),
+    "tool_call_parser": Foreign((), _NO_TOOLS),
+    "reasoning_parser": Foreign((), "reasoning is returned as part of the content"),
+    "load_format": Foreign(("auto", "safetensors"), "weights are read from safetensors"),
+    "tokenizer": Foreign((), "the model's own tokenizer is used; put another in its folder"),
+    "tokenizer_mode": Foreign(("auto",), "tokenizer.json is used, or else tokenizer.model"),
+    "quantization": Foreign(("none",), "weights are served whole; --dtype bfloat16 is smallest"),
+    "kv_cache_dtype": Foreign(("auto",), "the KV cache has the type that --dtype sets"),
+    "speculative_config": Foreign((), "each step decodes one token for each reply"),
+    "data_parallel_size": Foreign(("1",), "run one server for each replica, or use -tp"),
+    "pipeline_parallel_size": Foreign(("1",), "use --tensor-parallel-size for more devices"),
+    "swap_space": Foreign(("0",), "preempted requests are recomputed, never swapped"),
+}
+_ALIASES = {"data_parallel_size": ["-dp"], "pipeline_parallel_size": ["-pp"], "quantization": ["-q"]}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    for name, option in FOREIGN.items():
+        parser.add_argument(
+            flag(name),
+            *_ALIASES.get(name, []),
+            action=argparse.BooleanOptionalAction if option.switch else "store",
+            help=argparse.SUPPRESS,
+        )
+
+
+def review(settings: Mapping[str, Any], model: str) -> None:
+    """Log or refuse each of vLLM's settings that is present."""
+    for name, option in FOREIGN.items():
+        value = settings.get(name)
+        if value is None:
+            continue
+        given = f"{flag(name)} {value}"
+        if option.switch:
+            given = flag(name if value else f"no_{name}")
+        if str(value).lower() not in option.harmless and (name, value) != ("tokenizer", model):
+            raise StartupError(f"{given} is not supported: {option.advice}. Leave it out.")
+        logger.info("%s has nothing to do here: %s", given, option.advice)
