@@ -1,0 +1,75 @@
+"""The cores and the memory that this process may really use, inside a container too."""
+
+import contextlib
+import ctypes
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from jaxinfer.errors import StartupError
+
+PROC = Path("/proc")
+CGROUPS = Path("/sys/fs/cgroup")
+
+
+def cpu_threads() -> int:
+    """One for each core, within the cgroup's quota: a throttled thread stalls all the others."""
+    if chosen := os.environ.get("JAXINFER_CPU_THREADS"):
+        if not chosen.isdecimal() or not 1 <= int(chosen) <= 1024:
+            raise StartupError("JAXINFER_CPU_THREADS must be a whole number from 1 to 1024.")
+        return int(chosen)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    limits = [cores or 1]
+    for group in _cgroups("cpu"):
+        quota = _words(group / "cpu.max") or [
+            *_words(group / "cpu.cfs_quota_us"),
+            *_words(group / "cpu.cfs_period_us"),
+        ]
+        if len(quota) == 2 and quota[0].isdecimal():
+            limits.append(math.ceil(int(quota[0]) / int(quota[1])))
+    return min(limits)
+
+
+def memory_limit() -> int:
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for group in _cgroups("memory"):
+        for name in ("memory.max", "memory.limit_in_bytes"):
+            limits += [int(word) for word in _words(group / name) if word.isdecimal()]
+    return min(limits)
+
+
+def available_memory() -> int | None:
+    """What the machine's other processes have left."""
+    return _kilobytes(PROC / "meminfo", "MemAvailable:")
+
+
+def resident_memory() -> int:
+    return _kilobytes(PROC / "self/status", "VmRSS:") or 0
+
+
+def release_freed_memory() -> None:
+    """glibc keeps what loading and compiling have freed, unless it is asked to give it back."""
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def _cgroups(controller: str) -> Iterator[Path]:
+    """The process's groups, of version 1 or 2, and those above them: each may set a limit."""
+    for line in _words(PROC / "self/cgroup"):
+        controllers, _, path = line.partition(":")[2].partition(":")
+        if not controllers or controller in controllers.split(","):
+            own = Path(path.lstrip("/"))
+            yield from (CGROUPS / controllers / group for group in (own, *own.parents))
+
+
+def _kilobytes(file: Path, key: str) -> int | None:
+    words = _words(file)
+    return int(words[words.index(key) + 1]) * 1024 if key in words else None
+
+
+def _words(file: Path) -> list[str]:
+    try:
+        return file.read_text().split()
+    except OSError:
+        return []

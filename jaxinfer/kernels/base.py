@@ -1,0 +1,74 @@
+"""The interface between the model and a platform's kernels. Shapes are those of one device."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+class Batch(NamedTuple):
+    """A StepPlan on the device, padded to a bucket. Unused rows have a count of 0."""
+
+    live: jax.Array  # [] tokens before the padding
+    positions: jax.Array  # [tokens]
+    pages: jax.Array  # [tokens] where each token's keys and values go
+    slots: jax.Array  # [rows]
+    counts: jax.Array  # [rows] rows of one token come first
+    lengths: jax.Array  # [rows]
+    page_table: jax.Array  # [slots, pages in a context]
+
+
+@dataclass(frozen=True)
+class Kernels(ABC):
+    """A backend owns the layouts of its weights and of its KV cache."""
+
+    name: ClassVar[str]
+    dtype: np.dtype  # of weights and KV
+    page_size: int
+
+    @property
+    def activation_dtype(self) -> np.dtype:
+        return self.dtype
+
+    @property
+    def compiler_options(self) -> dict[str, str]:
+        return {}
+
+    @abstractmethod
+    def pack(self, kernel: jax.Array) -> jax.Array:
+        """An [in, out] matrix in the layout that `linear` and `columns` read."""
+
+    @abstractmethod
+    def columns(self, packed: jax.Array, indices: jax.Array, inputs: int) -> jax.Array:
+        """Columns of a packed matrix as [indices, in] float32: a tied head is the embedding too."""
+
+    @abstractmethod
+    def linear(self, x: jax.Array, packed: jax.Array, outputs: int, live: jax.Array) -> jax.Array:
+        """x @ kernel in float32. Rows from `live` on are padding, and their result is unused."""
+
+    @abstractmethod
+    def cache_shape(self, pages: int, kv_heads: int, head_dim: int) -> jax.ShapeDtypeStruct:
+        """One layer's KV cache, with pages on the first axis."""
+
+    @abstractmethod
+    def attend(
+        self,
+        queries: jax.Array,
+        keys: jax.Array,
+        values: jax.Array,
+        cache: jax.Array,
+        batch: Batch,
+        scale: float,
+    ) -> tuple[jax.Array, jax.Array]:
+        """Write the new keys and values in place, then attend causally over each sequence.
+
+        The first three are [tokens, heads, head_dim]. The cost follows the live tokens alone, and
+        nothing outside a sequence's own tokens, not even a NaN, may reach its result.
+        """
+
+
+def pad_to_multiple(array: jax.Array, multiples: tuple[int, ...]) -> jax.Array:
+    return jnp.pad(array, [(0, -size % m) for size, m in zip(array.shape, multiples, strict=True)])

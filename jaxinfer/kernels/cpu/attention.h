@@ -1,0 +1,259 @@
+// Causal attention over a paged KV cache, for a ragged batch, with the write of the new tokens.
+//
+// A page holds, for each KV head, tiles of 16 tokens: the keys as [dim / kPack][16] words, then the
+// values as [16 / kPack][dim] words. Both are then right-hand matrices for `accumulate`.
+#pragma once
+
+#include <cmath>
+
+#include "simd.h"
+#include "threads.h"
+
+namespace jaxinfer {
+
+struct Attention {
+  const float* queries;       // [tokens, heads, head_dim]
+  const float* keys;          // [tokens, kv_heads, head_dim]
+  const float* values;        // [tokens, kv_heads, head_dim]
+  Word* cache;                // [pages, kv_heads, tiles in a page, 2, words in a tile]
+  float* out;                 // as queries
+  const int32_t* page_table;  // [slots, table_width]
+  const int32_t* slots;       // [rows]
+  const int32_t* counts;      // [rows] new tokens, which lie row after row; 0 in unused rows
+  const int32_t* lengths;     // [rows] tokens in the sequence, with the new ones
+  int64_t tokens, rows, heads, kv_heads, head_dim, page_size, table_width;
+  float scale;
+};
+
+template <class Format>
+class PagedAttention {
+ public:
+  explicit PagedAttention(const Attention& problem)
+      : p_(problem),
+        group_(p_.heads / p_.kv_heads),
+        dim_(divide_up(p_.head_dim, kPanel) * kPanel),
+        tile_words_(dim_ * kPanel / Format::kPack),
+        page_tiles_(divide_up(p_.page_size, kPanel)),
+        query_words_(dim_ / Format::kPack * Format::kLeftWords),
+        partial_floats_(dim_ + kPanel) {}
+
+  void run(ThreadPool& pool) const {
+    std::vector<Task> rows, tasks, merges;
+    int64_t token = 0, partials = 0;
+    const int64_t span = std::max<int64_t>(1, kTaskQueries / group_);
+    for (int64_t row = 0; row < p_.rows; token += p_.counts[row++]) {
+      const int64_t count = p_.counts[row], position = p_.lengths[row] - count;
+      for (int64_t head = 0; count && head < p_.kv_heads; ++head) {
+        const Task all{p_.page_table + p_.slots[row] * p_.table_width, head, token, position, count};
+        rows.push_back(all);
+        if (count > 1) {
+          for (int64_t i = 0; i < count; i += span)
+            tasks.push_back({all.pages, head, token + i, position + i, std::min(span, count - i)});
+          continue;
+        }
+        // One token alone is split along its context, so that a few streams fill every thread.
+        merges.push_back(all);
+        merges.back().partial = partials;
+        for (int64_t block = 0; block < blocks(all); ++block, partials += group_)
+          tasks.push_back({all.pages, head, token, position, 1, block, partials});
+      }
+    }
+    thread_local Scratch scratch;
+    float* const split = scratch.get<float>(partials * partial_floats_);
+    pool.run(rows.size(), [&](int64_t i) { write(rows[i]); });
+    pool.run(tasks.size(), [&](int64_t i) { attend(tasks[i], split); });
+    pool.run(merges.size(), [&](int64_t i) {
+      float* const total = split + merges[i].partial * partial_floats_;
+      for (int64_t block = 1; block < blocks(merges[i]); ++block)
+        merge(total, total + block * group_ * partial_floats_, group_);
+      emit(merges[i], total);
+    });
+    const int64_t width = p_.heads * p_.head_dim;
+    std::fill(p_.out + token * width, p_.out + p_.tokens * width, 0.f);
+  }
+
+ private:
+  // Each block of the context gets its own softmax, and blocks are merged in order. So a token's
+  // result does not depend on how the work was cut up.
+  static constexpr int kBlockTiles = 16, kBlock = kBlockTiles * kPanel;
+  static constexpr int kTileSteps = kPanel / Format::kPack;
+  static constexpr int kWeightWords = kBlock / Format::kPack * Format::kLeftWords;
+  static constexpr int kTaskQueries = 48;
+
+  // Neighbouring tokens of one sequence, for the query heads that share one KV head.
+  struct Task {
+    const int32_t* pages;
+    int64_t head, token, position, count;
+    int64_t block = -1;   // the only block to read, if the context is split
+    int64_t partial = 0;  // where its result goes then
+  };
+  struct Tile {
+    const Word* keys;
+    int32_t position, filled;
+  };
+
+  int64_t tile_of(int64_t position) const {
+    return position / p_.page_size * page_tiles_ + position % p_.page_size / kPanel;
+  }
+  int64_t tiles(const Task& t) const { return tile_of(t.position + t.count - 1) + 1; }
+  int64_t blocks(const Task& t) const { return divide_up(tiles(t), kBlockTiles); }
+  Word* tile_address(const Task& t, int64_t tile) const {
+    const int64_t page = t.pages[tile / page_tiles_];
+    return p_.cache +
+           ((page * p_.kv_heads + t.head) * page_tiles_ + tile % page_tiles_) * 2 * tile_words_;
+  }
+  int64_t query_offset(const Task& t, int64_t query) const {
+    return ((t.token + query / group_) * p_.heads + t.head * group_ + query % group_) * p_.head_dim;
+  }
+
+  void write(const Task& t) const {
+    using Stored = typename Format::Stored;
+    constexpr int kPack = Format::kPack;
+    for (int64_t i = 0; i < t.count; ++i) {
+      const int64_t position = t.position + i, place = position % p_.page_size % kPanel;
+      Word* const tile = tile_address(t, tile_of(position));
+      // A weight of zero would not cancel a NaN that the tile's last owner left.
+      if (place == 0) std::memset(tile, 0, 2 * tile_words_ * sizeof(Word));
+      Stored* const keys = reinterpret_cast<Stored*>(tile) + place * kPack;
+      Stored* const values = reinterpret_cast<Stored*>(tile + tile_words_) +
+                             place / kPack * dim_ * kPack + place % kPack;
+      const int64_t from = ((t.token + i) * p_.kv_heads + t.head) * p_.head_dim;
+      for (int64_t d = 0; d < p_.head_dim; ++d) {
+        store(keys + d / kPack * kPanel * kPack + d % kPack, Format::narrow(p_.keys[from + d]));
+        store(values + d * kPack, Format::narrow(p_.values[from + d]));
+      }
+    }
+  }
+
+  void attend(const Task& t, float* split) const {
+    const int64_t count = t.count * group_;
+    thread_local Scratch query_scratch, partial_scratch;
+    Word* const queries = query_scratch.get<Word>(count * query_words_);
+    float* const total = partial_scratch.get<float>(2 * count * partial_floats_);
+    float* const part = total + count * partial_floats_;
+    std::fill(part, part + dim_, 0.f);
+    for (int64_t q = 0; q < count; ++q) {
+      std::copy_n(p_.queries + query_offset(t, q), p_.head_dim, part);
+      Format::prepare(part, queries + q * query_words_, dim_);
+    }
+    if (t.block >= 0) return attend_block(t, t.block, queries, split + t.partial * partial_floats_);
+    for (int64_t block = 0; block < blocks(t); ++block) {
+      attend_block(t, block, queries, block ? part : total);
+      if (block) merge(total, part, count);
+    }
+    emit(t, total);
+  }
+
+  // A partial result is dim weighted sums, then the largest score, then the sum of the weights.
+  void attend_block(const Task& t, int64_t block, const Word* queries, float* partials) const {
+    Tile list[kBlockTiles];
+    const int live = std::min<int64_t>(kBlockTiles, tiles(t) - block * kBlockTiles);
+    for (int i = 0; i < kBlockTiles; ++i) {
+      const int64_t tile = block * kBlockTiles + std::min(i, live - 1);
+      const int32_t offset = tile % page_tiles_ * kPanel;
+      list[i] = {tile_address(t, tile), int32_t(tile / page_tiles_ * p_.page_size + offset),
+                 int32_t(p_.page_size - offset)};
+    }
+    for_row_passes(t.count * group_, [&](auto rows, int first, int pass) {
+      constexpr int kRows = decltype(rows)::value;
+      alignas(64) float scores[kRows][kBlock];
+      alignas(64) Word weights[kRows][kWeightWords];
+      float* const out = partials + first * partial_floats_;
+      score(queries + first * query_words_, list, live, pass == 0, scores);
+      for (int r = 0; r < kRows; ++r) {
+        const int32_t position = t.position + (first + r) / group_;
+        soften(scores[r], list, live, position, out + r * partial_floats_ + dim_);
+        Format::prepare(scores[r], weights[r], live * kPanel);
+      }
+      constexpr int kVectors = vectors_for(kRows);
+      int64_t d = 0;
+      for (; d + kVectors * kLanes <= dim_; d += kVectors * kLanes)
+        weigh<kRows, kVectors>(weights, list, live, d, out);
+      for (; d < dim_; d += kLanes) weigh<kRows, 1>(weights, list, live, d, out);
+    });
+  }
+
+  template <int kRows>
+  void score(const Word* queries, const Tile* list, int live, bool cold,
+             float (&scores)[kRows][kBlock]) const {
+    constexpr int kVectors = vectors_for(kRows), kWidth = kVectors * kLanes;
+    for (int first = 0; first < live * kPanel; first += kWidth) {
+      const Word* right[kVectors];
+      for (int v = 0, column = first; v < kVectors; ++v, column += kLanes)
+        right[v] = list[column / kPanel].keys + column % kPanel;
+      // Pages are scattered, so the CPU cannot guess that these values are wanted next.
+      for (int i = first / kPanel; cold && i < (first + kWidth) / kPanel; ++i)
+        for (int64_t word = 0; word < tile_words_; word += 16)
+          __builtin_prefetch(list[i].keys + tile_words_ + word, 0, 2);
+      Floats sums[kRows][kVectors] = {};
+      accumulate<Format>(sums, queries, query_words_, right, kPanel, dim_ / Format::kPack);
+      for_each_sum(sums, [&](Floats& sum, int r, int v) {
+        store(&scores[r][first + v * kLanes], sum * p_.scale);
+      });
+    }
+  }
+
+  // Turns one query's scores into weights, and notes their maximum and their sum.
+  void soften(float* scores, const Tile* list, int live, int32_t position, float* notes) const {
+    Ints lane;
+    for (int i = 0; i < kLanes; ++i) lane[i] = i;
+    Floats largest = splat(kNoScore);
+    for (int i = 0; i < live * kPanel; i += kLanes) {
+      const Tile& tile = list[i / kPanel];
+      const int32_t visible = std::min(position + 1 - tile.position, tile.filled) - i % kPanel;
+      Floats score = load<Floats>(scores + i);
+      if (visible < kLanes) store(scores + i, score = lane < visible ? score : splat(-INFINITY));
+      largest = score > largest ? score : largest;
+    }
+    notes[0] = reduce(largest, [](float a, float b) { return std::max(a, b); });
+    Floats sum = {};
+    for (int i = 0; i < live * kPanel; i += kLanes) {
+      const Floats weight = exp_negative(load<Floats>(scores + i) - notes[0]);
+      store(scores + i, weight);
+      sum += weight;
+    }
+    notes[1] = reduce(sum, [](float a, float b) { return a + b; });
+  }
+
+  template <int kRows, int kVectors>
+  void weigh(const Word (&weights)[kRows][kWeightWords], const Tile* list, int live, int64_t d,
+             float* out) const {
+    Floats sums[kRows][kVectors] = {};
+    for (int i = 0; i < live; ++i) {
+      const Word* right[kVectors];
+      for (int v = 0; v < kVectors; ++v) right[v] = list[i].keys + tile_words_ + d + v * kLanes;
+      accumulate<Format>(sums, weights[0] + i * kTileSteps * Format::kLeftWords, kWeightWords,
+                         right, dim_, kTileSteps);
+    }
+    for_each_sum(sums, [&](Floats& sum, int r, int v) {
+      store(out + r * partial_floats_ + d + v * kLanes, sum);
+    });
+  }
+
+  void merge(float* total, const float* part, int64_t count) const {
+    for (; count--; total += partial_floats_, part += partial_floats_) {
+      const float largest = std::max(total[dim_], part[dim_]);
+      const Floats scales = exp_negative(Floats{total[dim_], part[dim_]} - largest);
+      for (int64_t d = 0; d <= dim_; d += kLanes)  // the last vector holds the sum of the weights
+        store(total + d, multiply_add(load<Floats>(part + d), splat(scales[1]),
+                                      load<Floats>(total + d) * scales[0]));
+      total[dim_] = largest;
+    }
+  }
+
+  void emit(const Task& t, const float* total) const {
+    for (int64_t q = 0; q < t.count * group_; ++q, total += partial_floats_) {
+      float* const out = p_.out + query_offset(t, q);
+      const float scale = 1 / total[dim_ + 1];
+      for (int64_t d = 0; d < p_.head_dim; ++d) out[d] = total[d] * scale;
+    }
+  }
+
+  // Finite, so that a block which a query cannot see yet gets weights of zero and not NaN.
+  static constexpr float kNoScore = -1e30f;
+
+  const Attention p_;
+  const int64_t group_, dim_, tile_words_, page_tiles_, query_words_, partial_floats_;
+};
+
+}  // namespace jaxinfer

@@ -1,0 +1,84 @@
+// The kernels as XLA custom calls. Shapes are described in kernels.py, beside the calls.
+#include "attention.h"
+#include "linear.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace ffi = xla::ffi;
+using namespace jaxinfer;
+
+namespace {
+
+using F32 = ffi::Buffer<ffi::F32>;
+using S32 = ffi::Buffer<ffi::S32>;
+using U32 = ffi::Buffer<ffi::U32>;
+
+ThreadPool* pool;
+
+ffi::Error run_linear(F32 x, U32 weights, S32 live_rows, ffi::Result<F32> out, bool bfloat16) {
+  const int64_t rows = x.dimensions()[0];
+  const Linear problem{x.typed_data(),
+                       weights.typed_data(),
+                       out->typed_data(),
+                       rows,
+                       std::clamp<int64_t>(*live_rows.typed_data(), 0, rows),
+                       x.dimensions()[1],
+                       out->dimensions()[1]};
+  bfloat16 ? linear<BFloat16>(problem, *pool) : linear<Float32>(problem, *pool);
+  return ffi::Error::Success();
+}
+
+ffi::Error run_attention(F32 queries, F32 keys, F32 values, U32, S32 page_table, S32 slots,
+                         S32 counts, S32 lengths, ffi::Result<F32> out, ffi::Result<U32> cache,
+                         bool bfloat16, int64_t page_size, float scale) {
+  const auto shape = queries.dimensions();
+  const Attention problem{queries.typed_data(),
+                          keys.typed_data(),
+                          values.typed_data(),
+                          cache->typed_data(),
+                          out->typed_data(),
+                          page_table.typed_data(),
+                          slots.typed_data(),
+                          counts.typed_data(),
+                          lengths.typed_data(),
+                          shape[0],
+                          slots.dimensions()[0],
+                          shape[1],
+                          keys.dimensions()[1],
+                          shape[2],
+                          page_size,
+                          page_table.dimensions()[1],
+                          scale};
+  bfloat16 ? PagedAttention<BFloat16>(problem).run(*pool)
+           : PagedAttention<Float32>(problem).run(*pool);
+  return ffi::Error::Success();
+}
+
+}  // namespace
+
+#pragma GCC visibility push(default)
+
+extern "C" void jaxinfer_start(int threads) {
+  if (!pool) pool = new ThreadPool(threads);
+}
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    jaxinfer_linear, run_linear,
+    ffi::Ffi::Bind().Arg<F32>().Arg<U32>().Arg<S32>().Ret<F32>().Attr<bool>("bfloat16"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxinfer_attention, run_attention,
+                              ffi::Ffi::Bind()
+                                  .Arg<F32>()
+                                  .Arg<F32>()
+                                  .Arg<F32>()
+                                  .Arg<U32>()
+                                  .Arg<S32>()
+                                  .Arg<S32>()
+                                  .Arg<S32>()
+                                  .Arg<S32>()
+                                  .Ret<F32>()
+                                  .Ret<U32>()
+                                  .Attr<bool>("bfloat16")
+                                  .Attr<int64_t>("page_size")
+                                  .Attr<float>("scale"));
+
+#pragma GCC visibility pop

@@ -1,0 +1,83 @@
+"""Compiling the C++ kernels, caching the library and registering it with JAX."""
+
+import ctypes
+import functools
+import hashlib
+import logging
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import jax
+import jaxlib.version
+
+from jaxinfer import host
+from jaxinfer_convert.cache import cache_root
+
+logger = logging.getLogger(__name__)
+
+SOURCES = Path(__file__).parent
+FLAGS = ["-std=c++17", "-O3", "-fno-strict-aliasing", "-ffp-contract=off", "-pthread", "-w"]
+LIBRARY_FLAGS = ["-shared", "-fPIC", "-fvisibility=hidden"]
+
+
+class BuildError(Exception):
+    """The kernels cannot be compiled or loaded on this machine."""
+
+
+@functools.cache
+def register() -> None:
+    path = _library(cache_root() / "kernels")
+    try:
+        library = ctypes.CDLL(str(path))
+    except OSError as error:
+        raise BuildError(f"{error}; delete that file, and it is compiled again") from None
+    library.jaxinfer_start(host.cpu_threads())
+    for name in ("jaxinfer_linear", "jaxinfer_attention"):
+        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), platform="cpu")
+
+
+def _library(folder: Path) -> Path:
+    native = "-mcpu=native" if platform.machine() in ("aarch64", "arm64") else "-march=native"
+    command = [*_compiler(), *FLAGS, *LIBRARY_FLAGS, native]
+    # The predefined macros name the compiler's version and every CPU feature that it will use.
+    macros = _run([*command, "-dM", "-E", "-x", "c++", os.devnull])
+    sources = [file.read_text() for file in sorted(SOURCES.iterdir()) if file.suffix in (".h", ".cc")]
+    identity = repr((command, sorted(macros.splitlines()), jaxlib.version.__version__, sources))
+    path = folder / f"{hashlib.sha256(identity.encode()).hexdigest()[:24]}.so"
+    if path.exists():
+        return path
+    logger.info("Compiling the CPU kernels for this machine")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder) as work:
+            built = Path(work) / path.name
+            _run([*command, "-I", jax.ffi.include_dir(), f"{SOURCES}/bindings.cc", "-o", str(built)])
+            built.replace(path)
+    except OSError as error:
+        raise BuildError(f"{error}; set JAXINFER_CACHE to a folder with write access") from None
+    return path
+
+
+def _compiler() -> list[str]:
+    if chosen := os.environ.get("CXX"):
+        return shlex.split(chosen)
+    for name in ("c++", "g++", "clang++"):
+        if shutil.which(name):
+            return [name]
+    raise BuildError("there is no C++ compiler; install g++ or clang++")
+
+
+def _run(command: list[str]) -> str:
+    try:
+        result = subprocess.run(command, capture_output=True, text=True, check=False)
+    except OSError as error:
+        raise BuildError(f"{command[0]}: {error.strerror}; set CXX to a C++ compiler") from None
+    if result.returncode:
+        cause = next((line for line in result.stderr.splitlines() if "error" in line), "no message")
+        raise BuildError(f"{command[0]} failed ({cause:.200}); set CXX to a C++17 compiler")
+    return result.stdout

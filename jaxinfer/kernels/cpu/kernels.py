@@ -1,0 +1,80 @@
+"""The C++ kernels behind the common interface. Activations are float32; storage is 32-bit words."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxinfer.kernels.base import Batch, Kernels, pad_to_multiple
+
+PANEL = 16  # columns of a weight panel, and tokens of a KV tile
+GROUP = 64  # columns in one task
+
+
+@dataclass(frozen=True)
+class CpuKernels(Kernels):
+    name = "cpu"
+
+    @property
+    def activation_dtype(self) -> np.dtype:
+        return np.dtype(np.float32)
+
+    @property
+    def compiler_options(self) -> dict[str, str]:
+        # XLA's threads would compete with the kernels' for the cores.
+        return {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+
+    @property
+    def _pack(self) -> int:
+        return 4 // self.dtype.itemsize
+
+    def pack(self, kernel: jax.Array) -> jax.Array:
+        """To [out / 16, in / pack, 16] words, each of `pack` neighbours along the input."""
+        kernel = pad_to_multiple(kernel.astype(self.dtype), (self._pack, GROUP))
+        parts = kernel.reshape(-1, self._pack, kernel.shape[1] // PANEL, PANEL)
+        if self._pack == 1:
+            return jax.lax.bitcast_convert_type(parts[:, 0], jnp.uint32).swapaxes(0, 1)
+        halves = jax.lax.bitcast_convert_type(parts, jnp.uint16).astype(jnp.uint32)
+        return (halves[:, 0] | halves[:, 1] << 16).swapaxes(0, 1)
+
+    def columns(self, packed: jax.Array, indices: jax.Array, inputs: int) -> jax.Array:
+        words = packed[indices // PANEL, :, indices % PANEL]
+        if self._pack == 2:
+            words = jnp.stack([words << 16, words >> 16 << 16], -1).reshape(len(indices), -1)
+        return jax.lax.bitcast_convert_type(words, jnp.float32)[:, :inputs]
+
+    def linear(self, x: jax.Array, packed: jax.Array, outputs: int, live: jax.Array) -> jax.Array:
+        result = jax.ShapeDtypeStruct((len(x), len(packed) * PANEL), jnp.float32)
+        call = jax.ffi.ffi_call("jaxinfer_linear", result)
+        return call(x, packed, live, bfloat16=self._pack == 2)[:, :outputs]
+
+    def cache_shape(self, pages: int, kv_heads: int, head_dim: int) -> jax.ShapeDtypeStruct:
+        words = -(-head_dim // PANEL) * PANEL * PANEL // self._pack
+        tiles = -(-self.page_size // PANEL)
+        return jax.ShapeDtypeStruct((pages, kv_heads, tiles, 2, words), jnp.uint32)
+
+    def attend(
+        self,
+        queries: jax.Array,
+        keys: jax.Array,
+        values: jax.Array,
+        cache: jax.Array,
+        batch: Batch,
+        scale: float,
+    ) -> tuple[jax.Array, jax.Array]:
+        results = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in (queries, cache)]
+        out, cache = jax.ffi.ffi_call("jaxinfer_attention", results, input_output_aliases={3: 1})(
+            queries,
+            keys,
+            values,
+            cache,
+            batch.page_table,
+            batch.slots,
+            batch.counts,
+            batch.lengths,
+            bfloat16=self._pack == 2,
+            page_size=np.int64(self.page_size),
+            scale=np.float32(scale),
+        )
+        return out, cache

@@ -1,0 +1,85 @@
+// out = x · weights, streaming packed weights once for each block of rows.
+#pragma once
+
+#include "simd.h"
+#include "threads.h"
+
+namespace jaxinfer {
+
+struct Linear {
+  const float* x;       // [rows, inputs]
+  const Word* weights;  // [outputs / 16, steps, 16], with steps = inputs / kPack rounded up
+  float* out;           // [rows, outputs], with outputs a multiple of 64
+  int64_t rows, live_rows, inputs, outputs;
+};
+
+constexpr int kGroup = 4 * kPanel;  // columns in one task
+// A block of x and a group's weights stay in a level 2 cache of 512 KB while they are multiplied.
+constexpr int kBlockRows = 96;
+constexpr int kBlockSteps = 768;
+
+// One pass: a few rows times a group's columns, over `steps` of the sum.
+template <class Format, int kRows>
+void multiply_pass(const Word* left, int64_t left_stride, const Word* group, int64_t panel_words,
+                   int64_t steps, float* out, int64_t out_stride, bool resume, Lookahead ahead) {
+  constexpr int kVectors = vectors_for(kRows), kWidth = kVectors * kLanes;
+  ahead.stride /= kGroup / kWidth;
+  ahead.lines = divide_up(ahead.stride, 64);
+  for (int first = 0; first < kGroup; first += kWidth, ahead.next += steps * ahead.stride) {
+    const Word* right[kVectors];
+    for (int v = 0, column = first; v < kVectors; ++v, column += kLanes)
+      right[v] = group + column / kPanel * panel_words + column % kPanel;
+    auto place = [&](int r, int v) { return out + r * out_stride + first + v * kLanes; };
+    Floats sums[kRows][kVectors];
+    for_each_sum(sums, [&](Floats& sum, int r, int v) {
+      sum = resume ? load<Floats>(place(r, v)) : Floats{};
+    });
+    accumulate<Format>(sums, left, left_stride, right, kPanel, steps, ahead);
+    for_each_sum(sums, [&](Floats& sum, int r, int v) { store(place(r, v), sum); });
+  }
+}
+
+template <class Format>
+void linear(const Linear& p, ThreadPool& pool) {
+  const int64_t steps = divide_up(p.inputs, Format::kPack), panel_words = steps * kPanel;
+  // An odd number of cache lines, so that the rows of a pass fall in different cache sets.
+  const int64_t left_stride = (divide_up(steps * Format::kLeftWords, 16) | 1) * 16;
+  thread_local Scratch scratch;
+  Word* const left = scratch.get<Word>(p.live_rows * left_stride);
+
+  constexpr int kRowsInTask = 16;
+  pool.run(divide_up(p.live_rows, kRowsInTask), [&](int64_t task) {
+    const int64_t whole = p.inputs / Format::kPack * Format::kPack;
+    for (int64_t r = task * kRowsInTask; r < std::min(p.live_rows, (task + 1) * kRowsInTask); ++r) {
+      const float* row = p.x + r * p.inputs;
+      Format::prepare(row, left + r * left_stride, whole);
+      if (whole == p.inputs) continue;
+      const float last[2] = {row[whole], 0};
+      Format::prepare(last, left + r * left_stride + (steps - 1) * Format::kLeftWords, 2);
+    }
+  });
+
+  const int64_t groups = p.outputs / kGroup, blocks = divide_up(p.live_rows, kBlockRows);
+  pool.run(blocks * groups, [&](int64_t task) {
+    const int64_t block = task / groups, group = task % groups;
+    const int64_t top = p.live_rows * block / blocks;
+    const int rows = p.live_rows * (block + 1) / blocks - top;
+    const Word* weights = p.weights + group * 4 * panel_words;
+    // The next group arrives from memory at an even pace while this one is multiplied.
+    Lookahead ahead{reinterpret_cast<const char*>(weights + 4 * panel_words)};
+    ahead.stride = group + 1 < groups ? divide_up(4 * 64, divide_up(rows, kMaxRows)) : 0;
+    for (int64_t k = 0; k < steps; k += kBlockSteps) {
+      const int64_t depth = std::min<int64_t>(kBlockSteps, steps - k);
+      for_row_passes(rows, [&](auto count, int first, int) {
+        multiply_pass<Format, decltype(count)::value>(
+            left + (top + first) * left_stride + k * Format::kLeftWords, left_stride,
+            weights + k * kPanel, panel_words, depth,
+            p.out + (top + first) * p.outputs + group * kGroup, p.outputs, k > 0, ahead);
+        ahead.next += depth * ahead.stride;
+      });
+    }
+  });
+  std::fill(p.out + p.live_rows * p.outputs, p.out + p.rows * p.outputs, 0.f);
+}
+
+}  // namespace jaxinfer

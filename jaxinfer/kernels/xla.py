@@ -1,0 +1,146 @@
+"""The portable path: plain XLA, for any platform."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxinfer.kernels.base import Batch, Kernels
+
+KV_BLOCK = 256  # tokens of context in one turn of the loop, about
+PREFILL_TILE = 128  # tokens of one sequence that attend together
+DECODE_GROUP = 8  # sequences of one token that attend together
+NO_SCORE = -1e30  # finite, so that a block with nothing to see yields no NaN
+
+
+@dataclass(frozen=True)
+class XlaKernels(Kernels):
+    name = "xla"
+    on_cpu: bool = False
+
+    @property
+    def activation_dtype(self) -> np.dtype:
+        return np.dtype(np.float32) if self.on_cpu else self.dtype
+
+    def pack(self, kernel: jax.Array) -> jax.Array:
+        return self._to_storage(kernel.T)
+
+    def columns(self, packed: jax.Array, indices: jax.Array, inputs: int) -> jax.Array:
+        return self._from_storage(packed[indices]).astype(jnp.float32)
+
+    def linear(self, x: jax.Array, packed: jax.Array, outputs: int, live: jax.Array) -> jax.Array:
+        # Unless tied to its input, the widening of every layer's weights is hoisted to the start.
+        x, packed = jax.lax.optimization_barrier((x, packed)) if self.on_cpu else (x, packed)
+        return _product("ti,oi->to", x, self._from_storage(packed))
+
+    def cache_shape(self, pages: int, kv_heads: int, head_dim: int) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((pages, self.page_size, 2, kv_heads, head_dim), self._storage)
+
+    @property
+    def _storage(self) -> np.dtype:
+        """XLA's CPU backend widens a whole bfloat16 array in order to touch any part of it."""
+        return np.dtype(f"uint{8 * self.dtype.itemsize}") if self.on_cpu else self.dtype
+
+    def _to_storage(self, array: jax.Array) -> jax.Array:
+        return jax.lax.bitcast_convert_type(array.astype(self.dtype), self._storage)
+
+    def _from_storage(self, array: jax.Array) -> jax.Array:
+        return jax.lax.bitcast_convert_type(array, self.dtype).astype(self.activation_dtype)
+
+    def attend(
+        self,
+        queries: jax.Array,
+        keys: jax.Array,
+        values: jax.Array,
+        cache: jax.Array,
+        batch: Batch,
+        scale: float,
+    ) -> tuple[jax.Array, jax.Array]:
+        tokens, rows = len(queries), len(batch.slots)
+        pages = jnp.where(jnp.arange(tokens) < batch.live, batch.pages, len(cache))
+        fresh = self._to_storage(jnp.stack([keys, values], 1))
+        cache = cache.at[pages, batch.positions % self.page_size].set(fresh, mode="drop")
+        starts = jnp.cumsum(batch.counts) - batch.counts
+
+        def attend_rows(out: jax.Array, chosen: jax.Array, offsets: jax.Array) -> jax.Array:
+            """Fill in the tokens at `offsets` of each chosen row. Rows past the end are unused."""
+            counts = batch.counts.at[chosen].get(mode="fill", fill_value=0)
+            lengths = jnp.minimum(counts, offsets[-1] + 1) - counts + batch.lengths[chosen]
+            places = jnp.where(offsets < counts[:, None], starts[chosen, None] + offsets, tokens)
+            positions = (batch.lengths[chosen] - counts)[:, None] + offsets
+            result = self._attend_blocks(
+                queries[places],
+                positions,
+                jnp.where(counts > 0, lengths, 0),
+                batch.slots[chosen],
+                batch.page_table,
+                cache,
+                scale,
+            )
+            return out.at[places].set(result.astype(out.dtype), mode="drop")
+
+        decodes, group = jnp.sum(batch.counts == 1), min(DECODE_GROUP, rows)
+
+        def decode(turn: jax.Array, out: jax.Array) -> jax.Array:
+            chosen = turn * group + jnp.arange(group)
+            return attend_rows(out, jnp.where(chosen < decodes, chosen, rows), jnp.arange(1))
+
+        tile = min(PREFILL_TILE, tokens)
+        tiles = jnp.where(batch.counts > 1, -(-batch.counts // tile), 0)
+        ends = jnp.cumsum(tiles)
+
+        def prefill(turn: jax.Array, out: jax.Array) -> jax.Array:
+            row = jnp.sum(ends <= turn)
+            first = (turn - ends[row] + tiles[row]) * tile
+            return attend_rows(out, row[None], first + jnp.arange(tile))
+
+        out = jax.lax.fori_loop(0, -(-decodes // group), decode, jnp.zeros_like(queries))
+        return (jax.lax.fori_loop(0, ends[-1], prefill, out) if tokens > 1 else out), cache
+
+    def _attend_blocks(
+        self,
+        queries: jax.Array,  # [sequences, tokens, heads, head_dim]
+        positions: jax.Array,  # [sequences, tokens]
+        lengths: jax.Array,  # [sequences]
+        slots: jax.Array,  # [sequences]
+        page_table: jax.Array,
+        cache: jax.Array,
+        scale: float,
+    ) -> jax.Array:
+        """A running softmax over the context, for as many blocks as the longest sequence has."""
+        sequences, tokens, _, head_dim = queries.shape
+        kv_heads = cache.shape[3]
+        grouped = queries.reshape(sequences, tokens, kv_heads, -1, head_dim).swapaxes(1, 2)
+        block_pages = max(1, KV_BLOCK // self.page_size)
+        block = block_pages * self.page_size
+
+        def add_block(turn: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+            largest, total, weighted = carry
+            pages = page_table[slots[:, None], turn * block_pages + jnp.arange(block_pages)]
+            kv = self._from_storage(cache[pages]).reshape(sequences, block, 2, kv_heads, head_dim)
+            places = turn * block + jnp.arange(block)
+            kv = jnp.where((places < lengths[:, None])[..., None, None, None], kv, 0)
+            scores = _product("shtgd,skhd->shtgk", grouped, kv[:, :, 0]) * scale
+            scores = jnp.where(places <= positions[:, None, :, None, None], scores, -jnp.inf)
+            new_largest = jnp.maximum(largest, scores.max(-1, keepdims=True))
+            weights, decay = jnp.exp(scores - new_largest), jnp.exp(largest - new_largest)
+            part = _product("shtgk,skhd->shtgd", weights, kv[:, :, 1])
+            return new_largest, total * decay + weights.sum(-1, keepdims=True), weighted * decay + part
+
+        zeros = jnp.zeros((*grouped.shape[:-1], 1), jnp.float32)
+        start = zeros + NO_SCORE, zeros, jnp.zeros(grouped.shape, jnp.float32)
+        _, total, weighted = jax.lax.fori_loop(0, -(-lengths.max() // block), add_block, start)
+        return (weighted / total).swapaxes(1, 2).reshape(queries.shape)
+
+
+def _product(subscripts: str, left: jax.Array, right: jax.Array) -> jax.Array:
+    # By default, accelerators multiply float32 with fewer bits.
+    precision = "highest" if right.dtype == jnp.float32 else None
+    return jnp.einsum(
+        subscripts,
+        left.astype(right.dtype),
+        right,
+        precision=precision,
+        preferred_element_type=jnp.float32,
+    )
