@@ -42,6 +42,7 @@ class Output:
     # In the first Output of a choice: every prompt token but the first.
     prompt_logprobs: list[Scored] | None = None
     cached_tokens: int = 0
+    admitted_at: float = 0.0  # by time.monotonic
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None  # with "error", the message
 

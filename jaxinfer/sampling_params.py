@@ -95,6 +95,11 @@ class SamplingParams:
         """How many replies are generated, of which `n` are returned."""
         return self.best_of or self.n
 
+    @property
+    def scores_reply(self) -> bool:
+        """Logprobs are needed to choose among candidates, even where they are not shown."""
+        return self.logprobs is not None or self.candidates > self.n
+
 
 _RANGES = [
     ("n", Integral, 1, MAX_CHOICES),

@@ -14,7 +14,7 @@ class Reply:
         params = request.params
         self.request = request
         self.index = index
-        self.prompt_logprobs: list[Scored] | None = None if params.prompt_logprobs is None else []
+        self._prompt_scores: list[Scored] = []
         self._count = 0
         self._detokenizer = Detokenizer(
             tokenizer,
@@ -26,10 +26,14 @@ class Reply:
         self._matcher = StopMatcher(stops, params.include_stop_str_in_output)
         self._loops: LoopDetector | None = None
 
+    def add_prompt_score(self, score: Scored) -> None:
+        self._prompt_scores.append(score)
+
     def add(self, token: int, score: Scored | None) -> Output:
         request, params = self.request, self.request.params
-        output = Output(request, self.index, prompt_logprobs=self.prompt_logprobs)
-        self.prompt_logprobs = None
+        output = Output(request, self.index)
+        if not self._count and params.prompt_logprobs is not None:
+            output.prompt_logprobs, self._prompt_scores = self._prompt_scores, []
         if request.max_tokens == 0:  # only the prompt was wanted
             output.finish_reason = "length"
             return output

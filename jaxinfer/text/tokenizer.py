@@ -42,6 +42,14 @@ class Tokenizer(ABC):
     def unescape(self, text: str) -> str:
         return re.sub(rf"{self._nonce}(\d+)x", lambda m: self.token_bytes[int(m[1])].decode(), text)
 
+    def label(self, token: int) -> str:
+        """One token as text. A part of a character is written as OpenAI does: `bytes:\\xe4`."""
+        data = self.token_bytes[token]
+        try:
+            return data.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
     @cached_property
     def special_ids(self) -> frozenset[int]:
         return frozenset(self.control_ids.values())

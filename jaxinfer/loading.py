@@ -1,0 +1,47 @@
+"""From a model's name and the engine's settings to a ready engine."""
+
+import logging
+from pathlib import Path
+
+from jaxinfer.engine import Engine
+from jaxinfer.intake import Intake
+from jaxinfer.options import EngineOptions
+from jaxinfer.runtime.devices import configure_jax
+from jaxinfer.runtime.startup import start_runner
+from jaxinfer.scheduling.scheduler import Scheduler
+from jaxinfer.text.assets import load_chat_template, load_tokenizer
+from jaxinfer_convert.locate import open_model
+
+logger = logging.getLogger(__name__)
+
+
+def load_engine(model: str, options: EngineOptions) -> tuple[Engine, Intake]:
+    configure_jax(options.gpu_memory_utilization)
+    download_dir = Path(options.download_dir).expanduser() if options.download_dir else None
+    checkpoint = open_model(model, options.revision, download_dir)
+    tokenizer = load_tokenizer(checkpoint.assets)
+    template = load_chat_template(checkpoint.assets, options.chat_template, tokenizer)
+    if template is None:
+        logger.warning("The model has no chat template: chat needs one from --chat-template")
+    vocab_size = min(checkpoint.spec.vocab_size, len(tokenizer.token_bytes))
+    eos_ids = {*checkpoint.eos_token_ids}
+    if (named := tokenizer.named_tokens.get("eos_token")) in tokenizer.control_ids:
+        eos_ids.add(tokenizer.control_ids[named])
+    defaults = checkpoint.generation if options.generation_config == "auto" else {}
+    if defaults:
+        logger.info("Sampling defaults from the model's generation config: %s", defaults)
+
+    runner = start_runner(checkpoint, options, vocab_size)
+    sizes = runner.sizes
+    scheduler = Scheduler(
+        sizes.pages,
+        options.block_size,
+        sizes.slots,
+        sizes.token_buckets[-1],
+        options.enable_prefix_caching,
+    )
+    usable_eos_ids = frozenset(token for token in eos_ids if token < vocab_size)
+    return (
+        Engine(runner, scheduler, tokenizer, vocab_size, options.seed),
+        Intake(tokenizer, template, vocab_size, sizes.max_length, usable_eos_ids, defaults),
+    )

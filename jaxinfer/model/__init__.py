@@ -1,0 +1,1 @@
+"""The one decoder, as each device of the mesh runs it."""

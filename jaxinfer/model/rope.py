@@ -1,0 +1,75 @@
+"""Rotary positions."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxinfer_convert.spec import ModelSpec, RopeSpec
+
+
+class Rotation(NamedTuple):
+    cos: jax.Array  # [tokens, 1, dims / 2]
+    sin: jax.Array
+
+    @classmethod
+    def at(cls, positions: jax.Array, rope: RopeSpec, max_length: int) -> "Rotation":
+        angles = positions[:, None, None].astype(jnp.float32) * frequencies(rope, max_length)
+        return cls(jnp.cos(angles) * rope.amplitude, jnp.sin(angles) * rope.amplitude)
+
+    def apply(self, x: jax.Array) -> jax.Array:
+        first, second = jnp.split(x, 2, axis=-1)
+        return jnp.concatenate(
+            [first * self.cos - second * self.sin, second * self.cos + first * self.sin], -1
+        )
+
+
+def longest_context(spec: ModelSpec) -> int:
+    """Some configs state the length before scaling, so --max-model-len may go beyond it."""
+    rope = spec.layers[0].rope
+    base = {"linear": spec.context, "dynamic": spec.context, "yarn": rope.original_context}
+    return max(spec.context, int(base.get(rope.kind, 0) * rope.factor))
+
+
+def frequencies(rope: RopeSpec, max_length: int) -> np.ndarray:
+    """Radians for each position. They depend on the longest sequence allowed, never on the
+    current one, so cached pages stay valid.
+
+    They are rounded to float32 at the same places as in training: thousands of positions magnify
+    the last bit.
+    """
+    theta, stretched = rope.theta, max_length > rope.original_context
+    if rope.kind == "dynamic" and stretched:
+        growth = rope.factor * max_length / rope.original_context - (rope.factor - 1)
+        theta *= growth ** (rope.dims / (rope.dims - 2))
+    exponents = np.arange(0, rope.dims, 2, dtype=np.float32) / np.float32(rope.dims)
+    periods = (np.float32(theta) ** exponents.astype(np.float64)).astype(np.float32)
+    plain = 1 / periods
+    match rope.kind:
+        case "linear":
+            return plain / rope.factor
+        case "longrope":
+            factors = rope.long_factors if stretched else rope.short_factors
+            return 1 / (np.array(factors, np.float32) * periods)
+        case "llama3":
+            turns = rope.original_context / (2 * math.pi / plain)
+            width = rope.fast_turns - rope.slow_turns or 1e-9
+            kept = np.clip((turns - rope.slow_turns) / width, 0, 1)
+        case "yarn":
+            kept = 1 - _yarn_ramp(rope)
+        case _:
+            return plain
+    return (1 - kept) * plain / rope.factor + kept * plain
+
+
+def _yarn_ramp(rope: RopeSpec) -> np.ndarray:
+    def pair_that_turns(times: float) -> float:
+        return rope.dims / 2 * math.log(rope.original_context / (2 * math.pi * times), rope.theta)
+
+    low, high = pair_that_turns(rope.fast_turns), pair_that_turns(rope.slow_turns)
+    if rope.whole_dims:
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, rope.dims - 1)
+    return np.clip((np.arange(rope.dims // 2, dtype=np.float32) - low) / (high - low or 1e-3), 0, 1)

@@ -1,0 +1,51 @@
+"""How a model is cut across the devices of a mesh.
+
+Every array of the served model is each device's piece, joined along the first axis. So one
+partition spec fits them all, whatever layout a kernel gives to its piece.
+"""
+
+from dataclasses import dataclass
+
+from jax.sharding import PartitionSpec
+
+from jaxinfer_convert.spec import ModelSpec
+
+AXIS = "model"
+PIECES = PartitionSpec(AXIS)
+WHOLE = PartitionSpec()
+VOCAB_BLOCK = 128  # the sampler works on blocks of this many logits
+
+
+@dataclass(frozen=True)
+class Shard:
+    """The sizes on one device."""
+
+    degree: int
+    heads: int
+    kv_heads: int
+    intermediate: int
+    vocab: int
+
+    @classmethod
+    def of(cls, spec: ModelSpec, degree: int) -> "Shard":
+        return cls(
+            degree,
+            spec.num_heads // degree,
+            max(1, spec.num_kv_heads // degree),
+            -(-spec.intermediate_size // degree),
+            -(-spec.vocab_size // (degree * VOCAB_BLOCK)) * VOCAB_BLOCK,
+        )
+
+    @property
+    def padded_vocab(self) -> int:
+        return self.vocab * self.degree
+
+
+def possible_degrees(spec: ModelSpec) -> list[int]:
+    """Query heads are divided evenly. KV heads are too, or else each is copied evenly."""
+    return [
+        degree
+        for degree in range(1, spec.num_heads + 1)
+        if spec.num_heads % degree == 0
+        and (spec.num_kv_heads % degree == 0 or degree % spec.num_kv_heads == 0)
+    ]

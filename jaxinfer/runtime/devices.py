@@ -1,0 +1,87 @@
+"""The devices: which ones serve, how much memory they have, and the cache of compiled programs."""
+
+import logging
+import os
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental.compilation_cache import compilation_cache
+from jax.sharding import Mesh
+
+from jaxinfer import host
+from jaxinfer.errors import StartupError
+from jaxinfer.model.sharding import AXIS, possible_degrees
+from jaxinfer_convert.cache import cache_root
+from jaxinfer_convert.spec import ModelSpec
+
+logger = logging.getLogger(__name__)
+
+# For compiled programs, the kernels' own buffers and the requests in flight.
+HOST_ALLOWANCE = 256 << 20
+
+
+def configure_jax(memory_share: float) -> None:
+    """Call this before JAX touches a device: its GPU allocator reads the share only once."""
+    os.environ.pop("XLA_CLIENT_MEM_FRACTION", None)  # JAX refuses to have both names
+    os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(memory_share)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    if not jax.config.values["jax_compilation_cache_dir"]:
+        jax.config.update("jax_compilation_cache_dir", str(cache_root() / "programs"))
+        compilation_cache.reset_cache()
+
+
+def build_mesh(spec: ModelSpec, degree: int | None) -> Mesh:
+    devices = jax.devices()
+    possible = [size for size in possible_degrees(spec) if size <= len(devices)]
+    if degree is not None and degree not in possible:
+        raise StartupError(
+            f"--tensor-parallel-size {degree} is not possible with {spec.num_heads} heads, "
+            f"{spec.num_kv_heads} KV heads and {len(devices)} devices. "
+            f"Use one of: {', '.join(map(str, possible))}."
+        )
+    used = devices[: degree or possible[-1]]
+    if len(used) < len(devices):
+        logger.warning("%d of %d devices stay idle", len(devices) - len(used), len(devices))
+    return Mesh(np.array(used), (AXIS,))
+
+
+def memory(mesh: Mesh, share: float) -> tuple[int, int]:
+    """The bytes that each device may use, and how many of them are already spoken for."""
+    devices = list(mesh.devices.flat)
+    if devices[0].platform == "cpu":
+        resident, available = host.resident_memory(), host.available_memory()
+        limit = int(host.memory_limit() * share)
+        if available is not None:
+            limit = min(limit, resident + available)
+        return limit // mesh.size, (resident + HOST_ALLOWANCE) // mesh.size
+    stats = [device.memory_stats() for device in devices]
+    limit = min(stat["bytes_limit"] for stat in stats)
+    if devices[0].platform != "gpu":  # a GPU's limit is already the share
+        limit = int(limit * share)
+    return limit, max(stat["bytes_in_use"] for stat in stats) + limit // 50  # for fragmentation
+
+
+@contextmanager
+def logging_compilation() -> Iterator[None]:
+    events: Counter[str] = Counter()
+
+    def count(event: str, **_: Any) -> None:
+        events[event.rpartition("/")[2]] += 1
+
+    started = time.monotonic()
+    jax.monitoring.register_event_listener(count)
+    try:
+        yield
+    finally:
+        jax.monitoring.unregister_event_listener(count)
+    logger.info(
+        "Loaded and compiled in %.1f s. Compilation cache: %d hits, %d misses",
+        time.monotonic() - started,
+        events["cache_hits"],
+        events["compile_requests_use_cache"] - events["cache_hits"],
+    )

@@ -1,0 +1,183 @@
+"""The few programs that a step is made of, compiled ahead of time for a short list of sizes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxinfer.kernels.base import Batch
+from jaxinfer.model.decoder import Decoder
+from jaxinfer.model.sharding import PIECES, WHOLE
+from jaxinfer.model.weights import Weights
+from jaxinfer.runtime import sampler
+from jaxinfer.runtime.sampling_inputs import ROW, SAMPLE, History
+from jaxinfer.sampling_params import MAX_LOGIT_BIASES
+from jaxinfer.scheduling.plan import LAST_SAMPLED, StepPlan
+
+
+@dataclass(frozen=True)
+class Sizes:
+    pages: int
+    max_length: int
+    slots: int
+    token_buckets: tuple[int, ...]  # rising
+    row_buckets: tuple[int, ...]  # rows of logits, rising
+
+
+class State(NamedTuple):
+    """What stays on the device from step to step. Each program updates its part in place."""
+
+    caches: list[Any]  # for each layer
+    page_table: Any  # [slots, pages in a context]
+    hidden: Any  # [tokens, hidden size] of the last forward pass
+    last_tokens: Any  # [slots]
+    history: Any
+
+
+def pack_plan(plan: StepPlan, tokens: int, slots: int) -> np.ndarray:
+    """One transfer costs less than many: [7, tokens], with zeros in the unused places."""
+    live, rows = len(plan.tokens), len(plan.slots)
+    packed = np.zeros((7, tokens), np.int32)
+    packed[3] = slots  # past the end, so that padding writes to no table
+    packed[:4, :live] = (
+        plan.tokens,
+        plan.pages,
+        np.arange(live) + np.repeat(plan.lengths - np.cumsum(plan.counts), plan.counts),
+        np.repeat(plan.slots, plan.counts),
+    )
+    packed[4:, :rows] = plan.slots, plan.counts, plan.lengths
+    return packed
+
+
+class Programs:
+    """Compiles from shapes alone, so memory can be planned before any of it is taken."""
+
+    def __init__(
+        self, decoder: Decoder, mesh: Mesh, weights: Weights, sizes: Sizes, usable_vocab: int
+    ) -> None:
+        self.decoder = decoder
+        self.sizes = sizes
+        self._mesh = mesh
+        self._weights = weights
+        self._vocabulary = sampler.Vocabulary(usable_vocab, decoder.spec.vocab_size)
+        self._compiled: dict[tuple[str, int], Any] = {}
+        spec, shard, kernels = decoder.spec, decoder.shard, decoder.kernels
+        cache = kernels.cache_shape(sizes.pages, shard.kv_heads, spec.head_dim)
+        self.state = State(
+            [self._array((shard.degree * sizes.pages, *cache.shape[1:]), cache.dtype, PIECES)]
+            * len(spec.layers),
+            self._array((sizes.slots, -(-sizes.max_length // kernels.page_size)), np.int32),
+            self._array((sizes.token_buckets[-1], spec.hidden_size), np.float32),
+            self._array((sizes.slots,), np.int32),
+            History(
+                self._array((sizes.slots, shard.padded_vocab), np.uint16),
+                self._array((sizes.slots, MAX_LOGIT_BIASES), np.int32),
+                self._array((sizes.slots, MAX_LOGIT_BIASES), np.float32),
+            ),
+        )
+
+    def forward(self, tokens: int) -> Any:
+        """(weights, caches, page_table, hidden, last_tokens, plan) -> the middle three."""
+        plan = self._array((7, tokens), np.int32)
+        arguments = self._weights, *self.state[:4], plan
+        return self._compile(self._forward, tokens, arguments, updated=(1, 2, 3))
+
+    def sample(self, rows: int) -> Any:
+        """(head weights, hidden, last_tokens, history, rows, bans) -> the middle two, results."""
+        arguments = (
+            self.decoder.head_weights(self._weights),
+            *self.state[2:],
+            self._array((rows, ROW.itemsize // 4), np.int32),
+            self.bans(rows),
+        )
+        return self._compile(self._sample, rows, arguments, updated=(2, 3), results=1)
+
+    def bans(self, rows: int) -> Any:
+        return self._array((rows, self.decoder.shard.padded_vocab // 8), np.uint8)
+
+    def set_slot(self, table: str) -> Any:
+        """(the State's `table`, slot, one slot's values) -> (that table,)."""
+        tables = getattr(self.state, table)
+        values = jax.tree.map(lambda leaf: self._array(leaf.shape[1:], leaf.dtype), tables)
+        arguments = tables, self._array((), np.int32), values
+        return self._compile(_set_slot, State._fields.index(table), arguments, updated=(0,))
+
+    def scratch_bytes(self) -> int:
+        """On each device, for the largest step. The next one's forward pass may be launched before
+        sampling has ended, so both count."""
+        programs = self.forward(self.sizes.token_buckets[-1]), self.sample(self.sizes.row_buckets[-1])
+        return sum(
+            use.temp_size_in_bytes + use.output_size_in_bytes - use.alias_size_in_bytes
+            for use in (program.memory_analysis() for program in programs)
+        )
+
+    def _forward(
+        self,
+        weights: Weights,
+        caches: list[jax.Array],
+        page_table: jax.Array,
+        hidden: jax.Array,
+        last_tokens: jax.Array,
+        plan: jax.Array,
+    ) -> tuple[list[jax.Array], jax.Array, jax.Array]:
+        tokens, pages, positions, token_slots = plan[:4]
+        slots, counts, lengths = plan[4:, : self.sizes.slots]
+        # The table is kept current from the step's own tokens: a whole one is too large to send.
+        columns = positions // self.decoder.kernels.page_size
+        page_table = page_table.at[token_slots, columns].set(pages, mode="drop")
+        tokens = jnp.where(tokens == LAST_SAMPLED, last_tokens[token_slots], tokens)
+        batch = Batch(counts.sum(), positions, pages, slots, counts, lengths, page_table)
+        states, caches = self.decoder.hidden_states(weights, tokens, caches, batch)
+        return caches, page_table, jax.lax.dynamic_update_slice(hidden, states, (0, 0))
+
+    def _sample(
+        self,
+        head_weights: Weights,
+        hidden: jax.Array,
+        last_tokens: jax.Array,
+        history: History,
+        words: jax.Array,
+        bans: jax.Array,
+    ) -> tuple[jax.Array, History, jax.Array]:
+        rows = sampler.unpack_rows(words)
+        used = rows["position"] > 0
+        logits = self.decoder.logits(head_weights, hidden[rows["index"][:, 0]], used.sum())
+        results = sampler.sample(logits, rows, bans, history, self._vocabulary)
+        slots = jnp.where(used & (rows["target"] == SAMPLE), rows["slot"], self.sizes.slots)[:, 0]
+        tokens = results[:, 0]
+        last_tokens = last_tokens.at[slots].set(tokens, mode="drop")
+        return last_tokens, sampler.count_tokens(history, slots, tokens), results
+
+    def _array(self, shape: tuple[int, ...], dtype: Any, spec: PartitionSpec = WHOLE) -> Any:
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(self._mesh, spec))
+
+    def _compile(
+        self,
+        function: Callable[..., Any],
+        variant: int,
+        arguments: tuple[Any, ...],
+        updated: tuple[int, ...],
+        results: int = 0,
+    ) -> Any:
+        """`function` returns its `updated` arguments, which are donated, and then its results."""
+        key = function.__name__, variant
+        if key not in self._compiled:
+            specs = jax.tree.map(lambda leaf: leaf.sharding.spec, arguments)
+            sharded = jax.shard_map(
+                function,
+                mesh=self._mesh,
+                in_specs=specs,
+                out_specs=(*(specs[index] for index in updated), *[WHOLE] * results),
+                check_vma=False,
+            )
+            lowered = jax.jit(sharded, donate_argnums=updated).lower(*arguments)
+            self._compiled[key] = lowered.compile(dict(self.decoder.kernels.compiler_options))
+        return self._compiled[key]
+
+
+def _set_slot(tables: Any, slot: jax.Array, values: Any) -> tuple[Any]:
+    return (jax.tree.map(lambda table, value: table.at[slot].set(value), tables, values),)

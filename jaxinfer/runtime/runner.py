@@ -1,0 +1,108 @@
+"""Owns the device's state and launches the programs. Only `read` waits for the device."""
+
+from bisect import bisect_left
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxinfer.model.weights import Weights
+from jaxinfer.runtime import sampler
+from jaxinfer.runtime.programs import Programs, pack_plan
+from jaxinfer.runtime.sampling_inputs import ROW, History
+from jaxinfer.scheduling.plan import StepPlan
+
+Launched = list[tuple[jax.Array, int]]  # padded results, and how many are real
+
+
+class Runner:
+    def __init__(self, programs: Programs, weights: Weights) -> None:
+        self.sizes = sizes = programs.sizes
+        self.padded_vocab = programs.decoder.shard.padded_vocab
+        self._page_size = programs.decoder.kernels.page_size
+        self._forward = {tokens: programs.forward(tokens) for tokens in sizes.token_buckets}
+        self._sample = {rows: programs.sample(rows) for rows in sizes.row_buckets}
+        self._set_pages = programs.set_slot("page_table")
+        self._set_history = programs.set_slot("history")
+        self._weights = weights
+        self._head_weights = programs.decoder.head_weights(weights)
+        self._no_bans = {rows: _zeros(programs.bans(rows)) for rows in sizes.row_buckets}
+        # Zeroing touches every page, so memory that is not really there fails now.
+        self._caches, self._page_table, self._hidden, self._last_tokens, self._history = (
+            jax.tree.map(_zeros, programs.state)
+        )
+
+    def forward(self, plan: StepPlan, pad_to: int = 0) -> None:
+        for slot, pages in plan.shared_pages:
+            row = np.zeros(self._page_table.shape[1], np.int32)
+            row[: len(pages)] = pages
+            (self._page_table,) = self._set_pages(self._page_table, np.int32(slot), row)
+        tokens = _bucket(self.sizes.token_buckets, max(len(plan.tokens), pad_to))
+        self._caches, self._page_table, self._hidden = self._forward[tokens](
+            self._weights,
+            self._caches,
+            self._page_table,
+            self._hidden,
+            self._last_tokens,
+            pack_plan(plan, tokens, self.sizes.slots),
+        )
+
+    def set_history(self, slot: int, history: History) -> None:
+        (self._history,) = self._set_history(self._history, np.int32(slot), history)
+
+    def sample(self, rows: np.ndarray, bans: dict[int, np.ndarray]) -> Launched:
+        """Sample or score `rows` of the last forward pass. `bans` has the bitmasks of some."""
+        launched = []
+        block = self.sizes.row_buckets[-1]
+        for first in range(0, len(rows), block):
+            count = min(block, len(rows) - first)
+            size = _bucket(self.sizes.row_buckets, count)
+            padded = np.zeros(size, ROW)
+            padded[:count] = rows[first : first + count]
+            mask: Any = self._no_bans[size]
+            if banned := [row - first for row in bans if 0 <= row - first < count]:
+                mask = np.zeros(mask.shape, mask.dtype)
+                mask[banned] = [bans[first + row] for row in banned]
+                padded["has_bans"][banned] = True
+            self._last_tokens, self._history, results = self._sample[size](
+                self._head_weights,
+                self._hidden,
+                self._last_tokens,
+                self._history,
+                padded.view(np.int32).reshape(size, -1),
+                mask,
+            )
+            results.copy_to_host_async()
+            launched.append((results, count))
+        # With nothing to read, the host would plan ever further ahead, and abort ever later.
+        return launched or self.sample(np.zeros(1, ROW), {})
+
+    def read(self, launched: Launched) -> np.ndarray:
+        """A sampler.RESULT for each row, and perhaps a spare one."""
+        words = np.concatenate([np.asarray(results)[:count] for results, count in launched])
+        return words.view(sampler.RESULT)[:, 0]
+
+    def warm_up(self) -> None:
+        """Run every program at its full size, so that none can first fail under traffic."""
+        sizes = self.sizes
+        for tokens in sizes.token_buckets:
+            # Scratch memory is set by the bucket. A few live tokens run the same program sooner.
+            count = min(tokens, sizes.max_length, 8)
+            row = np.array([[0], [count], [count]], np.int32)
+            pages = np.arange(count, dtype=np.int32) // self._page_size
+            plan = StepPlan(np.zeros(count, np.int32), pages, *row, [(0, [0])])
+            self.forward(plan, pad_to=tokens)
+        self.set_history(0, jax.tree.map(lambda t: np.zeros(t.shape[1:], t.dtype), self._history))
+        for size in sizes.row_buckets:
+            rows = np.ones(size, ROW)
+            rows["slot"] = rows["index"] = 0
+            self.read(self.sample(rows, {0: np.zeros(self.padded_vocab // 8, np.uint8)}))
+
+
+def _bucket(buckets: tuple[int, ...], size: int) -> int:
+    return buckets[bisect_left(buckets, size)]
+
+
+def _zeros(like: jax.ShapeDtypeStruct) -> jax.Array:
+    return jnp.zeros(like.shape, like.dtype, device=like.sharding)

@@ -1,0 +1,159 @@
+"""Choosing and scoring tokens on the device, in float32, without sorting the vocabulary."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxinfer.model.sharding import VOCAB_BLOCK
+from jaxinfer.runtime.sampling_inputs import MAX_COUNT, ROW, SAMPLE, History
+from jaxinfer.sampling_params import MAX_TOP_LOGPROBS
+
+Rows = dict[str, jax.Array]  # the fields of ROW, each [rows, 1]
+
+RESULT = np.dtype(
+    [
+        ("token", "i4"),
+        ("finite", "i4"),  # otherwise the token means nothing
+        ("logprob", "f4"),
+        ("rank", "i4"),
+        ("top_ids", "i4", MAX_TOP_LOGPROBS),
+        ("top_logprobs", "f4", MAX_TOP_LOGPROBS),
+    ]
+)
+
+
+class Vocabulary(NamedTuple):
+    usable: int  # ids that the tokenizer knows; no other is chosen or listed
+    modelled: int  # ids that the model spreads its probability over
+
+
+def unpack_rows(words: jax.Array) -> Rows:
+    return {
+        name: jax.lax.bitcast_convert_type(words[:, column, None], ROW[name])
+        for column, name in enumerate(ROW.names or ())
+    }
+
+
+def sample(
+    logits: jax.Array, rows: Rows, bans: jax.Array, history: Any, vocabulary: Vocabulary
+) -> jax.Array:
+    """One RESULT for each row, as int32 words."""
+    ids = jnp.arange(logits.shape[1])
+    logits = jnp.where(ids < vocabulary.modelled, logits, -jnp.inf)
+    finite = jnp.isfinite(jnp.where(ids < vocabulary.modelled, logits, 0).sum(-1, keepdims=True))
+    usable = jnp.where(ids < vocabulary.usable, logits, -jnp.inf)
+    weights = jax.lax.cond(
+        jnp.any(rows["has_history"] | rows["has_bans"]),
+        lambda: _weights(_adjusted(usable, rows, bans, history), rows),
+        lambda: _weights(usable, rows),
+    )
+    drawn = _draw_within_top_p(weights, _top_k_floor(weights, rows["top_k"]), rows)
+    token = jnp.where(rows["target"] == SAMPLE, drawn, rows["target"])
+    scores = jax.lax.cond(
+        jnp.any(rows["scored"]),
+        lambda: _scores(logits, usable, token),
+        lambda: jnp.zeros((len(token), RESULT.itemsize // 4 - 2), jnp.int32),
+    )
+    return jnp.concatenate([token, finite.astype(jnp.int32), scores], -1)
+
+
+def count_tokens(history: Any, slots: jax.Array, tokens: jax.Array) -> Any:
+    """Slots past the end are left out."""
+    before = history.counts[slots, tokens]
+    after = jnp.where(before < 2 * MAX_COUNT, before + 2, before)
+    return History(history.counts.at[slots, tokens].set(after, mode="drop"), *history[1:])
+
+
+def _adjusted(logits: jax.Array, rows: Rows, bans: jax.Array, history: Any) -> jax.Array:
+    counts, bias_ids, biases = (table[rows["slot"][:, 0]] for table in history)
+    counts, biases = (jnp.where(rows["has_history"], table, 0) for table in (counts, biases))
+    logits = logits.at[jnp.arange(len(logits))[:, None], bias_ids].add(biases)
+    penalty = jnp.where(counts > 0, rows["repetition_penalty"], 1)
+    logits = jnp.where(logits > 0, logits / penalty, logits * penalty)
+    in_reply = (counts >> 1).astype(jnp.float32)
+    logits -= rows["frequency_penalty"] * in_reply + rows["presence_penalty"] * (in_reply > 0)
+    return jnp.where(jnp.unpackbits(bans, axis=-1, bitorder="little"), -jnp.inf, logits)
+
+
+def _weights(logits: jax.Array, rows: Rows) -> jax.Array:
+    """Probabilities over that of the best token, with min_p applied."""
+    gaps = logits - logits.max(-1, keepdims=True)
+    greedy = rows["temperature"] == 0
+    weights = jnp.where(greedy, gaps == 0, jnp.exp(gaps / jnp.where(greedy, 1, rows["temperature"])))
+    return jnp.where(weights >= rows["min_p"], weights, 0)  # which also clears a NaN
+
+
+def _top_k_floor(weights: jax.Array, top_k: jax.Array) -> jax.Array:
+    """A weight that only the best k exceed, ties included, by bisection on its bits."""
+
+    def as_weight(bits: jax.Array) -> jax.Array:
+        return jax.lax.bitcast_convert_type(bits, jnp.float32)
+
+    def narrow(bounds: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        low, high = bounds
+        middle = (low + high) // 2
+        count = (weights > as_weight(middle)).astype(jnp.float32).sum(-1, keepdims=True)
+        return jnp.where(count >= top_k, middle, low), jnp.where(count <= top_k, middle, high)
+
+    high = jnp.where(top_k > 0, np.float32(1).view(np.int32), 0)
+    low, _ = jax.lax.while_loop(
+        lambda bounds: jnp.any(bounds[1] - bounds[0] > 1), narrow, (jnp.zeros_like(high), high)
+    )
+    return as_weight(low)
+
+
+def _draw_within_top_p(weights: jax.Array, floor: jax.Array, rows: Rows) -> jax.Array:
+    """Draw a token. If the likelier ones already hold top_p, draw again from among those.
+
+    Each round keeps the whole nucleus in play, so the token that stands follows its distribution.
+    """
+    blocks = weights.reshape(len(weights), -1, VOCAB_BLOCK)
+    every_row = jnp.arange(len(weights))
+    greedy = rows["temperature"] == 0
+
+    def block_masses(floor: jax.Array) -> jax.Array:
+        return jnp.where(blocks > floor[..., None], blocks, 0).sum(-1)
+
+    def pick(masses: jax.Array, noise: jax.Array) -> jax.Array:
+        return jnp.argmax(jnp.where(greedy, masses > 0, jnp.log(masses) + noise), -1)
+
+    def draw(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        attempt, floor, masses, token, done = state
+        noise = _gumbel_noise(rows, attempt, VOCAB_BLOCK + blocks.shape[1])
+        block = pick(masses, noise[:, VOCAB_BLOCK:])
+        within = blocks[every_row, block]
+        place = pick(jnp.where(within > floor, within, 0), noise[:, :VOCAB_BLOCK])
+        floor = within[every_row, place, None]
+        masses = block_masses(floor)
+        likelier = masses.sum(-1, keepdims=True)
+        stands = (likelier < nucleus) | (likelier == 0) | (rows["top_p"] >= 1)
+        token = jnp.where(done, token, (block * VOCAB_BLOCK + place)[:, None])
+        return attempt + 1, floor, masses, token, done | stands
+
+    masses = block_masses(floor)
+    nucleus = rows["top_p"] * masses.sum(-1, keepdims=True)
+    start = jnp.uint32(0), floor, masses, jnp.zeros_like(rows["target"]), jnp.zeros_like(greedy)
+    return jax.lax.while_loop(lambda state: ~jnp.all(state[-1]), draw, start)[3]
+
+
+def _gumbel_noise(rows: Rows, attempt: jax.Array, count: int) -> jax.Array:
+    """Depends on the seed, the choice and the position; never on the slot, the step or the mesh."""
+
+    def for_row(seed: jax.Array, stream: jax.Array, position: jax.Array) -> jax.Array:
+        key = jax.random.wrap_key_data(seed, impl="threefry2x32")
+        return jax.random.gumbel(jax.random.fold_in(jax.random.fold_in(key, stream), position), (count,))
+
+    seeds = jnp.concatenate([rows["seed_high"], rows["seed_low"]], -1)
+    with jax.threefry_partitionable(True):
+        return jax.vmap(for_row)(seeds, rows["choice"][:, 0] << 16 | attempt, rows["position"][:, 0])
+
+
+def _scores(logits: jax.Array, usable: jax.Array, token: jax.Array) -> jax.Array:
+    normalizer = jax.nn.logsumexp(logits, -1, keepdims=True)
+    own = jnp.take_along_axis(logits, token, -1)
+    rank = 1 + (usable > own).sum(-1, keepdims=True)
+    top, top_ids = jax.lax.top_k(usable, MAX_TOP_LOGPROBS)
+    fields = own - normalizer, rank, top_ids, top - normalizer
+    return jnp.concatenate([jax.lax.bitcast_convert_type(f, jnp.int32) for f in fields], -1)
