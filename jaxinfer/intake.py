@@ -9,7 +9,6 @@ from jaxinfer.errors import RequestError
 from jaxinfer.request import Request
 from jaxinfer.sampling_params import SamplingParams
 from jaxinfer.text.chat_template import BUILT_IN, ChatTemplate
-from jaxinfer.text.loops import DEFAULT_DETECTION
 from jaxinfer.text.tokenizer import Tokenizer
 
 # Texts up to this many characters are always tokenized whole, so their counts are exact.
@@ -38,14 +37,6 @@ class Intake:
                 "messages",
             )
         return self.template.render(messages, **options)
-
-    def chat_request(
-        self, prompt: str, params: SamplingParams, add_special_tokens: bool = False, salt: str = ""
-    ) -> Request:
-        """`prompt` comes from `render_chat`."""
-        if params.max_tokens is None and params.repetition_detection is None:
-            params = replace(params, repetition_detection=DEFAULT_DETECTION)
-        return self.request(prompt, params, add_special_tokens, salt)
 
     def request(
         self,
@@ -93,9 +84,13 @@ class Intake:
         self, prompt: str | Sequence[int], params: SamplingParams, add_special_tokens: bool
     ) -> list[int]:
         limit = self.max_model_len
-        ids, whole = self._encode(prompt, add_special_tokens) if isinstance(prompt, str) else (
-            prompt,
-            True,
+        ids, whole = (
+            self._encode(prompt, add_special_tokens)
+            if isinstance(prompt, str)
+            else (
+                prompt,
+                True,
+            )
         )
         if keep := params.truncate_prompt_tokens:
             wanted = params.max_tokens or 1

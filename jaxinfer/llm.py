@@ -18,6 +18,7 @@ from jaxinfer.options import EngineOptions
 from jaxinfer.request import Deltas, Request
 from jaxinfer.results import RequestOutput, request_output
 from jaxinfer.sampling_params import SamplingParams
+from jaxinfer.text.loops import with_loop_detection
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
 Conversation = Sequence[Mapping[str, Any]]
@@ -85,7 +86,14 @@ class LLM:
             for conversation in batch
         ]
         all_params = self._params_for(len(prompts), sampling_params)
-        requests = list(map(self._intake.chat_request, prompts, all_params))
+        requests = [
+            self._intake.request(
+                prompt,
+                with_loop_detection(params) if params.max_tokens is None else params,
+                add_special_tokens=False,
+            )
+            for prompt, params in zip(prompts, all_params, strict=True)
+        ]
         return self._run(requests, list(map(self._intake.tokenizer.unescape, prompts)), use_tqdm)
 
     def get_default_sampling_params(self) -> SamplingParams:

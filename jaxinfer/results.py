@@ -36,7 +36,11 @@ class RequestOutput:
 
 
 def request_output(
-    request_id: str, prompt: str | None, request: Request, choices: list[Output], tokenizer: Tokenizer
+    request_id: str,
+    prompt: str | None,
+    request: Request,
+    choices: list[Output],
+    tokenizer: Tokenizer,
 ) -> RequestOutput:
     shown = request.params.logprobs is not None
     completions = [
@@ -44,7 +48,9 @@ def request_output(
             index,
             choice.text,
             choice.token_ids,
-            sum(score.logprob for score in choice.logprobs) if request.params.scores_reply else None,
+            sum(score.logprob for score in choice.logprobs)
+            if request.params.scores_reply
+            else None,
             [logprob_table(score, tokenizer) for score in choice.logprobs] if shown else None,
             choice.finish_reason,
             choice.stop_reason,

@@ -45,7 +45,11 @@ FOREIGN = {
     "pipeline_parallel_size": Foreign(("1",), "use --tensor-parallel-size for more devices"),
     "swap_space": Foreign(("0",), "preempted requests are recomputed, never swapped"),
 }
-_ALIASES = {"data_parallel_size": ["-dp"], "pipeline_parallel_size": ["-pp"], "quantization": ["-q"]}
+_ALIASES = {
+    "data_parallel_size": ["-dp"],
+    "pipeline_parallel_size": ["-pp"],
+    "quantization": ["-q"],
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -56,7 +56,10 @@ def convert_folder(folder: Path, out: Path, name: str, dtype: str = "auto") -> N
         def parameters() -> Iterator[tuple[str, np.ndarray]]:
             for path, shape in spec.parameter_shapes().items():
                 origin = origins[path]
-                yield path, np.ascontiguousarray(origin.transform(tensors[origin.name].read()), dtype)
+                yield (
+                    path,
+                    np.ascontiguousarray(origin.transform(tensors[origin.name].read()), dtype),
+                )
                 progress.advance(task, math.prod(shape) * np.dtype(dtype).itemsize)
 
         store.write(checkpoint, parameters(), assets)

@@ -126,7 +126,11 @@ class XlaKernels(Kernels):
             new_largest = jnp.maximum(largest, scores.max(-1, keepdims=True))
             weights, decay = jnp.exp(scores - new_largest), jnp.exp(largest - new_largest)
             part = _product("shtgk,skhd->shtgd", weights, kv[:, :, 1])
-            return new_largest, total * decay + weights.sum(-1, keepdims=True), weighted * decay + part
+            return (
+                new_largest,
+                total * decay + weights.sum(-1, keepdims=True),
+                weighted * decay + part,
+            )
 
         zeros = jnp.zeros((*grouped.shape[:-1], 1), jnp.float32)
         start = zeros + NO_SCORE, zeros, jnp.zeros(grouped.shape, jnp.float32)

@@ -32,7 +32,9 @@ class Decoder:
         }
         written = []
         for index, (layer, cache) in enumerate(zip(self.spec.layers, caches, strict=True)):
-            x, cache = self._block(weights[f"layers/{index}"], x, cache, batch, rotations[layer.rope])
+            x, cache = self._block(
+                weights[f"layers/{index}"], x, cache, batch, rotations[layer.rope]
+            )
             written.append(cache)
         return x, written
 

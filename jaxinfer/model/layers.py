@@ -59,7 +59,9 @@ class Attention(nnx.Module):
     def __init__(
         self, weights: dict[str, Any], spec: ModelSpec, shard: Shard, kernels: Kernels
     ) -> None:
-        self.qkv = Linear(weights["qkv"], (shard.heads + 2 * shard.kv_heads) * spec.head_dim, kernels)
+        self.qkv = Linear(
+            weights["qkv"], (shard.heads + 2 * shard.kv_heads) * spec.head_dim, kernels
+        )
         self.out = Linear(weights["out"], spec.hidden_size, kernels, summed=True)
         self.splits = (shard.heads, shard.heads + shard.kv_heads)
         self.head_dim = spec.head_dim

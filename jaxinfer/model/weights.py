@@ -45,7 +45,9 @@ class WeightLoader:
             )
             for part, shapes in self._parts.items()
         }
-        return jax.tree.map(lambda w: jax.ShapeDtypeStruct(w.shape, w.dtype, sharding=pieces), weights)
+        return jax.tree.map(
+            lambda w: jax.ShapeDtypeStruct(w.shape, w.dtype, sharding=pieces), weights
+        )
 
     def load(self, checkpoint: Checkpoint) -> Weights:
         """Only one batch of parts is ever held in both forms."""
@@ -123,7 +125,9 @@ class WeightLoader:
         return weights
 
     def _by_inputs(self, layer: Parameters, name: str, width: int) -> Parameters:
-        weights = {"kernel": jax.vmap(self._kernels.pack)(self._cut(layer[f"{name}/kernel"], 0, width))}
+        weights = {
+            "kernel": jax.vmap(self._kernels.pack)(self._cut(layer[f"{name}/kernel"], 0, width))
+        }
         if f"{name}/bias" in layer:
             weights["bias"] = self._copies(layer[f"{name}/bias"])
         return weights
@@ -147,7 +151,9 @@ class WeightLoader:
             return jnp.repeat(heads, copies, -2).reshape(*array.shape[:-1], -1)
 
         return {
-            name: copied(array) if name.startswith(("attention/key/", "attention/value/")) else array
+            name: copied(array)
+            if name.startswith(("attention/key/", "attention/value/"))
+            else array
             for name, array in layer.items()
         }
 

@@ -59,7 +59,9 @@ class Budget:
     def _refusal(self, wanted: str, pages: int, in_pages: bool) -> StartupError:
         # A little less than fits now: the next start will not find quite the same memory in use.
         spare = max(0, self.affordable_pages - 1 - self.runtime // 50 // self.page_bytes)
-        smaller = f"--num-blocks {spare}" if in_pages else f"--max-model-len {spare * self.page_size}"
+        smaller = (
+            f"--num-blocks {spare}" if in_pages else f"--max-model-len {spare * self.page_size}"
+        )
         cure = f"Use {smaller}, or" if spare * self.page_size > 1 else "No context fits: either"
         return StartupError(
             f"{wanted} does not fit: {self.describe(pages)}. {cure} raise "

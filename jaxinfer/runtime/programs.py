@@ -109,7 +109,10 @@ class Programs:
     def scratch_bytes(self) -> int:
         """On each device, for the largest step. The next one's forward pass may be launched before
         sampling has ended, so both count."""
-        programs = self.forward(self.sizes.token_buckets[-1]), self.sample(self.sizes.row_buckets[-1])
+        programs = (
+            self.forward(self.sizes.token_buckets[-1]),
+            self.sample(self.sizes.row_buckets[-1]),
+        )
         return sum(
             use.temp_size_in_bytes + use.output_size_in_bytes - use.alias_size_in_bytes
             for use in (program.memory_analysis() for program in programs)

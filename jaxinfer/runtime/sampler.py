@@ -81,7 +81,9 @@ def _weights(logits: jax.Array, rows: Rows) -> jax.Array:
     """Probabilities over that of the best token, with min_p applied."""
     gaps = logits - logits.max(-1, keepdims=True)
     greedy = rows["temperature"] == 0
-    weights = jnp.where(greedy, gaps == 0, jnp.exp(gaps / jnp.where(greedy, 1, rows["temperature"])))
+    weights = jnp.where(
+        greedy, gaps == 0, jnp.exp(gaps / jnp.where(greedy, 1, rows["temperature"]))
+    )
     return jnp.where(weights >= rows["min_p"], weights, 0)  # which also clears a NaN
 
 
@@ -143,11 +145,15 @@ def _gumbel_noise(rows: Rows, attempt: jax.Array, count: int) -> jax.Array:
 
     def for_row(seed: jax.Array, stream: jax.Array, position: jax.Array) -> jax.Array:
         key = jax.random.wrap_key_data(seed, impl="threefry2x32")
-        return jax.random.gumbel(jax.random.fold_in(jax.random.fold_in(key, stream), position), (count,))
+        return jax.random.gumbel(
+            jax.random.fold_in(jax.random.fold_in(key, stream), position), (count,)
+        )
 
     seeds = jnp.concatenate([rows["seed_high"], rows["seed_low"]], -1)
     with jax.threefry_partitionable(True):
-        return jax.vmap(for_row)(seeds, rows["choice"][:, 0] << 16 | attempt, rows["position"][:, 0])
+        return jax.vmap(for_row)(
+            seeds, rows["choice"][:, 0] << 16 | attempt, rows["position"][:, 0]
+        )
 
 
 def _scores(logits: jax.Array, usable: jax.Array, token: jax.Array) -> jax.Array:

@@ -60,7 +60,7 @@ def start_runner(checkpoint: Checkpoint, options: EngineOptions, usable_vocab: i
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
         raise StartupError(
-            f"The device ran out of memory in spite of the budget ({str(error):.200}). "
+            f"The device ran out of memory in spite of the budget ({error!s:.200}). "
             "Lower --gpu-memory-utilization or --num-blocks."
         ) from None
     host.release_freed_memory()

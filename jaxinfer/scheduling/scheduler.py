@@ -24,7 +24,7 @@ class Scheduler:
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()  # oldest first
         self.running: list[Sequence] = []  # in order of admission
         self.preemptions = 0
-        self._page_size = page_size
+        self.page_size = page_size
         self._max_step_tokens = max_step_tokens
         self._prefix_caching = prefix_caching
         self._free_slots = list(reversed(range(max_sequences)))
@@ -57,7 +57,7 @@ class Scheduler:
         rows = self._share_tokens()
         if not rows:
             return None
-        step = build_step(rows, admitted, shared, self._page_size)
+        step = build_step(rows, admitted, shared, self.page_size)
         # Steps run in order, so a later one may read a page that this one has yet to write.
         for sequence, _ in rows:
             self._publish(sequence)
@@ -104,7 +104,7 @@ class Scheduler:
             sequence.pages = cached + [self.pool.allocate() for _ in range(fresh)]
             sequence.slot = self._free_slots.pop()
             sequence.published = len(cached)
-            sequence.computed = len(cached) * self._page_size
+            sequence.computed = len(cached) * self.page_size
             if sequence.cached_tokens is None:
                 sequence.cached_tokens = sequence.computed
             self.running.append(sequence)
@@ -119,7 +119,7 @@ class Scheduler:
         if not self._prefix_caching:
             return 0
         scored = sequence.next_scored
-        return (len(sequence.tokens) - 1 if scored is None else scored) // self._page_size
+        return (len(sequence.tokens) - 1 if scored is None else scored) // self.page_size
 
     def _cached_pages(self, sequence: Sequence) -> list[int]:
         pages = []
@@ -136,7 +136,7 @@ class Scheduler:
             return False
         key = self._key(sequence, index)
         return any(
-            other.published <= index < len(other.tokens) // self._page_size
+            other.published <= index < len(other.tokens) // self.page_size
             and other.uncomputed
             and self._key(other, index) == key
             for other in self.running
@@ -164,17 +164,17 @@ class Scheduler:
     def _publish(self, sequence: Sequence) -> None:
         if not self._prefix_caching:
             return
-        full = min(sequence.computed, len(sequence.tokens)) // self._page_size
+        full = min(sequence.computed, len(sequence.tokens)) // self.page_size
         for index in range(sequence.published, full):
             self.pool.publish(sequence.pages[index], self._key(sequence, index))
         sequence.published = full
 
     def _key(self, sequence: Sequence, index: int) -> bytes:
-        keys, size = sequence.keys, self._page_size
+        keys, size = sequence.keys, self.page_size
         for start in range(len(keys) * size, (index + 1) * size, size):
             parent = keys[-1] if keys else sequence.root_key
             keys.append(page_key(parent, sequence.tokens[start : start + size]))
         return keys[index]
 
     def _pages_for(self, tokens: int) -> int:
-        return -(-tokens // self._page_size)
+        return -(-tokens // self.page_size)

@@ -23,7 +23,9 @@ def load_tokenizer(folder: Path) -> Tokenizer:
     extra = list(named.values())
     for key in ("additional_special_tokens", "extra_special_tokens"):
         tokens = declared.get(key) or []
-        extra += filter(None, map(_content, tokens.values() if isinstance(tokens, dict) else tokens))
+        extra += filter(
+            None, map(_content, tokens.values() if isinstance(tokens, dict) else tokens)
+        )
     if (folder / "tokenizer.json").exists():
         from jaxinfer.text.json_tokenizer import JsonTokenizer
 

@@ -4,6 +4,7 @@ import codecs
 from collections.abc import Sequence
 from itertools import islice
 
+from jaxinfer.request import Request
 from jaxinfer.text.tokenizer import Tokenizer
 
 
@@ -24,14 +25,19 @@ class Detokenizer:
         self._after_special = False
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         # A prompt of token ids may end inside a character, which has at most four bytes.
-        shown = (t for t in reversed(prompt_ids) if not self.hides(t))
+        shown = (
+            t for t in reversed(prompt_ids) if not (skip_special_tokens and t in self._special)
+        )
         tail = b"".join(self._bytes[token] for token in list(islice(shown, 3))[::-1])
         self._utf8.decode(tail)
         self.finish(keep_incomplete=True)
         self._strip_space = tokenizer.strips_first_space and not tail
 
-    def hides(self, token: int) -> bool:
-        return self._skip_special and token in self._special
+    @classmethod
+    def for_reply(cls, tokenizer: Tokenizer, request: Request) -> "Detokenizer":
+        params = request.params
+        skip, space = params.skip_special_tokens, params.spaces_between_special_tokens
+        return cls(tokenizer, request.prompt_ids, skip, space)
 
     def add(self, token: int) -> str:
         data = self._bytes[token]

@@ -1,11 +1,17 @@
 """Noticing a reply that has fallen into a loop."""
 
+from dataclasses import replace
+
 import numpy as np
 
-from jaxinfer.sampling_params import RepetitionDetectionParams
+from jaxinfer.sampling_params import RepetitionDetectionParams, SamplingParams
 
-# For chat requests that set no token limit.
 DEFAULT_DETECTION = RepetitionDetectionParams(min_count=4, min_span=256)
+
+
+def with_loop_detection(params: SamplingParams) -> SamplingParams:
+    """For a chat that sets no token limit, where a loop would run to the end of the context."""
+    return replace(params, repetition_detection=params.repetition_detection or DEFAULT_DETECTION)
 
 
 class LoopDetector:

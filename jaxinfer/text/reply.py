@@ -16,12 +16,7 @@ class Reply:
         self.index = index
         self._prompt_scores: list[Scored] = []
         self._count = 0
-        self._detokenizer = Detokenizer(
-            tokenizer,
-            request.prompt_ids,
-            params.skip_special_tokens,
-            params.spaces_between_special_tokens,
-        )
+        self._detokenizer = Detokenizer.for_reply(tokenizer, request)
         self._stand_ins = stops.stand_ins if params.skip_special_tokens else {}
         self._matcher = StopMatcher(stops, params.include_stop_str_in_output)
         self._loops: LoopDetector | None = None

@@ -41,7 +41,11 @@ class SentencePieceTokenizer(Tokenizer):
         self._config = config
         pieces = {piece.piece: index for index, piece in enumerate(proto.pieces)}
         self._added = {token["content"]: token | {"id": i} for i, token in added.items()}
-        own = {"bos_token": model.bos_id(), "eos_token": model.eos_id(), "unk_token": model.unk_id()}
+        own = {
+            "bos_token": model.bos_id(),
+            "eos_token": model.eos_id(),
+            "unk_token": model.unk_id(),
+        }
         self.named_tokens = {
             name: model.id_to_piece(index) for name, index in own.items() if index >= 0
         } | named_tokens

@@ -43,5 +43,7 @@ def renamed_origins(spec: ModelSpec, modules: dict[str, str]) -> dict[str, Origi
             continue
         name = f"{names[module]}.{'bias' if leaf == 'bias' else 'weight'}"
         is_kernel = leaf == "kernel"
-        origins[path] = Origin(name, shape[::-1], np.transpose) if is_kernel else Origin(name, shape)
+        origins[path] = (
+            Origin(name, shape[::-1], np.transpose) if is_kernel else Origin(name, shape)
+        )
     return origins

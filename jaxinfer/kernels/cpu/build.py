@@ -46,7 +46,9 @@ def _library(folder: Path) -> Path:
     command = [*_compiler(), *FLAGS, *LIBRARY_FLAGS, native]
     # The predefined macros name the compiler's version and every CPU feature that it will use.
     macros = _run([*command, "-dM", "-E", "-x", "c++", os.devnull])
-    sources = [file.read_text() for file in sorted(SOURCES.iterdir()) if file.suffix in (".h", ".cc")]
+    sources = [
+        file.read_text() for file in sorted(SOURCES.iterdir()) if file.suffix in (".h", ".cc")
+    ]
     identity = repr((command, sorted(macros.splitlines()), jaxlib.version.__version__, sources))
     path = folder / f"{hashlib.sha256(identity.encode()).hexdigest()[:24]}.so"
     if path.exists():
@@ -56,7 +58,9 @@ def _library(folder: Path) -> Path:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as work:
             built = Path(work) / path.name
-            _run([*command, "-I", jax.ffi.include_dir(), f"{SOURCES}/bindings.cc", "-o", str(built)])
+            _run(
+                [*command, "-I", jax.ffi.include_dir(), f"{SOURCES}/bindings.cc", "-o", str(built)]
+            )
             built.replace(path)
     except OSError as error:
         raise BuildError(f"{error}; set JAXINFER_CACHE to a folder with write access") from None

@@ -1,0 +1,147 @@
+"""The routes, and what stands around each: the key, the errors and the line in the log."""
+
+import asyncio
+import hmac
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST
+
+from jaxinfer import __version__
+from jaxinfer.errors import RequestError
+from jaxinfer_server import wire
+from jaxinfer_server.dialects import openai, tokenization, triton
+from jaxinfer_server.dialects.openai_chat import ChatExchange
+from jaxinfer_server.dialects.openai_completions import CompletionExchange
+from jaxinfer_server.errors import ApiError
+from jaxinfer_server.metrics import Metrics
+from jaxinfer_server.service import GENERATION, Service
+
+logger = logging.getLogger(__name__)
+
+Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+CLIENT_LEFT = 499  # nginx's status for it; only ever logged
+
+
+class Gate:
+    """Every request passes through here. Routes named health-* or metrics are open and unlogged."""
+
+    def __init__(self, api_keys: list[str], client_timeout: float) -> None:
+        self.idle = asyncio.Event()
+        self.idle.set()
+        self._open_requests = 0
+        self._keys = [key.encode(errors="surrogateescape") for key in api_keys]
+        self._client_timeout = client_timeout
+
+    async def handle(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        route = request.match_info.route
+        if (route.name or "").startswith(("health", "metrics")):
+            return await self._respond(request, handler)
+        started, status = time.monotonic(), CLIENT_LEFT
+        self._open_requests += 1
+        self.idle.clear()
+        try:
+            response = await self._respond(request, partial(self._guarded, handler))
+            await response.prepare(request)
+            async with wire.client_deadline(request, self._client_timeout):
+                await response.write_eof()
+            status = response.status
+            return response
+        except ConnectionError:
+            return web.Response(status=CLIENT_LEFT)
+        finally:
+            self._open_requests -= 1
+            if not self._open_requests:
+                self.idle.set()
+            # The route's pattern, because a path or a query may hold anything.
+            path = route.resource.canonical if route.resource else "(unknown route)"
+            summary = f" {request[GENERATION].summary()}" if GENERATION in request else ""
+            seconds = time.monotonic() - started
+            logger.info("%s %s %d%s total=%.3fs", request.method, path, status, summary, seconds)
+
+    async def _guarded(self, handler: Handler, request: web.Request) -> web.StreamResponse:
+        scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
+        offered = [
+            request.headers.get("X-Api-Key", ""),
+            bearer if scheme.lower() == "bearer" else "",
+        ]
+        if self._keys and not any(
+            hmac.compare_digest(candidate.strip().encode(errors="surrogateescape"), key)
+            for candidate in offered
+            for key in self._keys
+        ):
+            message = "The API key is missing or wrong. Send `Authorization: Bearer KEY`."
+            raise ApiError(401, message, "invalid_api_key")
+        return await handler(request)
+
+    async def _respond(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            return await handler(request)
+        except ConnectionError:
+            raise
+        except Exception as exception:
+            error = _as_api_error(exception)
+            if request.writer.output_size:  # a stream has begun, so break it visibly
+                if request.transport:
+                    request.transport.abort()
+                raise ConnectionResetError from None
+            return wire.json_response(error.body(request.path), error.status, error.headers)
+
+
+def _as_api_error(exception: Exception) -> ApiError:
+    match exception:
+        case ApiError():
+            return exception
+        case RequestError():
+            return ApiError.of(exception)
+        case web.RequestPayloadError():
+            return ApiError(400, "The body cannot be decoded. Check its Content-Encoding.")
+        case web.HTTPRequestEntityTooLarge():
+            limit = wire.MAX_BODY_BYTES >> 20
+            return ApiError(413, f"The body is over {limit} MiB. Split it.", "request_too_large")
+        case web.HTTPException():
+            return ApiError(exception.status, f"{exception.reason}. Check the path and the method.")
+    logger.error("A request failed", exc_info=exception)
+    return ApiError(500, "The server failed on this request. Its log has the details.")
+
+
+def create_app(service: Service, metrics: Metrics, gate: Gate) -> web.Application:
+    @web.middleware
+    async def through_gate(request: web.Request, handler: Handler) -> web.StreamResponse:
+        return await gate.handle(request, handler)
+
+    async def chat(request: web.Request) -> web.StreamResponse:
+        return await service.answer(request, partial(ChatExchange, service))
+
+    async def complete(request: web.Request) -> web.StreamResponse:
+        return await service.answer(request, partial(CompletionExchange, service))
+
+    async def health(request: web.Request) -> web.Response:
+        if refusal := service.bridge.refusal:
+            return wire.json_response(refusal.body(request.path), refusal.status)
+        return web.Response()
+
+    async def version(_: web.Request) -> web.Response:
+        return wire.json_response({"version": __version__})
+
+    async def prometheus(_: web.Request) -> web.Response:
+        return web.Response(body=metrics.render(), headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+    app = web.Application(middlewares=[through_gate], client_max_size=wire.MAX_BODY_BYTES + 1)
+    app.add_routes(
+        [
+            web.post("/v1/chat/completions", chat),
+            web.post("/v1/completions", complete),
+            web.get("/health", health, name="health"),
+            web.route("*", "/ping", health, name="health-ping"),
+            web.get("/metrics", prometheus, name="metrics"),
+            web.get("/version", version),
+            *openai.routes(service),
+            *tokenization.routes(service),
+            *triton.routes(service),
+        ]
+    )
+    return app

@@ -1,0 +1,91 @@
+"""`jaxinfer serve`."""
+
+import argparse
+import asyncio
+import gc
+import os
+import socket
+
+from jaxinfer import vllm_options
+from jaxinfer.errors import StartupError
+from jaxinfer.options import EngineOptions
+
+KEY_VARIABLES = ("JAXINFER_API_KEY", "VLLM_API_KEY")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model", metavar="MODEL", help="a hub id, a Hugging Face folder or a converted checkpoint"
+    )
+    group = parser.add_argument_group("server")
+    group.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
+    group.add_argument("--port", type=int, default=8000, help="default: %(default)s")
+    group.add_argument(
+        "--served-model-name", nargs="+", metavar="NAME", help="what clients call the model"
+    )
+    group.add_argument(
+        "--api-key", nargs="+", metavar="KEY", help=f"also read from {' or '.join(KEY_VARIABLES)}"
+    )
+    group.add_argument(
+        "--max-queued-requests",
+        type=int,
+        default=1024,
+        help="replies that may wait for a slot before a 429 (default: %(default)s)",
+    )
+    for name, default, meaning in [
+        ("--step-timeout", 300, "after which a step counts as hung"),
+        ("--shutdown-timeout", 25, "that open requests get after SIGTERM"),
+        ("--client-timeout", 60, "that a client may take to send its body or to accept a write"),
+    ]:
+        description = f"seconds {meaning} (default: %(default)s)"
+        group.add_argument(name, type=float, default=default, metavar="SECONDS", help=description)
+    EngineOptions.add_arguments(parser)
+    vllm_options.add_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    vllm_options.review(vars(args), args.model)
+    engine_options = EngineOptions.from_arguments(args)
+    if not (args.max_queued_requests >= 0 and args.shutdown_timeout >= 0):
+        raise StartupError("--max-queued-requests and --shutdown-timeout must be 0 or more.")
+    if not (args.step_timeout > 0 and args.client_timeout > 0):
+        raise StartupError("--step-timeout and --client-timeout must be above 0.")
+    keys = args.api_key or [os.environ[name] for name in KEY_VARIABLES if name in os.environ][:1]
+    if not all(key.strip() for key in keys):
+        raise StartupError(
+            "The API key is empty. Give a key, or leave the flag and variable unset."
+        )
+
+    with _bind(args.host, args.port) as listener:
+        import uvloop
+
+        from jaxinfer.loading import load_engine
+        from jaxinfer_server.lifecycle import ServerOptions, serve
+
+        engine, intake = load_engine(args.model, engine_options)
+        gc.freeze()  # a full collection would otherwise pause every stream to scan JAX's objects
+        options = ServerOptions(
+            args.model,
+            args.served_model_name or [args.model],
+            [key.strip() for key in keys],
+            args.max_queued_requests,
+            args.step_timeout,
+            args.shutdown_timeout,
+            args.client_timeout,
+        )
+        with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
+            return runner.run(serve(engine, intake, listener, options))
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    """Before the model loads, so that a taken port fails at once. Listening waits until ready."""
+    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        listener.bind((host, port))
+    except (OSError, OverflowError) as error:
+        listener.close()
+        raise StartupError(
+            f"Cannot listen on {host}:{port} ({error}). Choose another --host or --port."
+        ) from None
+    return listener

@@ -1,0 +1,1 @@
+"""Wire formats to Requests, and Outputs to wire formats. Nothing else."""

@@ -1,0 +1,143 @@
+"""What OpenAI's chat and completion routes share, and the list of models."""
+
+import secrets
+import time
+from abc import abstractmethod
+from typing import Any, ClassVar
+
+import msgspec
+from aiohttp import web
+
+from jaxinfer.errors import RequestError
+from jaxinfer.request import Output, Request
+from jaxinfer.results import prompt_logprob_tables
+from jaxinfer_server import wire
+from jaxinfer_server.generation import Generation
+from jaxinfer_server.service import Exchange, Service
+
+LOWEST_LOGPROB = -9999.0
+
+
+class StreamOptions(msgspec.Struct):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class Envelope(msgspec.Struct):
+    model: str | None = None
+    stream: bool = False
+    stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
+    request_id: str | None = None
+    cache_salt: str = ""
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+
+
+class OpenAIExchange(Exchange):
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, service: Service, fields: dict[str, Any]) -> None:
+        self.envelope = envelope = wire.typed(fields, Envelope)
+        self.tokenizer = service.intake.tokenizer
+        self.streamed = envelope.stream
+        self.lists_prompt_logprobs = "prompt_logprobs" in fields  # echo computes them too
+        self._head = {
+            "id": f"{self.id_prefix}-{envelope.request_id or secrets.token_hex(16)}",
+            "object": self.chunk_object if self.streamed else self.whole_object,
+            "created": int(time.time()),
+            "model": service.model_name(envelope.model),
+        }
+        self.requests = self.read_requests(service, fields)
+        params = self.requests[0].params
+        if self.streamed and params.candidates > params.n:
+            raise RequestError("best_of above n cannot be streamed. Turn stream off.", "best_of")
+        self._first_index = {request: i * params.n for i, request in enumerate(self.requests)}
+        self._prompt_tokens = sum(len(request.prompt_ids) for request in self.requests)
+        self._sent_tokens = 0
+        self._begun: set[int] = set()
+
+    @abstractmethod
+    def read_requests(self, service: Service, fields: dict[str, Any]) -> list[Request]: ...
+
+    @abstractmethod
+    def content(self, output: Output, index: int, first: bool) -> dict[str, Any]:
+        """A choice's text and logprobs."""
+
+    def label(self, token: int) -> str:
+        if self.envelope.return_tokens_as_token_ids:
+            return f"token_id:{token}"
+        return self.tokenizer.label(token)
+
+    def whole(self, choices: list[Output], generation: Generation) -> Any:
+        listed = [self._choice(output, index) for index, output in enumerate(choices)]
+        return {**self._head, "choices": listed, "usage": _final_usage(generation)}
+
+    def delta(self, output: Output) -> Any | None:
+        index = self._first_index[output.request] + output.index
+        self._sent_tokens += len(output.token_ids)
+        shows = output.text or output.logprobs or output.finish_reason
+        if not (shows or index not in self._begun or self.envelope.return_token_ids):
+            return None
+        chunk = {**self._head, "choices": [self._choice(output, index)]}
+        options = self.envelope.stream_options
+        if options.include_usage:
+            so_far = _usage(self._prompt_tokens, self._sent_tokens)
+            chunk["usage"] = so_far if options.continuous_usage_stats else None
+        return chunk
+
+    def closing(self, generation: Generation) -> bytes:
+        usage = {**self._head, "choices": [], "usage": _final_usage(generation)}
+        wanted = self.envelope.stream_options.include_usage
+        return wire.events([usage] if wanted else []) + b"data: [DONE]\n\n"
+
+    def _choice(self, output: Output, index: int) -> dict[str, Any]:
+        first = index not in self._begun
+        self._begun.add(index)
+        choice = {
+            "index": index,
+            **self.content(output, index, first),
+            "finish_reason": output.finish_reason,
+            "stop_reason": output.stop_reason,
+        }
+        if self.envelope.return_token_ids:
+            choice["token_ids"] = output.token_ids
+            if first:
+                choice["prompt_token_ids"] = output.request.prompt_ids
+        if first and self.lists_prompt_logprobs:
+            choice["prompt_logprobs"] = prompt_logprob_tables(output, self.tokenizer)
+        return choice
+
+
+def _usage(prompt: int, completion: int) -> dict[str, Any]:
+    return {
+        "prompt_tokens": prompt,
+        "completion_tokens": completion,
+        "total_tokens": prompt + completion,
+    }
+
+
+def _final_usage(generation: Generation) -> dict[str, Any]:
+    details = {"prompt_tokens_details": {"cached_tokens": generation.cached_tokens}}
+    return _usage(generation.prompt_tokens, generation.completion_tokens) | details
+
+
+def routes(service: Service) -> list[web.RouteDef]:
+    def card(name: str) -> dict[str, Any]:
+        return {
+            "id": name,
+            "object": "model",
+            "created": service.started,
+            "owned_by": "jaxinfer",
+            "root": service.source,
+            "max_model_len": service.intake.max_model_len,
+        }
+
+    async def models(_: web.Request) -> web.Response:
+        return wire.json_response({"object": "list", "data": list(map(card, service.names))})
+
+    async def model(request: web.Request) -> web.Response:
+        return wire.json_response(card(service.model_name(request.match_info["model"])))
+
+    return [web.get("/v1/models", models), web.get("/v1/models/{model:.+}", model)]

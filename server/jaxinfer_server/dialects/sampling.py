@@ -1,0 +1,117 @@
+"""The sampling fields that every route takes, and the options that every route refuses."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from jaxinfer.errors import RequestError
+from jaxinfer.sampling_params import RepetitionDetectionParams, SamplingParams
+from jaxinfer.text.loops import DEFAULT_DETECTION
+from jaxinfer_server.wire import typed, without_nulls
+
+
+class _Repetition(msgspec.Struct, forbid_unknown_fields=True):
+    max_pattern_size: int | None = None
+    min_pattern_size: int | None = None
+    min_count: int | None = None
+    min_span: int | None = None
+
+
+class _Sampling(msgspec.Struct):
+    n: int | None = None
+    best_of: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[int, float] | None = None
+    allowed_token_ids: list[int] | None = None
+    bad_words: str | list[str] | None = None
+    max_tokens: int | None = None
+    min_tokens: int | None = None
+    stop: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    ignore_eos: bool | None = None
+    repetition_detection: bool | _Repetition | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
+    spaces_between_special_tokens: bool | None = None
+    truncate_prompt_tokens: int | None = None
+    prompt_logprobs: int | None = None
+
+
+_FREE_TEXT = "Replies are free text; describe the format in the prompt"
+_NO_TOOLS = "Describe the tools in a message"
+_ONLY_TEXT = "This server reads and writes only text"
+_NO_BEAMS = "There is no beam search; best_of picks among sampled replies"
+# Options that would change the result: the values that ask for nothing, and what to do instead.
+UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
+    "response_format": (({"type": "text"}, {}), _FREE_TEXT),
+    "structured_outputs": (({},), _FREE_TEXT),
+    "structural_tag": (("",), _FREE_TEXT),
+    "guided_json": (({}, ""), _FREE_TEXT),
+    "guided_regex": (("",), _FREE_TEXT),
+    "guided_choice": (([],), _FREE_TEXT),
+    "guided_grammar": (("",), _FREE_TEXT),
+    "tools": (([],), _NO_TOOLS),
+    "tool_choice": (("none", "auto"), _NO_TOOLS),
+    "functions": (([],), _NO_TOOLS),
+    "function_call": (("none", "auto"), _NO_TOOLS),
+    "audio": ((), _ONLY_TEXT),
+    "modalities": ((["text"], []), _ONLY_TEXT),
+    "prompt_embeds": ((), _ONLY_TEXT),
+    "web_search_options": ((), "Search first, and put the results in a message"),
+    "documents": (([],), "Put the documents in a message"),
+    "moderation": ((), "Moderate before or after this server"),
+    "suffix": (("",), "Write the model's fill-in-the-middle tokens into the prompt"),
+    "use_beam_search": ((False,), _NO_BEAMS),
+    "beam_width": ((1,), _NO_BEAMS),
+    "length_penalty": ((1,), _NO_BEAMS),
+    "chat_template": (("",), "Start the server with --chat-template"),
+    "thinking_token_budget": ((-1,), "Use max_tokens"),
+    "truncation_side": (("left",), "truncate_prompt_tokens keeps the end of the prompt"),
+    "logits_processors": (([],), "Use logit_bias, bad_words or allowed_token_ids"),
+    "logprob_token_ids": (([],), "Ask for the top logprobs, or score with echo"),
+    "priority": ((0,), "Requests are admitted in order of arrival"),
+    "kv_transfer_params": (({},), "Prefill and decode run in one server"),
+}
+
+
+def refuse_unsupported(
+    fields: Mapping[str, Any], unsupported: Mapping[str, tuple[tuple[Any, ...], str]]
+) -> None:
+    for name, (neutral, advice) in unsupported.items():
+        value = fields.get(name)
+        value = without_nulls(value) if isinstance(value, dict) else value
+        if value is not None and value not in neutral:
+            raise RequestError(
+                f"{name} is not supported. {advice}, and leave it out.",
+                name,
+                "unsupported_parameter",
+            )
+
+
+def sampling_params(
+    fields: dict[str, Any], defaults: Mapping[str, Any], logprobs: int | None
+) -> SamplingParams:
+    if fields.get("tool_choice") == "none":  # the reply must then be plain text, as ours is
+        fields = fields | {"tools": []}
+    refuse_unsupported(fields, UNSUPPORTED)
+    given = without_nulls(msgspec.structs.asdict(typed(fields, _Sampling)))
+    match given.get("repetition_detection"):
+        case True:
+            given["repetition_detection"] = DEFAULT_DETECTION
+        case False:
+            given["repetition_detection"] = RepetitionDetectionParams(max_pattern_size=0)
+        case _Repetition() as tuned:
+            settings = without_nulls(msgspec.structs.asdict(tuned))
+            given["repetition_detection"] = RepetitionDetectionParams(**settings)
+    merged = {**defaults, **given}
+    if "max_tokens" not in given and merged["max_tokens"] is not None:
+        merged["max_tokens"] = max(merged["max_tokens"], given.get("min_tokens", 0))
+    return SamplingParams(**merged, logprobs=logprobs)

@@ -1,0 +1,74 @@
+"""vLLM's /tokenize, /detokenize and /tokenizer_info."""
+
+from typing import Any
+
+import msgspec
+from aiohttp import web
+
+from jaxinfer.errors import RequestError
+from jaxinfer.text.detokenizer import decode
+from jaxinfer_server import wire
+from jaxinfer_server.dialects.openai_chat import Conversation
+from jaxinfer_server.dialects.sampling import UNSUPPORTED, refuse_unsupported
+from jaxinfer_server.service import Service
+
+# Tokenizing takes about 150 bytes of memory for each character.
+MAX_CHARACTERS = 2 << 20
+
+
+class _Text(msgspec.Struct):
+    prompt: str
+    add_special_tokens: bool = True
+
+
+class _Tokens(msgspec.Struct):
+    tokens: list[int]
+
+
+def routes(service: Service) -> list[web.RouteDef]:
+    intake, tokenizer = service.intake, service.intake.tokenizer
+
+    def to_tokens(fields: dict[str, Any]) -> web.Response:
+        service.model_name(fields.get("model"))
+        refuse_unsupported(fields, UNSUPPORTED)
+        source: Conversation | _Text
+        source = (
+            wire.typed(fields, Conversation) if "messages" in fields else wire.typed(fields, _Text)
+        )
+        text = source.prompt if isinstance(source, _Text) else source.render(intake)
+        if len(text) > MAX_CHARACTERS:
+            raise RequestError(
+                f"/tokenize takes at most {MAX_CHARACTERS} characters. Split the text.", "prompt"
+            )
+        tokens = tokenizer.encode(text, source.add_special_tokens)
+        labels = list(map(tokenizer.label, tokens)) if fields.get("return_token_strs") else None
+        return wire.json_response(
+            {
+                "count": len(tokens),
+                "max_model_len": intake.max_model_len,
+                "tokens": tokens,
+                "token_strs": labels,
+            }
+        )
+
+    def to_text(fields: dict[str, Any]) -> web.Response:
+        service.model_name(fields.get("model"))
+        tokens = wire.typed(fields, _Tokens).tokens
+        intake.check_ids(tokens, "tokens")
+        return wire.json_response({"prompt": decode(tokenizer, tokens)})
+
+    async def tokenize(request: web.Request) -> web.Response:
+        return await service.read(request, to_tokens)
+
+    async def detokenize(request: web.Request) -> web.Response:
+        return await service.read(request, to_text)
+
+    async def info(_: web.Request) -> web.Response:
+        template = intake.template.source if intake.template else None
+        return wire.json_response({**tokenizer.named_tokens, "chat_template": template})
+
+    return [
+        web.post("/tokenize", tokenize),
+        web.post("/detokenize", detokenize),
+        web.get("/tokenizer_info", info),
+    ]

@@ -1,0 +1,127 @@
+"""The one path from an HTTP request to its answer, which every dialect shares."""
+
+import asyncio
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from aiohttp import web
+
+from jaxinfer.intake import Intake
+from jaxinfer.request import Output, Request
+from jaxinfer_server import wire
+from jaxinfer_server.bridge import Bridge
+from jaxinfer_server.errors import ApiError
+from jaxinfer_server.generation import Generation
+
+T = TypeVar("T")
+
+GENERATION = web.RequestKey("generation", Generation)
+# Work on less than this is quicker than a change of thread.
+SMALL_BYTES = 2 << 10
+# Work on more than this takes turns on one thread, which bounds its memory and delays no other.
+HUGE_BYTES = 1 << 20
+BYTES_FOR_A_LOGPROB = 50
+
+
+class Exchange(ABC):
+    """A dialect's reading of one request, and its way of writing the answer."""
+
+    requests: list[Request]
+    streamed: bool
+
+    @abstractmethod
+    def whole(self, choices: list[Output], generation: Generation) -> Any:
+        """The body of an answer that is not streamed."""
+
+    @abstractmethod
+    def delta(self, output: Output) -> Any | None:
+        """The event for an Output, if it shows anything."""
+
+    def closing(self, generation: Generation) -> bytes:
+        """What follows the last delta of a whole answer."""
+        return b""
+
+
+class Service:
+    def __init__(
+        self, intake: Intake, bridge: Bridge, names: list[str], source: str, client_timeout: float
+    ) -> None:
+        self.intake = intake
+        self.bridge = bridge
+        self.names = names
+        self.source = source
+        self.client_timeout = client_timeout
+        self.started = int(time.time())
+        self._ordinary = ThreadPoolExecutor(4, "intake")
+        self._huge = ThreadPoolExecutor(1, "intake-huge")
+
+    def model_name(self, asked: Any, also: tuple[str, ...] = ()) -> str:
+        if asked in (None, ""):
+            return self.names[0]
+        if asked in self.names or asked in also:
+            return asked
+        raise ApiError(
+            404,
+            f"The model {asked!r:.200} does not exist. This server has: {', '.join(self.names)}.",
+            "model_not_found",
+            "model",
+        )
+
+    async def read(self, request: web.Request, interpret: Callable[[dict[str, Any]], T]) -> T:
+        """`interpret` gets the JSON body, and may run on another thread."""
+        if (request.content_length or 0) > wire.MAX_BODY_BYTES:
+            raise web.HTTPRequestEntityTooLarge(wire.MAX_BODY_BYTES, request.content_length or 0)
+        async with wire.client_deadline(request, self.client_timeout):
+            body = await request.read()
+        return await self._compute(len(body), lambda: interpret(wire.parse_object(body)))
+
+    async def answer(
+        self, request: web.Request, interpret: Callable[[dict[str, Any]], Exchange]
+    ) -> web.StreamResponse:
+        arrived_at = time.monotonic()
+        self.bridge.check_open()
+        exchange = await self.read(request, interpret)
+        with self.bridge.generate(exchange.requests, arrived_at) as generation:
+            request[GENERATION] = generation
+            if exchange.streamed:
+                return await self._stream(request, exchange, generation)
+            choices = await generation.whole()
+        return await self._compute(
+            _size(choices), lambda: wire.json_response(exchange.whole(choices, generation))
+        )
+
+    async def _stream(
+        self, request: web.Request, exchange: Exchange, generation: Generation
+    ) -> web.StreamResponse:
+        response = wire.event_stream()
+        await response.prepare(request)
+
+        async def send(data: bytes) -> None:
+            async with wire.client_deadline(request, self.client_timeout):
+                await response.write(data)
+
+        def encode(outputs: list[Output]) -> bytes:
+            return wire.events(filter(None, map(exchange.delta, outputs)))
+
+        try:
+            async for outputs in generation:
+                if data := await self._compute(_size(outputs), encode, outputs):
+                    await send(data)
+            await send(exchange.closing(generation))
+        except ApiError as error:
+            await send(wire.events([error.body(request.path)]))
+        return response
+
+    async def _compute(self, size: int, work: Callable[..., T], *arguments: Any) -> T:
+        if size < SMALL_BYTES:
+            return work(*arguments)
+        executor = self._huge if size > HUGE_BYTES else self._ordinary
+        return await asyncio.get_running_loop().run_in_executor(executor, work, *arguments)
+
+
+def _size(outputs: list[Output]) -> int:
+    scores = sum(len(output.logprobs) + len(output.prompt_logprobs or ()) for output in outputs)
+    return scores * BYTES_FOR_A_LOGPROB
