@@ -3,7 +3,7 @@
 import random
 import time
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -124,7 +124,7 @@ class Engine:
         slots = [readout.sequence.slot for readout in readouts]
         rows = self._settings[slots]
         rows["slot"] = slots
-        rows["index"] = [readout.index for readout in readouts]
+        rows["offset"] = [readout.offset for readout in readouts]
         rows["position"] = [readout.position for readout in readouts]
         rows["target"] = [SAMPLE if r.target is None else r.target for r in readouts]
         rows["scored"] |= rows["target"] != SAMPLE
@@ -163,7 +163,7 @@ class Engine:
                 self._remove(sequence, spoiled=not finite[row])
         return outputs
 
-    def _scored(self, result: np.void, top: int | None) -> Scored:
+    def _scored(self, result: Any, top: int | None) -> Scored:
         token, _, logprob, rank, top_ids, top_logprobs = result.item()
         count = min(top or 0, self._vocab_size)
         best = zip(top_ids[:count].tolist(), top_logprobs[:count].tolist(), strict=True)

@@ -4,7 +4,7 @@ A spec is stored in every checkpoint. A new field needs a default that keeps the
 checkpoints written without it.
 """
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 Shape = tuple[int, ...]
@@ -87,7 +87,7 @@ class ModelSpec:
             LayerSpec(**layer | {"rope": RopeSpec(**_with_tuples(layer["rope"]))})
             for layer in data["layers"]
         )
-        return cls(**data | {"layers": layers})
+        return replace(cls(**data), layers=layers)
 
 
 def _with_tuples(data: dict[str, Any]) -> dict[str, Any]:

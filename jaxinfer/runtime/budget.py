@@ -27,7 +27,7 @@ class Budget:
         return (
             f"weights {_size(self.weights)} + scratch {_size(self.scratch)} + runtime "
             f"{_size(self.runtime)} + KV pool {_size(pool)} ({pages} pages, "
-            f"{pages * self.page_size} tokens) = {_size(total)} of {_size(self.limit)} on each device"
+            f"{pages * self.page_size} tokens) = {_size(total)} of {_size(self.limit)} a device"
         )
 
     def choose(

@@ -148,7 +148,7 @@ class Programs:
     ) -> tuple[jax.Array, History, jax.Array]:
         rows = sampler.unpack_rows(words)
         used = rows["position"] > 0
-        logits = self.decoder.logits(head_weights, hidden[rows["index"][:, 0]], used.sum())
+        logits = self.decoder.logits(head_weights, hidden[rows["offset"][:, 0]], used.sum())
         results = sampler.sample(logits, rows, bans, history, self._vocabulary)
         slots = jnp.where(used & (rows["target"] == SAMPLE), rows["slot"], self.sizes.slots)[:, 0]
         tokens = results[:, 0]

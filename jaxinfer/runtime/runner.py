@@ -89,14 +89,14 @@ class Runner:
         for tokens in sizes.token_buckets:
             # Scratch memory is set by the bucket. A few live tokens run the same program sooner.
             count = min(tokens, sizes.max_length, 8)
-            row = np.array([[0], [count], [count]], np.int32)
+            slots, counts, lengths = np.array([[0], [count], [count]], np.int32)
             pages = np.arange(count, dtype=np.int32) // self._page_size
-            plan = StepPlan(np.zeros(count, np.int32), pages, *row, [(0, [0])])
+            plan = StepPlan(np.zeros(count, np.int32), pages, slots, counts, lengths, [(0, [0])])
             self.forward(plan, pad_to=tokens)
         self.set_history(0, jax.tree.map(lambda t: np.zeros(t.shape[1:], t.dtype), self._history))
         for size in sizes.row_buckets:
             rows = np.ones(size, ROW)
-            rows["slot"] = rows["index"] = 0
+            rows["slot"] = rows["offset"] = 0
             self.read(self.sample(rows, {0: np.zeros(self.padded_vocab // 8, np.uint8)}))
 
 

@@ -136,6 +136,7 @@ def _draw_within_top_p(weights: jax.Array, floor: jax.Array, rows: Rows) -> jax.
 
     masses = block_masses(floor)
     nucleus = rows["top_p"] * masses.sum(-1, keepdims=True)
+    start: tuple[jax.Array, ...]
     start = jnp.uint32(0), floor, masses, jnp.zeros_like(rows["target"]), jnp.zeros_like(greedy)
     return jax.lax.while_loop(lambda state: ~jnp.all(state[-1]), draw, start)[3]
 

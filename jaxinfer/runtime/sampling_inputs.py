@@ -11,7 +11,7 @@ from jaxinfer.sampling_params import MAX_LOGIT_BIASES, SamplingParams
 # One row of logits. Every field has 32 bits, so that a batch travels as one array.
 ROW = np.dtype(
     [
-        ("index", "i4"),  # of the hidden state in the step
+        ("offset", "i4"),  # of the hidden state in the step
         ("slot", "i4"),
         ("position", "i4"),  # of the token to choose; 0 in an unused row
         ("target", "i4"),  # a token to score instead of sampling, or SAMPLE
@@ -32,7 +32,7 @@ ROW = np.dtype(
 )
 SAMPLE = -1
 GREEDY_BELOW = 1e-5
-# A token's entry in `History.counts` is twice its count in the reply, plus 1 if it is in the prompt.
+# `History.counts` holds twice a token's count in the reply, plus 1 if it is in the prompt.
 MAX_COUNT = 2**15 - 1
 
 

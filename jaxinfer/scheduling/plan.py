@@ -26,7 +26,7 @@ class Readout(NamedTuple):
     """A token of the step whose logits are wanted."""
 
     sequence: Sequence
-    index: int  # into the plan's tokens
+    offset: int  # in the plan's tokens
     position: int  # of the token that follows
     target: int | None  # the prompt token to score, or None to sample
 

@@ -70,7 +70,7 @@ class JsonTokenizer(Tokenizer):
 
         One pass over the whole prompt keeps the rules for the spaces around control tokens.
         """
-        twin = tokenizers.Tokenizer.from_str(self._backend.to_str())
+        twin: Any = tokenizers.Tokenizer.from_str(self._backend.to_str())
         twin.encode_special_tokens = True
         twin.add_tokens(
             [

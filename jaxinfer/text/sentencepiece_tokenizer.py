@@ -84,7 +84,7 @@ class SentencePieceTokenizer(Tokenizer):
             ids += self._encode_stretch(stretch.rstrip() if token.get("lstrip") else stretch, start)
             if match:
                 ids.append(token["id"])
-                start, strip_left = match.end(), token.get("rstrip", False)
+                start, strip_left = match.end(), bool(token.get("rstrip"))
         return ids
 
     def _encode_escaped(self, text: str) -> list[int]:

@@ -43,7 +43,8 @@ def read_rope(config: Config, head_dim: int, context: int) -> RopeSpec:
             return _yarn(rope, plain, original, context)
         case "longrope":
             return _longrope(rope, plain, original, context)
-    rope.refuse(kind_key, "jaxinfer supports default, linear, dynamic, llama3, yarn and longrope")
+        case _:
+            rope.refuse(kind_key, "use default, linear, dynamic, llama3, yarn or longrope")
 
 
 def _factor(rope: Config, default: float | None = None) -> float:

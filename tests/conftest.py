@@ -1,0 +1,54 @@
+# ruff: noqa: E402
+import os
+import tempfile
+from pathlib import Path
+
+os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["JAX_NUM_CPU_DEVICES"] = "4"
+_cache = tempfile.TemporaryDirectory(prefix="jaxinfer-tests-")
+os.environ.setdefault("JAXINFER_CACHE", _cache.name)
+
+import hypothesis
+import pytest
+
+import tiny
+from serving import SMOLLM, Server
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    return tiny.write_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny_llm(tiny_folder):
+    return tiny.start(tiny_folder)
+
+
+@pytest.fixture(scope="session")
+def smollm_folder():
+    from jaxinfer_convert import hub
+
+    return hub.download(SMOLLM, hub.resolve_commit(SMOLLM, None, None), None)
+
+
+@pytest.fixture(scope="session")
+def sentencepiece_folder(tmp_path_factory):
+    """Mistral's real vocabulary, with byte fallback, as a bare tokenizer.model."""
+    import mistral_common
+
+    folder = tmp_path_factory.mktemp("sentencepiece")
+    model = Path(mistral_common.__file__).parent / "data/tokenizer.model.v1"
+    (folder / "tokenizer.model").write_bytes(model.read_bytes())
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
+    return folder
+
+
+@pytest.fixture(scope="session")
+def server():
+    """The real model, as users start it."""
+    with Server(SMOLLM, "--max-model-len", "512", "--num-blocks", "128") as running:
+        yield running

@@ -1,0 +1,93 @@
+// The kernels against plain loops, without JAX, so that they can be built for any instruction set.
+#include <cstdio>
+#include <random>
+
+#include "attention.h"
+#include "linear.h"
+
+using namespace jaxinfer;
+
+namespace {
+
+std::mt19937 generator(0);
+int failures = 0;
+
+// Multiples of 1/64, which bfloat16 holds exactly.
+std::vector<float> random_values(size_t count) {
+  std::vector<float> values(count);
+  for (float& value : values) value = (int(generator() % 129) - 64) / 64.f;
+  return values;
+}
+
+void expect_near(const char* what, double got, double wanted, double tolerance) {
+  if (!(std::abs(got - wanted) <= tolerance) && failures++ < 5)
+    std::printf("%s: %g, not %g\n", what, got, wanted);
+}
+
+template <class Format>
+void check_linear(ThreadPool& pool, int rows, int inputs, int outputs) {
+  const auto x = random_values(rows * inputs), w = random_values(inputs * outputs);
+  constexpr int kPack = Format::kPack;
+  const int steps = divide_up(inputs, kPack);
+  std::vector<typename Format::Stored> packed(steps * kPack * outputs);
+  for (int k = 0; k < inputs; ++k)
+    for (int n = 0; n < outputs; ++n)
+      packed[((n / 16 * steps + k / kPack) * 16 + n % 16) * kPack + k % kPack] =
+          Format::narrow(w[k * outputs + n]);
+  std::vector<float> out(rows * outputs);
+  linear<Format>({x.data(), (const Word*)packed.data(), out.data(), rows, rows, inputs, outputs},
+                 pool);
+  for (int r = 0; r < rows; ++r)
+    for (int n = 0; n < outputs; ++n) {
+      double sum = 0;
+      for (int k = 0; k < inputs; ++k) sum += x[r * inputs + k] * w[k * outputs + n];
+      expect_near("linear", out[r * outputs + n], sum, 1e-3);
+    }
+}
+
+template <class Format>
+void check_attention(ThreadPool& pool, int heads, int dim, int page_size) {
+  const int length = 300, pages = divide_up(length, page_size), slot = 0;
+  const auto q = random_values(length * heads * dim);
+  const auto k = random_values(length * dim), v = random_values(length * dim);
+  const int page_words = divide_up(page_size, 16) * 2 * divide_up(dim, 16) * 256 / Format::kPack;
+  std::vector<Word> cache(pages * page_words, ~0u);
+  std::vector<int32_t> table(pages);
+  for (int i = 0; i < pages; ++i) table[i] = pages - 1 - i;
+  std::vector<float> out(q.size());
+  for (int32_t start = 0, count = 1; start < length; start += count, count = count > 1 ? 1 : 41) {
+    count = std::min(count, length - start);
+    const int32_t end = start + count;
+    PagedAttention<Format>({&q[start * heads * dim], &k[start * dim], &v[start * dim], cache.data(),
+                            &out[start * heads * dim], table.data(), &slot, &count, &end, count, 1,
+                            heads, 1, dim, page_size, pages, 0.5f})
+        .run(pool);
+  }
+  for (int query = 0; query < length * heads; ++query) {
+    std::vector<double> sums(dim);
+    double total = 0;
+    for (int t = 0; t <= query / heads; ++t) {
+      double score = 0;
+      for (int d = 0; d < dim; ++d) score += q[query * dim + d] * k[t * dim + d];
+      total += std::exp(score * 0.5);
+      for (int d = 0; d < dim; ++d) sums[d] += std::exp(score * 0.5) * v[t * dim + d];
+    }
+    for (int d = 0; d < dim; ++d) expect_near("attention", out[query * dim + d], sums[d] / total, 1e-4);
+  }
+}
+
+template <class Format>
+void check(ThreadPool& pool) {
+  for (int rows : {1, 2, 3, 4, 5, 6, 101}) check_linear<Format>(pool, rows, 1601, 128);
+  check_attention<Format>(pool, 1, 64, 16);
+  check_attention<Format>(pool, 5, 22, 23);
+}
+
+}  // namespace
+
+int main() {
+  ThreadPool& pool = *new ThreadPool(3);
+  check<Float32>(pool);
+  check<BFloat16>(pool);
+  return failures > 0;
+}

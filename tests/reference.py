@@ -1,0 +1,67 @@
+"""transformers as the oracle. Run this file to write tests/expected/ again."""
+
+import json
+import tempfile
+from pathlib import Path
+
+import torch
+import transformers
+
+import cases
+import tiny
+from serving import SMOLLM
+
+
+def load(folder, dtype=torch.float32):
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=dtype, attn_implementation="eager" if "tiny" in str(folder) else None
+    )
+
+
+@torch.no_grad()
+def logprobs(model, ids):
+    return model(torch.tensor([ids])).logits[0].float().log_softmax(-1)
+
+
+def tiny_outputs(name):
+    """Every pass has the full length, on which dynamic and longrope frequencies depend."""
+    with tempfile.TemporaryDirectory(prefix="tiny") as folder:
+        model = load(tiny.write_model(Path(folder), **cases.TINY_MODELS[name]))
+    start = len(cases.TINY_PROMPT)
+    ids = cases.TINY_PROMPT + [0] * cases.TINY_REPLY
+    for position in range(start, len(ids)):
+        scores = logprobs(model, ids)
+        ids[position] = int(scores[position - 1, : tiny.VOCABULARY].argmax())
+    chosen = scores[range(len(ids) - 1), ids[1:]]
+    return {"tokens": ids[start:], "logprobs": [round(value, 5) for value in chosen.tolist()]}
+
+
+@torch.no_grad()
+def greedy(model, ids, count):
+    tokens, scores, cache = [], [], None
+    for _ in range(count):
+        out = model(torch.tensor([tokens[-1:] or ids]), past_key_values=cache, logits_to_keep=1)
+        best = out.logits[0, -1].log_softmax(-1).max(-1)
+        tokens.append(int(best.indices))
+        scores.append(round(float(best.values), 5))
+        cache = out.past_key_values
+    return {"tokens": tokens, "logprobs": scores}
+
+
+def real_outputs(folder):
+    model = load(folder)
+    return {str(len(p)): greedy(model, p, cases.REAL_REPLY) for p in cases.real_prompts(folder)}
+
+
+def _write(name, outputs):
+    lines = [f"{json.dumps(key)}: {json.dumps(value)}" for key, value in outputs.items()]
+    (cases.EXPECTED / f"{name}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+if __name__ == "__main__":
+    from jaxinfer_convert import hub
+
+    _write("tiny", {name: tiny_outputs(name) for name in cases.TINY_MODELS})
+    _write(
+        "smollm", real_outputs(hub.download(SMOLLM, hub.resolve_commit(SMOLLM, None, None), None))
+    )

@@ -1,0 +1,140 @@
+"""Live comparisons with transformers."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import cases
+from jaxinfer import LLM, SamplingParams
+from jaxinfer.runtime import sampler
+from jaxinfer.text.assets import load_chat_template, load_tokenizer
+from jaxinfer.text.detokenizer import Detokenizer
+from serving import SMOLLM
+
+pytestmark = pytest.mark.oracle
+
+TEXTS = [
+    "The capital of France is Paris.",
+    " leading space,  two spaces\n\nand\ttabs ",
+    "你好，世界 😀 Привет 👩‍👩‍👧 ꙮ",
+    "<s>[INST] hi [/INST] there</s> again<|im_end|>\n<|im_start|>",
+    "\ndef f(x):\n        return 1234567 * x",
+]
+
+
+@pytest.fixture(scope="module")
+def reference():
+    import reference
+
+    return reference
+
+
+def assert_same_outputs(live, recorded):
+    assert live["tokens"] == recorded["tokens"]
+    np.testing.assert_allclose(live["logprobs"], recorded["logprobs"], atol=2e-4)
+
+
+@pytest.mark.parametrize("name", cases.TINY_MODELS)
+def test_recorded_tiny_outputs_are_those_of_transformers(reference, name):
+    assert_same_outputs(reference.tiny_outputs(name), cases.expected("tiny")[name])
+
+
+def test_recorded_real_outputs_are_those_of_transformers(reference, smollm_folder):
+    for length, live in reference.real_outputs(smollm_folder).items():
+        assert_same_outputs(live, cases.expected("smollm")[length])
+
+
+def engine_logits(monkeypatch, model, ids, **options):
+    """The whole rows of logits that the real step hands to the sampler."""
+    import jax
+
+    seen, sample = {}, sampler.sample
+
+    def spy(logits, rows, *rest):
+        def keep(logits, positions):
+            seen.update(zip(positions[:, 0].tolist(), np.array(logits), strict=True))
+
+        jax.debug.callback(keep, logits, rows["position"])
+        return sample(logits, rows, *rest)
+
+    monkeypatch.setattr(sampler, "sample", spy)
+    llm = LLM(model, tensor_parallel_size=1, num_blocks=64, max_model_len=1024, **options)
+    llm.generate(ids, SamplingParams(max_tokens=1, prompt_logprobs=0))
+    jax.effects_barrier()
+    return np.stack([seen[position] for position in range(1, len(ids) + 1)])
+
+
+def test_float32_logits_agree(reference, smollm_folder, monkeypatch):
+    import torch
+
+    ids = cases.real_prompts(smollm_folder)[-2]
+    with torch.no_grad():
+        expected = reference.load(smollm_folder)(torch.tensor([ids])).logits[0].numpy()
+    error = np.abs(engine_logits(monkeypatch, SMOLLM, ids, dtype="float32") - expected).max()
+    print(f"largest difference in a logit: {error:.1e}")
+    assert error < 1e-3
+
+
+def test_default_path_is_as_close_to_float32_as_transformers_bfloat16(
+    reference, smollm_folder, monkeypatch
+):
+    import torch
+
+    ids = cases.real_prompts(smollm_folder)[-2]
+    exact = reference.logprobs(reference.load(smollm_folder), ids)
+    theirs = reference.logprobs(reference.load(smollm_folder, torch.bfloat16), ids)
+    ours = torch.tensor(engine_logits(monkeypatch, SMOLLM, ids)).log_softmax(-1)
+    our_kl, their_kl = ((exact.exp() * (exact - q)).sum(-1).mean() for q in (ours, theirs))
+    print(f"mean KL from float32: ours {our_kl:.1e}, transformers' bfloat16 {their_kl:.1e}")
+    assert our_kl <= their_kl
+
+
+@pytest.fixture(params=["byte-level", "tokenizer.model", "legacy", "converted", "tiny"])
+def tokenizer_pair(request, smollm_folder, sentencepiece_folder, tiny_folder, tmp_path):
+    from transformers import AutoTokenizer
+
+    folder = {"byte-level": smollm_folder, "tiny": tiny_folder}.get(request.param)
+    if folder is None:
+        folder = shutil.copytree(sentencepiece_folder, tmp_path / "files")
+        config = {
+            "tokenizer_class": "LlamaTokenizer",
+            "add_bos_token": True,
+            "legacy": request.param == "legacy",
+            "chat_template": "{{ bos_token }}{% for m in messages %}[{{ m.role }}] "
+            "{{ m.content | trim }}{{ eos_token }}{% endfor %}",
+        }
+        (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    if request.param == "converted":
+        AutoTokenizer.from_pretrained(folder).save_pretrained(folder := tmp_path / "json")
+    return folder, load_tokenizer(folder), AutoTokenizer.from_pretrained(folder)
+
+
+@pytest.mark.parametrize("text", TEXTS)
+def test_ids_and_added_text_equal_the_reference(tokenizer_pair, text):
+    _, ours, theirs = tokenizer_pair
+    ids = theirs.encode(text, add_special_tokens=False)
+    assert ours.encode(text) == ids
+    if not text.startswith("<s>"):  # where transformers would have two
+        assert ours.encode(text, add_special_tokens=True) == theirs.encode(text)
+    for skip in (True, False):
+        whole = theirs.decode(ids, skip_special_tokens=skip)
+        for cut in range(len(ids)):
+            before = theirs.decode(ids[:cut], skip_special_tokens=skip)
+            if "\ufffd" not in before:
+                detokenizer = Detokenizer(ours, ids[:cut], skip)
+                assert before + "".join(map(detokenizer.add, ids[cut:])) == whole
+
+
+@pytest.mark.parametrize("continued", [False, True])
+def test_chat_ids_equal_the_reference(tokenizer_pair, continued):
+    folder, ours, theirs = tokenizer_pair
+    messages = [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": " Hi 你好\n"},
+        {"role": "assistant", "content": "Well, "},
+    ]
+    options = {"add_generation_prompt": not continued, "continue_final_message": continued}
+    prompt = load_chat_template(folder, None, ours).render(messages, **options)
+    assert ours.encode(prompt) == theirs.apply_chat_template(messages, **options)["input_ids"]
