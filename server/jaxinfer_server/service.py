@@ -3,7 +3,7 @@
 import asyncio
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -37,8 +37,8 @@ class Exchange(ABC):
         """The body of an answer that is not streamed."""
 
     @abstractmethod
-    def delta(self, output: Output) -> Any | None:
-        """The event for an Output, if it shows anything."""
+    def events(self, output: Output) -> Iterator[Any]:
+        """The events for a delta. There are none if it shows nothing."""
 
     def closing(self, generation: Generation) -> bytes:
         """What follows the last delta of a whole answer."""
@@ -104,7 +104,7 @@ class Service:
                 await response.write(data)
 
         def encode(outputs: list[Output]) -> bytes:
-            return wire.events(filter(None, map(exchange.delta, outputs)))
+            return wire.events(event for output in outputs for event in exchange.events(output))
 
         try:
             async for outputs in generation:

@@ -41,15 +41,20 @@ def register() -> None:
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), platform="cpu")
 
 
-def _library(folder: Path) -> Path:
+def command() -> list[str]:
+    """The compiler, with its flags for this machine."""
     native = "-mcpu=native" if platform.machine() in ("aarch64", "arm64") else "-march=native"
-    command = [*_compiler(), *FLAGS, *LIBRARY_FLAGS, native]
+    return [*_compiler(), *FLAGS, native]
+
+
+def _library(folder: Path) -> Path:
+    compiler = [*command(), *LIBRARY_FLAGS]
     # The predefined macros name the compiler's version and every CPU feature that it will use.
-    macros = _run([*command, "-dM", "-E", "-x", "c++", os.devnull])
+    macros = _run([*compiler, "-dM", "-E", "-x", "c++", os.devnull])
     sources = [
         file.read_text() for file in sorted(SOURCES.iterdir()) if file.suffix in (".h", ".cc")
     ]
-    identity = repr((command, sorted(macros.splitlines()), jaxlib.version.__version__, sources))
+    identity = repr((compiler, sorted(macros.splitlines()), jaxlib.version.__version__, sources))
     path = folder / f"{hashlib.sha256(identity.encode()).hexdigest()[:24]}.so"
     if path.exists():
         return path
@@ -59,7 +64,7 @@ def _library(folder: Path) -> Path:
         with tempfile.TemporaryDirectory(dir=folder) as work:
             built = Path(work) / path.name
             _run(
-                [*command, "-I", jax.ffi.include_dir(), f"{SOURCES}/bindings.cc", "-o", str(built)]
+                [*compiler, "-I", jax.ffi.include_dir(), f"{SOURCES}/bindings.cc", "-o", str(built)]
             )
             built.replace(path)
     except OSError as error:

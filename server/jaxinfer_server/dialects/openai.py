@@ -3,6 +3,7 @@
 import secrets
 import time
 from abc import abstractmethod
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import msgspec
@@ -37,6 +38,7 @@ class OpenAIExchange(Exchange):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
+    opening: ClassVar[dict[str, Any]] = {}  # of a streamed choice
 
     def __init__(self, service: Service, fields: dict[str, Any]) -> None:
         self.envelope = envelope = wire.typed(fields, Envelope)
@@ -74,13 +76,18 @@ class OpenAIExchange(Exchange):
         listed = [self._choice(output, index) for index, output in enumerate(choices)]
         return {**self._head, "choices": listed, "usage": _final_usage(generation)}
 
-    def delta(self, output: Output) -> Any | None:
+    def events(self, output: Output) -> Iterator[Any]:
         index = self._first_index[output.request] + output.index
+        first = index not in self._begun
+        if first and self.opening:
+            yield self._chunk({"index": index, **self.opening, "finish_reason": None})
         self._sent_tokens += len(output.token_ids)
         shows = output.text or output.logprobs or output.finish_reason
-        if not (shows or index not in self._begun or self.envelope.return_token_ids):
-            return None
-        chunk = {**self._head, "choices": [self._choice(output, index)]}
+        if first or shows or self.envelope.return_token_ids:
+            yield self._chunk(self._choice(output, index))
+
+    def _chunk(self, choice: dict[str, Any]) -> dict[str, Any]:
+        chunk = {**self._head, "choices": [choice]}
         options = self.envelope.stream_options
         if options.include_usage:
             so_far = _usage(self._prompt_tokens, self._sent_tokens)

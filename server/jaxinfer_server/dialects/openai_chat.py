@@ -1,6 +1,6 @@
 """/v1/chat/completions."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import msgspec
 
@@ -48,6 +48,8 @@ class ChatExchange(OpenAIExchange):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
+    # A chunk of its own: OpenAI's SDK counts the logprobs of a choice's first chunk twice.
+    opening: ClassVar = {"delta": {"role": "assistant", "content": ""}, "logprobs": None}
 
     def read_requests(self, service: Service, fields: dict[str, Any]) -> list[Request]:
         intake, chat = service.intake, wire.typed(fields, _Chat)
@@ -65,13 +67,12 @@ class ChatExchange(OpenAIExchange):
         return [intake.request(prompt, params, chat.add_special_tokens, self.envelope.cache_salt)]
 
     def content(self, output: Output, index: int, first: bool) -> dict[str, Any]:
-        message = (
-            {"role": "assistant", "content": output.text} if first else {"content": output.text}
-        )
         logprobs = None
         if output.request.params.logprobs is not None:
             logprobs = {"content": list(map(self._entry, output.logprobs))}
-        return {"delta" if self.streamed else "message": message, "logprobs": logprobs}
+        if self.streamed:
+            return {"delta": {"content": output.text}, "logprobs": logprobs}
+        return {"message": {"role": "assistant", "content": output.text}, "logprobs": logprobs}
 
     def whole(self, choices: list[Output], generation: Generation) -> Any:
         body = super().whole(choices, generation)

@@ -1,6 +1,6 @@
 """Triton's generate extension, with its health and metadata routes."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -76,12 +76,12 @@ class TritonExchange(Exchange):
         self._total_logprob = 0.0
 
     def whole(self, choices: list[Output], generation: Generation) -> Any:
-        return self.delta(choices[0])
+        return next(self.events(choices[0]))
 
-    def delta(self, output: Output) -> Any | None:
+    def events(self, output: Output) -> Iterator[Any]:
         text, self._unsent_input = self._unsent_input + output.text, ""
         if not (text or output.logprobs or output.finish_reason):
-            return None
+            return
         event: dict[str, Any] = {
             "model_name": self._model,
             "model_version": VERSION,
@@ -98,7 +98,7 @@ class TritonExchange(Exchange):
             event["cum_log_probs"] = self._total_logprob
         if output.finish_reason:
             event["finish_reason"] = output.finish_reason
-        return event
+        yield event
 
 
 def _flattened(body: dict[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,49 @@
+"""jaxinfer against llama.cpp, over HTTP, turn and turn about."""
+
+import math
+from statistics import median
+
+import pytest
+
+import cases
+from jaxinfer_convert.locate import open_model
+from workloads import WORKLOADS
+
+
+def cost_of_a_token(spec, workload):
+    """The bytes that must be read, and the operations that must be done, at 16 bits."""
+    sizes = {path: math.prod(shape) for path, shape in spec.parameter_shapes().items()}
+    layers = sum(size for path, size in sizes.items() if path.startswith("layers/"))
+    head = 0 if workload.is_prefill else sizes["embed/embedding"]
+    context = workload.prompt_tokens + workload.reply_tokens / 2
+    context /= 2 if workload.is_prefill else 1
+    attended = 2 * len(spec.layers) * context * spec.head_dim
+    operations = 2 * (layers + head + attended * spec.num_heads)
+    if workload.is_prefill:
+        return 2 * layers / workload.prompt_tokens, operations
+    return 2 * ((layers + head) / workload.streams + attended * spec.num_kv_heads), operations
+
+
+@pytest.mark.parametrize("workload", WORKLOADS, ids=lambda workload: workload.name)
+def test_race(benchmark, pytestconfig, report, machine, peer_url, ours, workload):
+    batches = workload.rounds(ours.call("/tokenize", {"prompt": cases.real_text()})[1]["tokens"])
+    our_rates, peer_rates = [], []
+
+    def peer_turn():
+        prompts = batches[len(peer_rates)]
+        peer_rates.append(workload.tokens_a_second(peer_url, prompts))
+        return (prompts,), {}
+
+    def our_turn(prompts):
+        our_rates.append(workload.tokens_a_second(ours.url, prompts))
+
+    rounds = pytestconfig.getoption("rounds")
+    benchmark.pedantic(our_turn, setup=peer_turn, rounds=rounds, warmup_rounds=1)
+    rate, peer_rate = median(our_rates[1:]), median(peer_rates[1:])
+    costs = cost_of_a_token(open_model(ours.model).spec, workload)
+    bandwidth, flops = (rate * cost / limit for cost, limit in zip(costs, machine, strict=True))
+    benchmark.extra_info.update(ours=our_rates[1:], peer=peer_rates[1:])
+    report(
+        f"{workload.name:<20} {rate:7.1f} against {peer_rate:7.1f} tokens/s: "
+        f"{rate / peer_rate:.2f} times; {bandwidth:.0%} of bandwidth, {flops:.0%} of FLOPs"
+    )
