@@ -7,22 +7,17 @@ import subprocess
 from pathlib import Path
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from attention_oracle import dense_attention, exact, paged_attention, random_sequences
 from jaxinfer import StartupError
 from jaxinfer.kernels import choose_kernels
-from jaxinfer.kernels.base import Batch
+from jaxinfer.kernels.base import Scoring
 from jaxinfer.kernels.cpu import build
 
 each_backend = pytest.mark.parametrize("backend", ["cpu", "xla"])
 each_dtype = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-
-
-def exact(values, dtype):
-    """Random values that `dtype` holds exactly, so that only the kernel's own error is left."""
-    return np.asarray(jnp.asarray(values, dtype), np.float32)
 
 
 @each_backend
@@ -42,79 +37,34 @@ def test_linear(backend, dtype, rows, live, inputs, outputs):
     np.testing.assert_array_equal(kernels.columns(packed, picked, inputs), w.T[picked])
 
 
-def dense_attention(queries, keys, values, scale):
-    keys, values = (np.repeat(a, queries.shape[1] // a.shape[1], 1) for a in (keys, values))
-    scores = np.einsum("thd,khd->htk", queries.astype(float), keys) * scale
-    scores = np.where(np.tri(len(keys), dtype=bool), scores, -np.inf)
-    weights = np.exp(scores - scores.max(-1, keepdims=True))
-    return np.einsum("htk,khd->thd", weights / weights.sum(-1, keepdims=True), values)
-
-
-def paged_attention(kernels, sequences, seed, scale, bucket=96):
-    """Feeds the sequences in random chunks, through shuffled pages of a pool full of NaN."""
-    draw, size = np.random.RandomState(seed), kernels.page_size
-    width = max(len(queries) for queries, _, _ in sequences) // size + 1
-    table = draw.permutation(len(sequences) * width).reshape(-1, width).astype(np.int32)
-    shape = kernels.cache_shape(table.size, *sequences[0][1].shape[1:])
-    cache = jnp.full(shape.shape, np.iinfo(shape.dtype).max, shape.dtype)
-    attend = jax.jit(lambda *args: kernels.attend(*args, scale), donate_argnums=3)
-    done, results = [0] * len(sequences), [[] for _ in sequences]
-
-    def padded(parts, length):
-        joined = np.concatenate(parts)
-        return np.pad(joined, [(0, length - len(joined))] + [(0, 0)] * (joined.ndim - 1))
-
-    while any(done[s] < len(sequence[0]) for s, sequence in enumerate(sequences)):
-        wanted = [draw.choice([1, 1, draw.randint(2, bucket // len(done))]) for _ in sequences]
-        counts = [min(n, len(sequences[s][0]) - done[s]) for s, n in enumerate(wanted)]
-        rows = sorted((s for s, n in enumerate(counts) if n), key=lambda s: counts[s] > 1)
-        spans = [np.arange(done[s], done[s] + counts[s]) for s in rows]
-        spanned = list(zip(rows, spans, strict=True))
-        batch = Batch(
-            sum(counts),
-            padded(spans, bucket),
-            padded([table[s, span // size] for s, span in spanned], bucket),
-            padded([rows], 5),
-            padded([[counts[s] for s in rows]], 5),
-            padded([[span[-1] + 1 for span in spans]], 5),
-            table,
-        )
-        new = [padded([sequences[s][i][span] for s, span in spanned], bucket) for i in range(3)]
-        out, cache = attend(*new, cache, jax.tree.map(np.int32, batch))
-        parts = np.split(np.asarray(out), np.cumsum([counts[s] for s in rows]))
-        for s, part in zip(rows, parts, strict=False):
-            results[s].append(part)
-            done[s] += counts[s]
-    return [np.concatenate(parts) for parts in results]
-
-
-def random_sequences(dtype, heads, kv_heads, head_dim):
-    draw = np.random.RandomState(1)
-    return [
-        [exact(draw.randn(length, h, head_dim), dtype) for h in (heads, kv_heads, kv_heads)]
-        for length in (1, 37, 530)
-    ]
-
-
 @each_backend
 @each_dtype
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "head_dim", "page_size"),
-    [(9, 3, 64, 16), (1, 1, 6, 1), (7, 1, 80, 23), (2, 2, 130, 300)],
+    ("heads", "kv_heads", "head_dim", "page_size", "scoring"),
+    [
+        (9, 3, 64, 16, Scoring(0.125)),
+        (1, 1, 6, 1, Scoring(0.4, window=19)),
+        (7, 1, 80, 23, Scoring(0.2, soft_cap=2.5, window=270)),
+        (4, 2, 130, 300, Scoring(0.1, slopes=np.float32([0.5, 0.1, 0.01, 0.001]))),
+    ],
 )
-def test_attention(backend, dtype, heads, kv_heads, head_dim, page_size):
+def test_attention(backend, dtype, heads, kv_heads, head_dim, page_size, scoring):
     kernels = choose_kernels(backend, "cpu", np.dtype(dtype), page_size)
-    sequences, scale = random_sequences(dtype, heads, kv_heads, head_dim), head_dim**-0.5
-    for sequence, out in zip(sequences, paged_attention(kernels, sequences, 0, scale), strict=True):
+    sequences = random_sequences(dtype, heads, kv_heads, head_dim)
+    for sequence, out in zip(
+        sequences, paged_attention(kernels, sequences, 0, scoring), strict=True
+    ):
         tolerance = 1e-5 if dtype == "float32" else 1e-2  # the weights may be rounded
-        np.testing.assert_allclose(out, dense_attention(*sequence, scale), atol=tolerance)
+        np.testing.assert_allclose(out, dense_attention(*sequence, scoring), atol=tolerance)
 
 
 @each_dtype
 def test_cpu_attention_is_the_same_to_the_bit_however_it_is_chunked(dtype):
     kernels = choose_kernels("cpu", "cpu", np.dtype(dtype), 16)
     sequences = random_sequences(dtype, 6, 2, 64)
-    first, second = (paged_attention(kernels, sequences, seed, 0.125)[-1] for seed in (0, 1))
+    first, second = (
+        paged_attention(kernels, sequences, seed, Scoring(0.125, window=300))[-1] for seed in (0, 1)
+    )
     np.testing.assert_array_equal(first, second)
 
 

@@ -21,6 +21,15 @@ class Batch(NamedTuple):
     page_table: jax.Array  # [slots, pages in a context]
 
 
+class Scoring(NamedTuple):
+    """From a query's product with a key to its score, in the order of these fields."""
+
+    scale: float
+    soft_cap: float = 0.0  # cap * tanh(score / cap), unless 0
+    slopes: jax.Array | None = None  # [heads] ALiBi: taken off for each token of distance
+    window: int = 0  # the tokens that a query sees, itself included; 0 is all
+
+
 @dataclass(frozen=True)
 class Kernels(ABC):
     """A backend owns the layouts of its weights and of its KV cache."""
@@ -61,7 +70,7 @@ class Kernels(ABC):
         values: jax.Array,
         cache: jax.Array,
         batch: Batch,
-        scale: float,
+        scoring: Scoring,
     ) -> tuple[jax.Array, jax.Array]:
         """Write the new keys and values in place, then attend causally over each sequence.
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxinfer.kernels.base import Batch, Kernels
+from jaxinfer.kernels.base import Batch, Kernels, Scoring
 
 KV_BLOCK = 256  # tokens of context in one turn of the loop, about
 PREFILL_TILE = 128  # tokens of one sequence that attend together
@@ -55,7 +55,7 @@ class XlaKernels(Kernels):
         values: jax.Array,
         cache: jax.Array,
         batch: Batch,
-        scale: float,
+        scoring: Scoring,
     ) -> tuple[jax.Array, jax.Array]:
         tokens, rows = len(queries), len(batch.slots)
         pages = jnp.where(jnp.arange(tokens) < batch.live, batch.pages, len(cache))
@@ -76,7 +76,7 @@ class XlaKernels(Kernels):
                 batch.slots[chosen],
                 batch.page_table,
                 cache,
-                scale,
+                scoring,
             )
             return out.at[places].set(result.astype(out.dtype), mode="drop")
 
@@ -106,7 +106,7 @@ class XlaKernels(Kernels):
         slots: jax.Array,  # [sequences]
         page_table: jax.Array,
         cache: jax.Array,
-        scale: float,
+        scoring: Scoring,
     ) -> jax.Array:
         """A running softmax over the context, for as many blocks as the longest sequence has."""
         sequences, tokens, _, head_dim = queries.shape
@@ -121,8 +121,8 @@ class XlaKernels(Kernels):
             kv = self._from_storage(cache[pages]).reshape(sequences, block, 2, kv_heads, head_dim)
             places = turn * block + jnp.arange(block)
             kv = jnp.where((places < lengths[:, None])[..., None, None, None], kv, 0)
-            scores = _product("shtgd,skhd->shtgk", grouped, kv[:, :, 0]) * scale
-            scores = jnp.where(places <= positions[:, None, :, None, None], scores, -jnp.inf)
+            scores = _product("shtgd,skhd->shtgk", grouped, kv[:, :, 0])
+            scores = _scored(scores, positions[:, None, :, None, None] - places, scoring)
             new_largest = jnp.maximum(largest, scores.max(-1, keepdims=True))
             weights, decay = jnp.exp(scores - new_largest), jnp.exp(largest - new_largest)
             part = _product("shtgk,skhd->shtgd", weights, kv[:, :, 1])
@@ -134,8 +134,21 @@ class XlaKernels(Kernels):
 
         zeros = jnp.zeros((*grouped.shape[:-1], 1), jnp.float32)
         start = zeros + NO_SCORE, zeros, jnp.zeros(grouped.shape, jnp.float32)
-        _, total, weighted = jax.lax.fori_loop(0, -(-lengths.max() // block), add_block, start)
+        oldest = jnp.where(lengths > 0, positions[:, 0] + 1 - scoring.window, lengths.max()).min()
+        first = jnp.maximum(oldest, 0) // block if scoring.window else 0
+        _, total, weighted = jax.lax.fori_loop(first, -(-lengths.max() // block), add_block, start)
         return (weighted / total).swapaxes(1, 2).reshape(queries.shape)
+
+
+def _scored(products: jax.Array, distances: jax.Array, scoring: Scoring) -> jax.Array:
+    """`products` is [sequences, KV heads, tokens, heads in a group, keys]."""
+    scores = products * scoring.scale
+    if scoring.soft_cap:
+        scores = scoring.soft_cap * jnp.tanh(scores / scoring.soft_cap)
+    if scoring.slopes is not None:
+        scores -= scoring.slopes.reshape(scores.shape[1], 1, -1, 1) * distances
+    unseen = (distances < 0) | (distances >= (scoring.window or jnp.iinfo(jnp.int32).max))
+    return jnp.where(unseen, -jnp.inf, scores)
 
 
 def _product(subscripts: str, left: jax.Array, right: jax.Array) -> jax.Array:

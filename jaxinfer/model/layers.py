@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxinfer.kernels.base import Batch, Kernels
+from jaxinfer.kernels.base import Batch, Kernels, Scoring
 from jaxinfer.model.rope import Rotation
 from jaxinfer.model.sharding import AXIS, Shard
 from jaxinfer_convert.spec import ModelSpec
@@ -74,7 +74,7 @@ class Attention(nnx.Module):
         heads = self.qkv(x, batch.live).reshape(len(x), -1, self.head_dim)
         queries, keys, values = jnp.split(heads, self.splits, axis=1)
         mixed, cache = self.kernels.attend(
-            rotation.apply(queries), rotation.apply(keys), values, cache, batch, self.scale
+            rotation.apply(queries), rotation.apply(keys), values, cache, batch, Scoring(self.scale)
         )
         return self.out(mixed.reshape(len(x), -1), batch.live), cache
 

@@ -44,7 +44,7 @@ def read_rope(config: Config, head_dim: int, context: int) -> RopeSpec:
         case "longrope":
             return _longrope(rope, plain, original, context)
         case _:
-            rope.refuse(kind_key, "use default, linear, dynamic, llama3, yarn or longrope")
+            return rope.refuse(kind_key, "use default, linear, dynamic, llama3, yarn or longrope")
 
 
 def _factor(rope: Config, default: float | None = None) -> float:

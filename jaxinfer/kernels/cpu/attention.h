@@ -22,7 +22,9 @@ struct Attention {
   const int32_t* counts;      // [rows] new tokens, which lie row after row; 0 in unused rows
   const int32_t* lengths;     // [rows] tokens in the sequence, with the new ones
   int64_t tokens, rows, heads, kv_heads, head_dim, page_size, table_width;
-  float scale;
+  float scale, soft_cap;  // these four are `Scoring` in base.py
+  const float* slopes;
+  int64_t window;
 };
 
 template <class Format>
@@ -54,7 +56,7 @@ class PagedAttention {
         // One token alone is split along its context, so that a few streams fill every thread.
         merges.push_back(all);
         merges.back().partial = partials;
-        for (int64_t block = 0; block < blocks(all); ++block, partials += group_)
+        for (int64_t block = first_block(all); block < end_block(all); ++block, partials += group_)
           tasks.push_back({all.pages, head, token, position, 1, block, partials});
       }
     }
@@ -64,7 +66,7 @@ class PagedAttention {
     pool.run(tasks.size(), [&](int64_t i) { attend(tasks[i], split); });
     pool.run(merges.size(), [&](int64_t i) {
       float* const total = split + merges[i].partial * partial_floats_;
-      for (int64_t block = 1; block < blocks(merges[i]); ++block)
+      for (int64_t block = 1; block < end_block(merges[i]) - first_block(merges[i]); ++block)
         merge(total, total + block * group_ * partial_floats_, group_);
       emit(merges[i], total);
     });
@@ -96,7 +98,11 @@ class PagedAttention {
     return position / p_.page_size * page_tiles_ + position % p_.page_size / kPanel;
   }
   int64_t tiles(const Task& t) const { return tile_of(t.position + t.count - 1) + 1; }
-  int64_t blocks(const Task& t) const { return divide_up(tiles(t), kBlockTiles); }
+  int64_t oldest_seen(int64_t position) const {
+    return p_.window ? std::max<int64_t>(0, position + 1 - p_.window) : 0;
+  }
+  int64_t first_block(const Task& t) const { return tile_of(oldest_seen(t.position)) / kBlockTiles; }
+  int64_t end_block(const Task& t) const { return divide_up(tiles(t), kBlockTiles); }
   Word* tile_address(const Task& t, int64_t tile) const {
     const int64_t page = t.pages[tile / page_tiles_];
     return p_.cache +
@@ -137,9 +143,10 @@ class PagedAttention {
       Format::prepare(part, queries + q * query_words_, dim_);
     }
     if (t.block >= 0) return attend_block(t, t.block, queries, split + t.partial * partial_floats_);
-    for (int64_t block = 0; block < blocks(t); ++block) {
-      attend_block(t, block, queries, block ? part : total);
-      if (block) merge(total, part, count);
+    attend_block(t, first_block(t), queries, total);
+    for (int64_t block = first_block(t) + 1; block < end_block(t); ++block) {
+      attend_block(t, block, queries, part);
+      merge(total, part, count);
     }
     emit(t, total);
   }
@@ -162,7 +169,8 @@ class PagedAttention {
       score(queries + first * query_words_, list, live, pass == 0, scores);
       for (int r = 0; r < kRows; ++r) {
         const int32_t position = t.position + (first + r) / group_;
-        soften(scores[r], list, live, position, out + r * partial_floats_ + dim_);
+        const float slope = p_.slopes ? p_.slopes[t.head * group_ + (first + r) % group_] : 0;
+        soften(scores[r], list, live, position, slope, out + r * partial_floats_ + dim_);
         Format::prepare(scores[r], weights[r], live * kPanel);
       }
       constexpr int kVectors = vectors_for(kRows);
@@ -194,15 +202,24 @@ class PagedAttention {
   }
 
   // Turns one query's scores into weights, and notes their maximum and their sum.
-  void soften(float* scores, const Tile* list, int live, int32_t position, float* notes) const {
+  void soften(float* scores, const Tile* list, int live, int32_t position, float slope,
+              float* notes) const {
     Ints lane;
     for (int i = 0; i < kLanes; ++i) lane[i] = i;
+    const int32_t oldest = oldest_seen(position);
+    const float cap = p_.soft_cap;
     Floats largest = splat(kNoScore);
     for (int i = 0; i < live * kPanel; i += kLanes) {
       const Tile& tile = list[i / kPanel];
-      const int32_t visible = std::min(position + 1 - tile.position, tile.filled) - i % kPanel;
+      const int32_t start = tile.position + i % kPanel;
+      const int32_t end = std::min(position + 1, tile.position + tile.filled);
+      const Ints key = start + lane;
       Floats score = load<Floats>(scores + i);
-      if (visible < kLanes) store(scores + i, score = lane < visible ? score : splat(-INFINITY));
+      if (cap) score = cap * tanh(score / cap);
+      if (slope) score += slope * __builtin_convertvector(key - position, Floats);
+      if (start + kLanes > end) score = key < end ? score : splat(-INFINITY);
+      if (start < oldest) score = key >= oldest ? score : splat(-INFINITY);
+      store(scores + i, score);
       largest = score > largest ? score : largest;
     }
     notes[0] = reduce(largest, [](float a, float b) { return std::max(a, b); });

@@ -28,8 +28,9 @@ ffi::Error run_linear(F32 x, U32 weights, S32 live_rows, ffi::Result<F32> out, b
 }
 
 ffi::Error run_attention(F32 queries, F32 keys, F32 values, U32, S32 page_table, S32 slots,
-                         S32 counts, S32 lengths, ffi::Result<F32> out, ffi::Result<U32> cache,
-                         bool bfloat16, int64_t page_size, float scale) {
+                         S32 counts, S32 lengths, F32 slopes, ffi::Result<F32> out,
+                         ffi::Result<U32> cache, bool bfloat16, int64_t page_size, float scale,
+                         float soft_cap, int64_t window) {
   const auto shape = queries.dimensions();
   const Attention problem{queries.typed_data(),
                           keys.typed_data(),
@@ -47,7 +48,10 @@ ffi::Error run_attention(F32 queries, F32 keys, F32 values, U32, S32 page_table,
                           shape[2],
                           page_size,
                           page_table.dimensions()[1],
-                          scale};
+                          scale,
+                          soft_cap,
+                          slopes.element_count() ? slopes.typed_data() : nullptr,
+                          window};
   bfloat16 ? PagedAttention<BFloat16>(problem).run(*pool)
            : PagedAttention<Float32>(problem).run(*pool);
   return ffi::Error::Success();
@@ -75,10 +79,13 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxinfer_attention, run_attention,
                                   .Arg<S32>()
                                   .Arg<S32>()
                                   .Arg<S32>()
+                                  .Arg<F32>()
                                   .Ret<F32>()
                                   .Ret<U32>()
                                   .Attr<bool>("bfloat16")
                                   .Attr<int64_t>("page_size")
-                                  .Attr<float>("scale"));
+                                  .Attr<float>("scale")
+                                  .Attr<float>("soft_cap")
+                                  .Attr<int64_t>("window"));
 
 #pragma GCC visibility pop

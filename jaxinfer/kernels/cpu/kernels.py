@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxinfer.kernels.base import Batch, Kernels, pad_to_multiple
+from jaxinfer.kernels.base import Batch, Kernels, Scoring, pad_to_multiple
 
 PANEL = 16  # columns of a weight panel, and tokens of a KV tile
 GROUP = 64  # columns in one task
@@ -61,7 +61,7 @@ class CpuKernels(Kernels):
         values: jax.Array,
         cache: jax.Array,
         batch: Batch,
-        scale: float,
+        scoring: Scoring,
     ) -> tuple[jax.Array, jax.Array]:
         results = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in (queries, cache)]
         out, cache = jax.ffi.ffi_call("jaxinfer_attention", results, input_output_aliases={3: 1})(
@@ -73,8 +73,11 @@ class CpuKernels(Kernels):
             batch.slots,
             batch.counts,
             batch.lengths,
+            jnp.zeros(0, jnp.float32) if scoring.slopes is None else scoring.slopes,
             bfloat16=self._pack == 2,
             page_size=np.int64(self.page_size),
-            scale=np.float32(scale),
+            scale=np.float32(scoring.scale),
+            soft_cap=np.float32(scoring.soft_cap),
+            window=np.int64(scoring.window),
         )
         return out, cache

@@ -80,6 +80,12 @@ JAXINFER_INLINE Floats exp_negative(Floats x) {
   return x < -87.f ? Floats{} : series * scale;
 }
 
+JAXINFER_INLINE Floats tanh(Floats x) {
+  const Floats decay = exp_negative(x < 0 ? 2 * x : -2 * x);
+  const Floats size = (1 - decay) / (1 + decay);
+  return x < 0 ? -size : size;
+}
+
 template <class Combine>
 JAXINFER_INLINE float reduce(Floats values, Combine combine) {
   float lanes[kLanes];
