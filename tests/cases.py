@@ -51,6 +51,75 @@ TINY_MODELS = {
     },
 }
 
+_SIZES = {
+    name: value
+    for name, value in tiny.LLAMA.items()
+    if name not in ("architectures", "rms_norm_eps")
+}
+_IDS = {"vocab_size": 320, "eos_token_id": tiny.EOS, "bos_token_id": tiny.BOS}
+_GEMMA = {"head_dim": 24, "sliding_window": 11, "query_pre_attn_scalar": 10}
+# Keys are left out on purpose: each family's defaults must be those of transformers.
+FAMILIES = {
+    "mistral": _SIZES | {"model_type": "mistral", "sliding_window": 13},
+    "qwen2": _SIZES
+    | {
+        "model_type": "qwen2",
+        "use_sliding_window": True,
+        "sliding_window": 9,
+        "max_window_layers": 1,
+    },
+    "qwen3": _SIZES | {"model_type": "qwen3", "sliding_window": 9, "tie_word_embeddings": True},
+    "gemma2": _SIZES
+    | _GEMMA
+    | {"model_type": "gemma2", "attn_logit_softcapping": 2.0, "final_logit_softcapping": 4.0},
+    "gemma3": _SIZES
+    | _GEMMA
+    | {
+        "model_type": "gemma3_text",
+        "sliding_window_pattern": 2,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    },
+    "phi3": _SIZES
+    | {
+        "model_type": "phi3",
+        "pad_token_id": 0,
+        "sliding_window": 40,
+        "partial_rotary_factor": 0.75,
+        "original_max_position_embeddings": 32,
+        "rope_scaling": {
+            "type": "longrope",
+            "short_factor": [1.0] * 6,
+            "long_factor": _FACTORS[:6],
+        },
+    },
+    "mpt": _IDS
+    | {
+        "model_type": "mpt",
+        "d_model": 72,
+        "n_heads": 6,
+        "n_layers": 2,
+        "attn_config": {"clip_qkv": 2.0},
+    },
+    "gpt2": _IDS
+    | {"model_type": "gpt2", "n_embd": 64, "n_head": 4, "n_layer": 2, "n_positions": 80},
+    "mixtral": _SIZES | {"model_type": "mixtral", "num_local_experts": 3},
+    "qwen3_moe": _SIZES
+    | {
+        "model_type": "qwen3_moe",
+        "num_experts": 5,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 21,
+        "mlp_only_layers": [0],
+    },
+}
+
+
+def write_case(folder, name, shapes=None):
+    if name in TINY_MODELS:
+        return tiny.write_model(folder, **TINY_MODELS[name])
+    return tiny.write_model(folder, shapes=shapes or expected("tensors")[name], **FAMILIES[name])
+
+
 REAL_LENGTHS, REAL_REPLY = (1, 15, 16, 17, 130, 600, 4000), 12
 
 

@@ -35,7 +35,7 @@ void check_linear(ThreadPool& pool, int rows, int inputs, int outputs) {
       packed[((n / 16 * steps + k / kPack) * 16 + n % 16) * kPack + k % kPack] =
           Format::narrow(w[k * outputs + n]);
   std::vector<float> out(rows * outputs);
-  linear<Format>({x.data(), (const Word*)packed.data(), out.data(), rows, rows, inputs, outputs},
+  linear<Format>({x.data(), (const Word*)packed.data(), out.data(), &rows, 1, rows, inputs, outputs},
                  pool);
   for (int r = 0; r < rows; ++r)
     for (int n = 0; n < outputs; ++n) {

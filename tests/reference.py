@@ -1,11 +1,13 @@
 """transformers as the oracle. Run this file to write tests/expected/ again."""
 
+import copy
 import json
 import tempfile
 from pathlib import Path
 
 import torch
 import transformers
+from safetensors.numpy import load_file
 
 import cases
 import tiny
@@ -13,9 +15,10 @@ from serving import SMOLLM
 
 
 def load(folder, dtype=torch.float32):
-    return transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=dtype, attn_implementation="eager" if "tiny" in str(folder) else None
-    )
+    # The faster paths leave out soft caps, and need aligned sizes.
+    plain = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    options = plain if "tiny" in str(folder) else {}
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **options)
 
 
 @torch.no_grad()
@@ -23,10 +26,19 @@ def logprobs(model, ids):
     return model(torch.tensor([ids])).logits[0].float().log_softmax(-1)
 
 
+def saved_shapes(name):
+    """The tensors that transformers saves for a family."""
+    config = transformers.AutoConfig.for_model(**copy.deepcopy(cases.FAMILIES[name]))
+    with tempfile.TemporaryDirectory() as folder:
+        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+        tensors = load_file(Path(folder) / "model.safetensors")
+    return {name: tensor.shape for name, tensor in sorted(tensors.items())}
+
+
 def tiny_outputs(name):
     """Every pass has the full length, on which dynamic and longrope frequencies depend."""
     with tempfile.TemporaryDirectory(prefix="tiny") as folder:
-        model = load(tiny.write_model(Path(folder), **cases.TINY_MODELS[name]))
+        model = load(cases.write_case(Path(folder), name))
     start = len(cases.TINY_PROMPT)
     ids = cases.TINY_PROMPT + [0] * cases.TINY_REPLY
     for position in range(start, len(ids)):
@@ -61,7 +73,8 @@ def _write(name, outputs):
 if __name__ == "__main__":
     from jaxinfer_convert import hub
 
-    _write("tiny", {name: tiny_outputs(name) for name in cases.TINY_MODELS})
+    _write("tensors", {name: saved_shapes(name) for name in cases.FAMILIES})
+    _write("tiny", {name: tiny_outputs(name) for name in cases.TINY_MODELS | cases.FAMILIES})
     _write(
         "smollm", real_outputs(hub.download(SMOLLM, hub.resolve_commit(SMOLLM, None, None), None))
     )

@@ -38,6 +38,20 @@ def test_linear(backend, dtype, rows, live, inputs, outputs):
 
 
 @each_backend
+def test_grouped_linear_reads_only_the_matrices_that_have_rows(backend):
+    kernels, draw = (
+        choose_kernels(backend, "cpu", np.dtype("bfloat16"), 16),
+        np.random.RandomState(0),
+    )
+    sizes = np.int32([0, 131, 1, 0, 7])
+    x, w = exact(draw.randn(150, 33), "bfloat16"), exact(draw.randn(5, 33, 70), "bfloat16")
+    w[sizes == 0] = np.nan
+    out = jax.jit(kernels.grouped_linear, static_argnums=2)(x, jax.vmap(kernels.pack)(w), 70, sizes)
+    expected = np.einsum("ri,rio->ro", x[:139], np.repeat(w, sizes, 0))
+    np.testing.assert_allclose(out[:139], expected, atol=1e-4)
+
+
+@each_backend
 @each_dtype
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "head_dim", "page_size", "scoring"),

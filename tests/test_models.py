@@ -9,8 +9,9 @@ from jaxinfer import LLM, SamplingParams, StartupError
 from serving import SMOLLM
 
 
-def check_tiny(tmp_path, name, **options):
-    folder = tiny.write_model(tmp_path, **cases.TINY_MODELS[name])
+def check_tiny(folder, name, **options):
+    if not (folder / "config.json").exists():
+        cases.write_case(folder, name)
     llm = tiny.start(folder, max_model_len=cases.TINY_LENGTH, **options)
     params = SamplingParams(
         temperature=0, max_tokens=cases.TINY_REPLY, ignore_eos=True, logprobs=0, prompt_logprobs=0
@@ -22,7 +23,7 @@ def check_tiny(tmp_path, name, **options):
     np.testing.assert_allclose(cases.logprobs_of(result), expected["logprobs"], atol=1e-3)
 
 
-@pytest.mark.parametrize("name", cases.TINY_MODELS)
+@pytest.mark.parametrize("name", cases.TINY_MODELS | cases.FAMILIES)
 def test_tiny_model_matches_transformers(tmp_path, name):
     check_tiny(tmp_path, name)
 
@@ -34,6 +35,9 @@ def test_tiny_model_matches_transformers(tmp_path, name):
         ("tied-with-biases", "cpu", 2, 24),
         ("tied-with-biases", "xla", 4, 16),  # more devices than KV heads
         ("odd-sizes", "cpu", 3, 7),
+        ("qwen3_moe", "xla", 2, 16),
+        *(pytest.param(name, "cpu", 2, 16, marks=pytest.mark.slow) for name in cases.FAMILIES),
+        *(pytest.param(name, "xla", 1, 16, marks=pytest.mark.slow) for name in cases.FAMILIES),
     ],
 )
 def test_any_backend_mesh_and_page_size(tmp_path, name, backend, degree, block_size):
@@ -44,6 +48,32 @@ def test_any_backend_mesh_and_page_size(tmp_path, name, backend, degree, block_s
         tensor_parallel_size=degree,
         block_size=block_size,
     )
+
+
+@pytest.mark.parametrize("degree", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_internlm2_equals_the_same_weights_laid_out_as_llama(tmp_path, degree):
+    renames = {
+        "embed_tokens": "tok_embeddings",
+        "lm_head": "output",
+        "input_layernorm": "attention_norm",
+        "post_attention_layernorm": "ffn_norm",
+        "self_attn.o_proj": "attention.wo",
+        "mlp.gate_proj": "feed_forward.w1",
+        "mlp.down_proj": "feed_forward.w2",
+        "mlp.up_proj": "feed_forward.w3",
+    }
+
+    def lay_out(tensors):
+        for layer in ("model.layers.0", "model.layers.1"):
+            parts = [tensors.pop(f"{layer}.self_attn.{x}_proj.weight") for x in "qkv"]
+            by_kv_head = np.concatenate([part.reshape(2, -1, 64) for part in parts], 1)
+            tensors[f"{layer}.attention.wqkv.weight"] = by_kv_head.reshape(-1, 64)
+        for old, new in renames.items():
+            tensors |= {name.replace(old, new): tensors.pop(name) for name in list(tensors)}
+
+    family = {"model_type": "internlm2", "architectures": ["InternLM2ForCausalLM"], "bias": False}
+    folder = tiny.write_model(tmp_path, lay_out, **family, **cases.TINY_MODELS["dynamic"])
+    check_tiny(folder, "dynamic", tensor_parallel_size=degree)
 
 
 def test_impossible_degree_lists_the_possible_ones(tiny_folder):

@@ -39,7 +39,7 @@ def assert_same_outputs(live, recorded):
     np.testing.assert_allclose(live["logprobs"], recorded["logprobs"], atol=2e-4)
 
 
-@pytest.mark.parametrize("name", cases.TINY_MODELS)
+@pytest.mark.parametrize("name", cases.TINY_MODELS | cases.FAMILIES)
 def test_recorded_tiny_outputs_are_those_of_transformers(reference, name):
     assert_same_outputs(reference.tiny_outputs(name), cases.expected("tiny")[name])
 

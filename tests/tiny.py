@@ -42,12 +42,12 @@ def prompt(length, seed=0):
     return np.random.RandomState(seed).randint(0, BOS, length).tolist()
 
 
-def write_model(folder, edit=None, **settings):
-    """`edit` may change the tensors before they are saved."""
+def write_model(folder, edit=None, shapes=None, **settings):
+    """A Llama, unless `shapes` lists other tensors. `edit` may change them before they are saved."""
     folder.mkdir(parents=True, exist_ok=True)
-    config = LLAMA | settings
+    config = settings if shapes else LLAMA | settings
     (folder / "config.json").write_text(json.dumps(config))
-    tensors = {name: _random(name, shape) for name, shape in _shapes(config).items()}
+    tensors = {name: _random(name, shape) for name, shape in (shapes or _shapes(config)).items()}
     if edit:
         edit(tensors)
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})

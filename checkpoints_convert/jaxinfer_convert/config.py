@@ -1,10 +1,13 @@
 """Typed access to a Hugging Face config.json."""
 
 import math
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from jaxinfer_convert.errors import CheckpointError
+
+T = TypeVar("T")
 
 
 class Config:
@@ -17,6 +20,18 @@ class Config:
     def get(self, key: str, default: Any = None) -> Any:
         value = self._values.get(key)
         return default if value is None else value
+
+    def with_defaults(self, **defaults: Any) -> "Config":
+        """A family's defaults fill the keys that are left out, but not those that are null."""
+        return Config(defaults | self._values, self._path)
+
+    def with_values(self, **values: Any) -> "Config":
+        return Config(self._values | values, self._path)
+
+    def choice(self, key: str, meanings: Mapping[str, T]) -> T:
+        if str(self.get(key)) not in meanings:
+            self.refuse(key, f"jaxinfer supports {', '.join(meanings)}")
+        return meanings[self.get(key)]
 
     def count(self, key: str, default: int | None = None) -> int:
         value = self.number(key, default)

@@ -17,11 +17,12 @@ from jaxinfer_convert.errors import CheckpointError
 from jaxinfer_convert.families import find_family
 from jaxinfer_convert.families.base import Family, Origin
 from jaxinfer_convert.source import StoredTensor
-from jaxinfer_convert.spec import ModelSpec
+from jaxinfer_convert.spec import ModelSpec, Shape
 
 logger = logging.getLogger(__name__)
 
 Tensors = dict[str, StoredTensor]
+ALIGNMENT = 64
 
 
 def convert_folder(folder: Path, out: Path, name: str, dtype: str = "auto") -> None:
@@ -30,12 +31,12 @@ def convert_folder(folder: Path, out: Path, name: str, dtype: str = "auto") -> N
     family = find_family(config)
     spec = family.read_spec(config)
     assets = {file.relative_to(folder): file for file in source.asset_files(folder)}
-    tensors = source.stored_tensors(folder)
+    tensors = _by_usual_name(family, source.stored_tensors(folder))
     if spec.tied_head:
         spec, tensors = _settle_tied_head(family, spec, tensors)
     origins = family.origins(spec)
     _check_tensors(folder, family, origins.values(), tensors)
-    stored = {tensors[origin.name].dtype for origin in origins.values()}
+    stored = {tensors[name].dtype for origin in origins.values() for name in origin.names}
     if dtype == "auto":  # only float32 holds a mix of types without loss
         dtype = stored.pop().name if len(stored) == 1 else "float32"
     checkpoint = store.Checkpoint(
@@ -55,14 +56,32 @@ def convert_folder(folder: Path, out: Path, name: str, dtype: str = "auto") -> N
 
         def parameters() -> Iterator[tuple[str, np.ndarray]]:
             for path, shape in spec.parameter_shapes().items():
-                origin = origins[path]
-                yield (
-                    path,
-                    np.ascontiguousarray(origin.transform(tensors[origin.name].read()), dtype),
-                )
+                yield path, _read(origins[path], tensors, shape, dtype)
                 progress.advance(task, math.prod(shape) * np.dtype(dtype).itemsize)
 
         store.write(checkpoint, parameters(), assets)
+
+
+def _by_usual_name(family: Family, stored: Tensors) -> Tensors:
+    tensors: Tensors = {}
+    for name, tensor in stored.items():
+        first = tensors.setdefault(family.usual_name(name), tensor)
+        if first is not tensor:
+            raise CheckpointError(
+                f"{tensor.file}: {first.name} and {name} are the same parameter. Remove one."
+            )
+    return tensors
+
+
+def _read(origin: Origin, tensors: Tensors, shape: Shape, dtype: str) -> np.ndarray:
+    # Aligned, so that JAX takes the memory as it is and makes no copy.
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.empty(size + ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % ALIGNMENT
+    array = memory[start : start + size].view(dtype).reshape(shape)
+    for name, part in zip(origin.names, array if array.ndim == 3 else [array], strict=True):
+        part[...] = origin.transform(tensors[name].read())
+    return array
 
 
 def _settle_tied_head(
@@ -71,13 +90,15 @@ def _settle_tied_head(
     """A config may say "tied" over files that hold either of the two tensors, or both."""
     untied = replace(spec, tied_head=False)
     origins = family.origins(untied)
-    embedding, head = origins["embed/embedding"].name, origins["head/kernel"].name
+    embedding, head = origins["embed/embedding"].names[0], origins["head/kernel"].names[0]
     if head not in tensors:
         return spec, tensors
     rest = {name: tensor for name, tensor in tensors.items() if name != head}
     if embedding not in tensors:
         return spec, rest | {embedding: tensors[head]}
-    if np.array_equal(tensors[embedding].read(), tensors[head].read()):
+    if tensors[embedding].shape == tensors[head].shape and all(
+        map(np.array_equal, tensors[embedding].read(), tensors[head].read())
+    ):
         return spec, rest
     logger.warning(
         "The config ties %s to the embedding, but the stored one differs: using the stored one",
@@ -90,14 +111,13 @@ def _check_tensors(
     folder: Path, family: Family, origins: Collection[Origin], tensors: Tensors
 ) -> None:
     cure = "Check that config.json belongs to these weights and that no file is missing."
-    wanted = {origin.name for origin in origins}
-    unknown = {name for name in tensors.keys() - wanted if not re.fullmatch(family.derived, name)}
+    wanted = {name for origin in origins for name in origin.names}
+    unknown = {name for name in tensors.keys() - wanted if not re.fullmatch(family.unused, name)}
     for problem, names in [("lacks", wanted - tensors.keys()), ("has the unknown", unknown)]:
         if names:
             more = f" and {len(names) - 1} more" if len(names) > 1 else ""
             raise CheckpointError(f"{folder} {problem} tensor {min(names)}{more}. {cure}")
-    for origin in origins:
-        tensor = tensors[origin.name]
+    for origin, tensor in ((o, tensors[name]) for o in origins for name in o.names):
         if tensor.shape != origin.shape:
             raise CheckpointError(
                 f"{tensor.file}: {tensor.name} has the shape {tensor.shape}, "

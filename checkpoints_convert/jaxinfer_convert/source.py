@@ -1,5 +1,6 @@
 """A Hugging Face folder: its checked, lazily read safetensors and the files around them."""
 
+import json
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -36,6 +37,7 @@ class StoredTensor:
     name: str
     shape: Shape
     stored_dtype: str
+    offset: int  # in the file
 
     @property
     def dtype(self) -> np.dtype:
@@ -47,9 +49,8 @@ class StoredTensor:
         return np.dtype(DTYPES[self.stored_dtype])
 
     def read(self) -> np.ndarray:
-        # Opened for each tensor: the pages of a mapped file count as ours until it is closed.
-        with safe_open(self.file, framework="numpy") as file:
-            return file.get_tensor(self.name)
+        """Mapped, not copied: the kernel may drop its pages, and does once the array is gone."""
+        return np.memmap(self.file, self.dtype, "r", self.offset, self.shape)
 
 
 def read_config(folder: Path) -> Config:
@@ -111,13 +112,15 @@ def stored_tensors(folder: Path) -> dict[str, StoredTensor]:
 def _read_header(path: Path) -> list[StoredTensor]:
     refuse_placeholder(path)
     try:
-        with safe_open(path, framework="numpy") as file:
-            views = {name: file.get_slice(name) for name in list(file.keys())}
-            return [
-                StoredTensor(path, name, tuple(view.get_shape()), view.get_dtype())
-                for name, view in views.items()
-            ]
+        with safe_open(path, framework="numpy"), path.open("rb") as file:  # which checks the header
+            length = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(length))
     except (SafetensorError, OSError) as error:
         raise CheckpointError(
             f"{path} is cut off or is not safetensors ({error}). Download it again."
         ) from None
+    header.pop("__metadata__", None)
+    return [
+        StoredTensor(path, name, tuple(t["shape"]), t["dtype"], 8 + length + t["data_offsets"][0])
+        for name, t in header.items()
+    ]

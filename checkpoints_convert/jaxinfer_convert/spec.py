@@ -29,8 +29,20 @@ class RopeSpec:
 
 
 @dataclass(frozen=True)
+class ExpertsSpec:
+    """A softmax router picks `active` of `count` gated MLPs for each token."""
+
+    count: int
+    active: int
+    intermediate_size: int
+    renormalized: bool  # the picked weights are scaled to sum to 1
+
+
+@dataclass(frozen=True)
 class LayerSpec:
-    rope: RopeSpec
+    rope: RopeSpec | None = None
+    window: int = 0  # the tokens that one attends to, itself included; 0 is all
+    experts: ExpertsSpec | None = None  # in place of the MLP
 
 
 @dataclass(frozen=True)
@@ -49,34 +61,64 @@ class ModelSpec:
     qkv_bias: bool = False
     out_bias: bool = False
     mlp_bias: bool = False
+    mlp: Literal["gated", "plain"] = "gated"
+    activation: Literal["silu", "gelu", "gelu_tanh"] = "silu"
+    norm: Literal["rms", "layer"] = "rms"
+    norm_bias: bool = False
+    norm_offset: float = 0.0  # added to each scale at load: 16 bits could not hold the sum
+    output_norms: bool = False  # on what attention and the MLP add to the residual stream
+    head_norms: bool = False  # on each query and key, before rotation
+    embedding_scale: float = 1.0
+    learned_positions: bool = False
+    alibi_slopes: tuple[float, ...] = ()
+    # For these three, 0 is none.
+    qkv_clip: float = 0.0
+    attention_soft_cap: float = 0.0
+    logit_soft_cap: float = 0.0
 
     def parameter_shapes(self) -> dict[str, Shape]:
         """Every leaf of the checkpoint by its path. Kernels are [in, out], as in Flax."""
         shapes: dict[str, Shape] = {"embed/embedding": (self.vocab_size, self.hidden_size)}
-        for index in range(len(self.layers)):
-            shapes |= {f"layers/{index}/{name}": s for name, s in self._layer_shapes().items()}
-        shapes["final_norm/scale"] = (self.hidden_size,)
+        if self.learned_positions:
+            shapes["positions/embedding"] = (self.context, self.hidden_size)
+        for index, layer in enumerate(self.layers):
+            own = self._attention_shapes() | self._mlp_shapes(layer.experts)
+            shapes |= {f"layers/{index}/{name}": shape for name, shape in own.items()}
+        shapes |= self._norms(self.hidden_size, "final_norm")
         if not self.tied_head:
             shapes["head/kernel"] = (self.hidden_size, self.vocab_size)
         return shapes
 
-    def _layer_shapes(self) -> dict[str, Shape]:
-        hidden, inner = self.hidden_size, self.intermediate_size
+    def _attention_shapes(self) -> dict[str, Shape]:
+        hidden = self.hidden_size
         query, key = self.num_heads * self.head_dim, self.num_kv_heads * self.head_dim
-        shapes: dict[str, Shape] = {"attention_norm/scale": (hidden,), "mlp_norm/scale": (hidden,)}
-        for name, inputs, outputs, bias in [
-            ("attention/query", hidden, query, self.qkv_bias),
-            ("attention/key", hidden, key, self.qkv_bias),
-            ("attention/value", hidden, key, self.qkv_bias),
-            ("attention/out", query, hidden, self.out_bias),
-            ("mlp/gate", hidden, inner, self.mlp_bias),
-            ("mlp/up", hidden, inner, self.mlp_bias),
-            ("mlp/down", inner, hidden, self.mlp_bias),
-        ]:
-            shapes[f"{name}/kernel"] = (inputs, outputs)
-            if bias:
-                shapes[f"{name}/bias"] = (outputs,)
+        shapes = (
+            self._norms(hidden, "attention_norm")
+            | _linear("attention/query", hidden, query, self.qkv_bias)
+            | _linear("attention/key", hidden, key, self.qkv_bias)
+            | _linear("attention/value", hidden, key, self.qkv_bias)
+            | _linear("attention/out", query, hidden, self.out_bias)
+        )
+        if self.head_norms:
+            shapes |= self._norms(self.head_dim, "query_norm", "key_norm")
+        if self.output_norms:
+            shapes |= self._norms(hidden, "attention_output_norm")
         return shapes
+
+    def _mlp_shapes(self, experts: ExpertsSpec | None) -> dict[str, Shape]:
+        hidden, inner = self.hidden_size, (experts or self).intermediate_size
+        mlp = _linear("gate", hidden, inner, self.mlp_bias) if self.mlp == "gated" else {}
+        mlp |= _linear("up", hidden, inner, self.mlp_bias)
+        mlp |= _linear("down", inner, hidden, self.mlp_bias)
+        shapes = self._norms(hidden, "mlp_norm", *["mlp_output_norm"] * self.output_norms)
+        if not experts:
+            return shapes | {f"mlp/{name}": shape for name, shape in mlp.items()}
+        shapes["router/kernel"] = (hidden, experts.count)
+        return shapes | {f"experts/{name}": (experts.count, *shape) for name, shape in mlp.items()}
+
+    def _norms(self, size: int, *names: str) -> dict[str, Shape]:
+        leaves = ["scale", "bias"] if self.norm_bias else ["scale"]
+        return {f"{name}/{leaf}": (size,) for name in names for leaf in leaves}
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -84,10 +126,19 @@ class ModelSpec:
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "ModelSpec":
         layers = tuple(
-            LayerSpec(**layer | {"rope": RopeSpec(**_with_tuples(layer["rope"]))})
+            replace(
+                LayerSpec(**layer),
+                rope=layer.get("rope") and RopeSpec(**_with_tuples(layer["rope"])),
+                experts=layer.get("experts") and ExpertsSpec(**layer["experts"]),
+            )
             for layer in data["layers"]
         )
-        return replace(cls(**data), layers=layers)
+        return replace(cls(**_with_tuples(data)), layers=layers)
+
+
+def _linear(name: str, inputs: int, outputs: int, bias: bool) -> dict[str, Shape]:
+    shapes: dict[str, Shape] = {f"{name}/kernel": (inputs, outputs)}
+    return shapes | {f"{name}/bias": (outputs,)} if bias else shapes
 
 
 def _with_tuples(data: dict[str, Any]) -> dict[str, Any]:

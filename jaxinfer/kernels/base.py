@@ -46,6 +46,10 @@ class Kernels(ABC):
     def compiler_options(self) -> dict[str, str]:
         return {}
 
+    def unsupported(self, heads: int, kv_heads: int, head_dim: int, scoring: Scoring) -> str | None:
+        """Why `attend` cannot serve such a layer, if it cannot."""
+        return None
+
     @abstractmethod
     def pack(self, kernel: jax.Array) -> jax.Array:
         """An [in, out] matrix in the layout that `linear` and `columns` read."""
@@ -57,6 +61,15 @@ class Kernels(ABC):
     @abstractmethod
     def linear(self, x: jax.Array, packed: jax.Array, outputs: int, live: jax.Array) -> jax.Array:
         """x @ kernel in float32. Rows from `live` on are padding, and their result is unused."""
+
+    @abstractmethod
+    def grouped_linear(
+        self, x: jax.Array, packed: jax.Array, outputs: int, sizes: jax.Array
+    ) -> jax.Array:
+        """`linear` for a stack of matrices: each takes the next `sizes[i]` rows of x.
+
+        A matrix with no rows is not read.
+        """
 
     @abstractmethod
     def cache_shape(self, pages: int, kv_heads: int, head_dim: int) -> jax.ShapeDtypeStruct:

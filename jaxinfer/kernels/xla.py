@@ -1,5 +1,6 @@
 """The portable path: plain XLA, for any platform."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import jax
@@ -11,6 +12,7 @@ from jaxinfer.kernels.base import Batch, Kernels, Scoring
 KV_BLOCK = 256  # tokens of context in one turn of the loop, about
 PREFILL_TILE = 128  # tokens of one sequence that attend together
 DECODE_GROUP = 8  # sequences of one token that attend together
+EXPERT_TILE = 128  # rows that meet one expert together
 NO_SCORE = -1e30  # finite, so that a block with nothing to see yields no NaN
 
 
@@ -33,6 +35,19 @@ class XlaKernels(Kernels):
         # Unless tied to its input, the widening of every layer's weights is hoisted to the start.
         x, packed = jax.lax.optimization_barrier((x, packed)) if self.on_cpu else (x, packed)
         return _product("ti,oi->to", x, self._from_storage(packed))
+
+    def grouped_linear(
+        self, x: jax.Array, packed: jax.Array, outputs: int, sizes: jax.Array
+    ) -> jax.Array:
+        """A loop over tiles of rows: off the TPU, `ragged_dot` multiplies by every matrix."""
+        tile, ends = min(EXPERT_TILE, len(x)), jnp.cumsum(sizes)
+
+        def multiply(out: jax.Array, matrix: jax.Array, offsets: jax.Array) -> jax.Array:
+            rows = jnp.where(offsets < sizes[matrix], (ends - sizes)[matrix] + offsets, len(x))
+            product = self.linear(x[rows], packed[matrix], outputs, sizes[matrix])
+            return out.at[rows].set(product, mode="drop")
+
+        return _for_tiles(sizes, tile, multiply, jnp.zeros((len(x), outputs), jnp.float32))
 
     def cache_shape(self, pages: int, kv_heads: int, head_dim: int) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((pages, self.page_size, 2, kv_heads, head_dim), self._storage)
@@ -86,17 +101,14 @@ class XlaKernels(Kernels):
             chosen = turn * group + jnp.arange(group)
             return attend_rows(out, jnp.where(chosen < decodes, chosen, rows), jnp.arange(1))
 
-        tile = min(PREFILL_TILE, tokens)
-        tiles = jnp.where(batch.counts > 1, -(-batch.counts // tile), 0)
-        ends = jnp.cumsum(tiles)
-
-        def prefill(turn: jax.Array, out: jax.Array) -> jax.Array:
-            row = jnp.sum(ends <= turn)
-            first = (turn - ends[row] + tiles[row]) * tile
-            return attend_rows(out, row[None], first + jnp.arange(tile))
+        def prefill(out: jax.Array, row: jax.Array, offsets: jax.Array) -> jax.Array:
+            return attend_rows(out, row[None], offsets)
 
         out = jax.lax.fori_loop(0, -(-decodes // group), decode, jnp.zeros_like(queries))
-        return (jax.lax.fori_loop(0, ends[-1], prefill, out) if tokens > 1 else out), cache
+        if tokens > 1:
+            chunks = jnp.where(batch.counts > 1, batch.counts, 0)
+            out = _for_tiles(chunks, min(PREFILL_TILE, tokens), prefill, out)
+        return out, cache
 
     def _attend_blocks(
         self,
@@ -138,6 +150,23 @@ class XlaKernels(Kernels):
         first = jnp.maximum(oldest, 0) // block if scoring.window else 0
         _, total, weighted = jax.lax.fori_loop(first, -(-lengths.max() // block), add_block, start)
         return (weighted / total).swapaxes(1, 2).reshape(queries.shape)
+
+
+def _for_tiles(
+    counts: jax.Array,
+    tile: int,
+    fill: Callable[[jax.Array, jax.Array, jax.Array], jax.Array],
+    out: jax.Array,
+) -> jax.Array:
+    """Cuts each count into tiles, and lets `fill(out, index of the count, offsets)` do each."""
+    tiles = -(-counts // tile)
+    ends = jnp.cumsum(tiles)
+
+    def turn(number: jax.Array, out: jax.Array) -> jax.Array:
+        index = jnp.sum(ends <= number)
+        return fill(out, index, (number - ends[index] + tiles[index]) * tile + jnp.arange(tile))
+
+    return jax.lax.fori_loop(0, ends[-1], turn, out)
 
 
 def _scored(products: jax.Array, distances: jax.Array, scoring: Scoring) -> jax.Array:

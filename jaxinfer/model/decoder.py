@@ -4,13 +4,15 @@ from dataclasses import dataclass
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 
 from jaxinfer.kernels.base import Batch, Kernels
-from jaxinfer.model.layers import Block, Embedding, Linear, RMSNorm
+from jaxinfer.model.block import Block
+from jaxinfer.model.layers import Embedding, Linear, norm
 from jaxinfer.model.rope import Rotation
 from jaxinfer.model.sharding import AXIS, Shard
 from jaxinfer.model.weights import Weights
-from jaxinfer_convert.spec import ModelSpec
+from jaxinfer_convert.spec import LayerSpec, ModelSpec
 
 
 @dataclass(frozen=True)
@@ -25,16 +27,18 @@ class Decoder:
     def hidden_states(
         self, weights: Weights, tokens: jax.Array, caches: list[jax.Array], batch: Batch
     ) -> tuple[jax.Array, list[jax.Array]]:
-        x = Embedding(weights["embed"], self.spec, self.shard, self.kernels)(tokens)
+        spec = self.spec
+        x = Embedding(weights["embed"], spec, self.shard, self.kernels)(tokens)
+        if spec.learned_positions:
+            x += weights["positions"][batch.positions]
         rotations = {
-            rope: Rotation.at(batch.positions, rope, self.max_length)
-            for rope in dict.fromkeys(layer.rope for layer in self.spec.layers)
+            rope: rope and Rotation.at(batch.positions, rope, self.max_length)
+            for rope in dict.fromkeys(layer.rope for layer in spec.layers)
         }
         written = []
-        for index, (layer, cache) in enumerate(zip(self.spec.layers, caches, strict=True)):
-            x, cache = self._block(
-                weights[f"layers/{index}"], x, cache, batch, rotations[layer.rope]
-            )
+        for index, (layer, cache) in enumerate(zip(spec.layers, caches, strict=True)):
+            own = weights[f"layers/{index}"]
+            x, cache = self._block(layer, own, x, cache, batch, rotations[layer.rope])
             written.append(cache)
         return x, written
 
@@ -46,12 +50,20 @@ class Decoder:
 
     def logits(self, head_weights: Weights, hidden: jax.Array, live: jax.Array) -> jax.Array:
         """[rows, padded vocabulary] float32, whole on every device."""
-        normed = RMSNorm(head_weights["final_norm"], self.spec.norm_eps)(hidden)
+        normed = norm(head_weights["final_norm"], self.spec)(hidden)
         own = Linear({"kernel": head_weights["head"]}, self.shard.vocab, self.kernels)(normed, live)
+        if cap := self.spec.logit_soft_cap:
+            own = cap * jnp.tanh(own / cap)
         return jax.lax.all_gather(own, AXIS, axis=1, tiled=True) if self.shard.degree > 1 else own
 
-    @partial(jax.jit, static_argnums=0)  # so that like layers are traced once
+    @partial(jax.jit, static_argnums=(0, 1))  # so that like layers are traced once
     def _block(
-        self, weights: Weights, x: jax.Array, cache: jax.Array, batch: Batch, rotation: Rotation
+        self,
+        layer: LayerSpec,
+        weights: Weights,
+        x: jax.Array,
+        cache: jax.Array,
+        batch: Batch,
+        rotation: Rotation | None,
     ) -> tuple[jax.Array, jax.Array]:
-        return Block(weights, self.spec, self.shard, self.kernels)(x, cache, batch, rotation)
+        return Block(weights, self.spec, layer, self.shard, self.kernels)(x, cache, batch, rotation)

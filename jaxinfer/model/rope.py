@@ -20,15 +20,18 @@ class Rotation(NamedTuple):
         return cls(jnp.cos(angles) * rope.amplitude, jnp.sin(angles) * rope.amplitude)
 
     def apply(self, x: jax.Array) -> jax.Array:
-        first, second = jnp.split(x, 2, axis=-1)
+        half = self.cos.shape[-1]
+        first, second, rest = jnp.split(x, [half, 2 * half], axis=-1)
         return jnp.concatenate(
-            [first * self.cos - second * self.sin, second * self.cos + first * self.sin], -1
+            [first * self.cos - second * self.sin, second * self.cos + first * self.sin, rest], -1
         )
 
 
 def longest_context(spec: ModelSpec) -> int:
     """Some configs state the length before scaling, so --max-model-len may go beyond it."""
     rope = spec.layers[0].rope
+    if rope is None:
+        return spec.context
     base = {"linear": spec.context, "dynamic": spec.context, "yarn": rope.original_context}
     return max(spec.context, int(base.get(rope.kind, 0) * rope.factor))
 

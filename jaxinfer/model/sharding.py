@@ -23,7 +23,6 @@ class Shard:
     degree: int
     heads: int
     kv_heads: int
-    intermediate: int
     vocab: int
 
     @classmethod
@@ -32,9 +31,12 @@ class Shard:
             degree,
             spec.num_heads // degree,
             max(1, spec.num_kv_heads // degree),
-            -(-spec.intermediate_size // degree),
             -(-spec.vocab_size // (degree * VOCAB_BLOCK)) * VOCAB_BLOCK,
         )
+
+    def part_of(self, size: int) -> int:
+        """For an MLP, whose width is padded with zeros until it divides."""
+        return -(-size // self.degree)
 
     @property
     def padded_vocab(self) -> int:

@@ -31,8 +31,9 @@ class WeightLoader:
             self._parts.setdefault("/".join(words[:depth]), {})["/".join(words[depth:])] = shape
         self._arrange = {
             "embed": self._compiled(lambda part: self._by_vocab(part["embedding"].T)),
+            "positions": self._compiled(lambda part: self._copies(part["embedding"])),
             "layers": self._compiled(self._layer),
-            "final_norm": self._compiled(lambda part: self._copies(part["scale"])),
+            "final_norm": self._compiled(self._norm),
             "head": self._compiled(lambda part: self._by_vocab(part["kernel"])),
         }
 
@@ -81,10 +82,10 @@ class WeightLoader:
 
     def _stored_spec(self, name: str, shape: Shape) -> PartitionSpec:
         """Each device reads the slice that it keeps, where that needs no padding."""
-        by_rows = name in ("embedding", "attention/out/kernel", "mlp/down/kernel")
-        if len(shape) == 1 or shape[0 if by_rows else 1] % self._mesh.size:
+        axis = len(shape) - (2 if name.endswith(("embedding", "out/kernel", "down/kernel")) else 1)
+        if len(shape) == 1 or shape[axis] % self._mesh.size:
             return WHOLE
-        return PartitionSpec(AXIS, None) if by_rows else PartitionSpec(None, AXIS)
+        return PartitionSpec(*[None] * axis, AXIS)
 
     def _arranger(self, part: str) -> Any:
         return self._arrange[part.partition("/")[0]]
@@ -99,18 +100,29 @@ class WeightLoader:
 
     def _layer(self, layer: Parameters) -> dict[str, Any]:
         layer = self._with_copied_kv_heads(layer)
-        query, inner = self._shard.heads * self._spec.head_dim, self._shard.intermediate
+        query = self._shard.heads * self._spec.head_dim
         key = self._shard.kv_heads * self._spec.head_dim
-        return {
-            "attention_norm": self._copies(layer["attention_norm/scale"]),
+        mlp = "experts" if "router/kernel" in layer else "mlp"
+        inner = self._shard.part_of(layer[f"{mlp}/up/kernel"].shape[-1])
+        widening = ["gate", "up"] if self._spec.mlp == "gated" else ["up"]
+        weights = {
             "qkv": self._by_outputs(
                 layer, {"attention/query": query, "attention/key": key, "attention/value": key}
             ),
             "out": self._by_inputs(layer, "attention/out", query),
-            "mlp_norm": self._copies(layer["mlp_norm/scale"]),
-            "gate_up": self._by_outputs(layer, {"mlp/gate": inner, "mlp/up": inner}),
-            "down": self._by_inputs(layer, "mlp/down", inner),
+            "up": self._by_outputs(layer, {f"{mlp}/{name}": inner for name in widening}),
+            "down": self._by_inputs(layer, f"{mlp}/down", inner),
         }
+        if mlp == "experts":
+            weights["router"] = {"kernel": self._pack(self._copies(layer["router/kernel"]))}
+        for norm in (name.removesuffix("/scale") for name in layer if name.endswith("/scale")):
+            leaves = {leaf: f"{norm}/{leaf}" for leaf in ("scale", "bias")}
+            weights[norm] = self._norm({k: layer[v] for k, v in leaves.items() if v in layer})
+        return weights
+
+    def _norm(self, norm: Parameters) -> Parameters:
+        weights = {leaf: self._copies(array) for leaf, array in norm.items()}
+        return weights | {"scale": weights["scale"] + self._spec.norm_offset}
 
     def _by_outputs(self, layer: Parameters, widths: dict[str, int]) -> Parameters:
         """Projections of the same input become one."""
@@ -119,21 +131,23 @@ class WeightLoader:
             cuts = [self._cut(layer[f"{name}/{leaf}"], -1, width) for name, width in widths.items()]
             return jnp.concatenate(cuts, -1)
 
-        weights = {"kernel": jax.vmap(self._kernels.pack)(fused("kernel"))}
+        weights = {"kernel": self._pack(fused("kernel"))}
         if f"{next(iter(widths))}/bias" in layer:
             weights["bias"] = fused("bias").astype(jnp.float32)
         return weights
 
     def _by_inputs(self, layer: Parameters, name: str, width: int) -> Parameters:
-        weights = {
-            "kernel": jax.vmap(self._kernels.pack)(self._cut(layer[f"{name}/kernel"], 0, width))
-        }
+        weights = {"kernel": self._pack(self._cut(layer[f"{name}/kernel"], -2, width))}
         if f"{name}/bias" in layer:
             weights["bias"] = self._copies(layer[f"{name}/bias"])
         return weights
 
     def _by_vocab(self, kernel: jax.Array) -> jax.Array:
-        return jax.vmap(self._kernels.pack)(self._cut(kernel, 1, self._shard.vocab))
+        return self._pack(self._cut(kernel, 1, self._shard.vocab))
+
+    def _pack(self, kernels: jax.Array) -> jax.Array:
+        """The leading axes are devices, and perhaps experts."""
+        return self._kernels.pack(kernels) if kernels.ndim == 2 else jax.vmap(self._pack)(kernels)
 
     def _cut(self, array: jax.Array, axis: int, width: int) -> jax.Array:
         """To [devices, ...], with `width` along `axis`. Zeros fill what is missing."""
@@ -157,5 +171,5 @@ class WeightLoader:
             for name, array in layer.items()
         }
 
-    def _copies(self, vector: jax.Array) -> jax.Array:
-        return jnp.broadcast_to(vector.astype(jnp.float32), (self._shard.degree, len(vector)))
+    def _copies(self, array: jax.Array) -> jax.Array:
+        return jnp.broadcast_to(array.astype(jnp.float32), (self._shard.degree, *array.shape))

@@ -9,6 +9,7 @@ from typing import Any
 
 import tokenizers
 
+from jaxinfer.errors import RequestError
 from jaxinfer.text.tokenizer import Tokenizer
 from jaxinfer_convert.errors import CheckpointError
 from jaxinfer_convert.files import read_text
@@ -50,9 +51,8 @@ class JsonTokenizer(Tokenizer):
         return (encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]) if own else (encoding.ids, [])
 
     def _encode(self, text: str) -> list[int]:
-        return _ids(self._backend, text)
-
-    def _encode_escaped(self, text: str) -> list[int]:
+        if self._nonce not in text:
+            return _ids(self._backend, text)
         backend, marked = self._marker_backend
         text = self.unescape(self._controls.sub(lambda m: self._marker(m[0]), text))
         return [
@@ -60,6 +60,19 @@ class JsonTokenizer(Tokenizer):
             for token in _ids(backend, text)
             for part in ([marked[token]] if token in marked else self._spelled_out(token))
         ]
+
+    def _spelled_out(self, token: int) -> list[int]:
+        """For a vocabulary whose ordinary merges can build a control token out of text."""
+        if token not in self.special_ids:
+            return [token]
+        spelling = [self._byte_tokens.get(byte) for byte in self.token_bytes[token]]
+        if None in spelling:
+            raise RequestError("A message holds text that this model's tokenizer cannot spell.")
+        return [part for part in spelling if part is not None]
+
+    @cached_property
+    def _byte_tokens(self) -> dict[int, int]:
+        return {data[0]: token for token, data in enumerate(self.token_bytes) if len(data) == 1}
 
     def _marker(self, control: str) -> str:
         return f"<{self._nonce}:{self.control_ids[control]}>"

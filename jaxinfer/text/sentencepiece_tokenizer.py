@@ -37,7 +37,6 @@ class SentencePieceTokenizer(Tokenizer):
             raise CheckpointError(
                 f"{path} is not a SentencePiece model. Download it again, or add tokenizer.json."
             ) from None
-        self._model = model
         self._config = config
         pieces = {piece.piece: index for index, piece in enumerate(proto.pieces)}
         self._added = {token["content"]: token | {"id": i} for i, token in added.items()}
@@ -57,6 +56,10 @@ class SentencePieceTokenizer(Tokenizer):
                 self._added[content] = {"id": pieces[content], "special": True}
         self.control_ids = {c: t["id"] for c, t in self._added.items() if t.get("special")}
         self._added_pattern = any_of(self._added)
+        for index in self.control_ids.values():  # plain text must never encode to one
+            if index < len(pieces) and not model.is_unknown(index):
+                proto.pieces[index].type = proto.SentencePiece.CONTROL
+        self._model = sentencepiece.SentencePieceProcessor(model_proto=proto.SerializeToString())
         self.token_bytes = [
             bytes.fromhex(piece[3:5])
             if model.is_byte(index)
@@ -87,14 +90,8 @@ class SentencePieceTokenizer(Tokenizer):
                 start, strip_left = match.end(), bool(token.get("rstrip"))
         return ids
 
-    def _encode_escaped(self, text: str) -> list[int]:
-        return self._encode(text)
-
     def _encode_stretch(self, text: str, start: int) -> list[int]:
         prefixed = self.strips_first_space and (start == 0 or self._config.get("legacy"))
         if prefixed and text and not text.startswith((" ", SPACE_MARK)):
             text = " " + text
-        if self._nonce not in text:
-            return self._model.encode(text)
-        ids = self._model.encode(self.unescape(text))
-        return [part for token in ids for part in self._spelled_out(token)]
+        return self._model.encode(self.unescape(text))

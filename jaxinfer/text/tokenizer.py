@@ -28,7 +28,7 @@ class Tokenizer(ABC):
             text.encode()
         except UnicodeEncodeError:
             raise RequestError("The text holds a lone surrogate. Send valid Unicode.") from None
-        ids = self._encode_escaped(text) if self._nonce in text else self._encode(text)
+        ids = self._encode(text)
         if not add_special_tokens:
             return ids
         before, after = self._frame
@@ -58,19 +58,6 @@ class Tokenizer(ABC):
     def _controls(self) -> re.Pattern[str]:
         return any_of(self.control_ids)
 
-    def _spelled_out(self, token: int) -> list[int]:
-        """For a vocabulary whose ordinary merges can build a control token out of text."""
-        if token not in self.special_ids:
-            return [token]
-        spelling = [self._byte_tokens.get(byte) for byte in self.token_bytes[token]]
-        if None in spelling:
-            raise RequestError("A message holds text that this model's tokenizer cannot spell.")
-        return [part for part in spelling if part is not None]
-
-    @cached_property
-    def _byte_tokens(self) -> dict[int, int]:
-        return {data[0]: token for token, data in enumerate(self.token_bytes) if len(data) == 1}
-
     @property
     @abstractmethod
     def _frame(self) -> tuple[list[int], list[int]]:
@@ -78,9 +65,6 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def _encode(self, text: str) -> list[int]: ...
-
-    @abstractmethod
-    def _encode_escaped(self, text: str) -> list[int]: ...
 
 
 def any_of(words: Iterable[str]) -> re.Pattern[str]:

@@ -1,16 +1,28 @@
 """The model families, by the `model_type` of their config."""
 
 from jaxinfer_convert.config import Config
+from jaxinfer_convert.families import gemma, gpt2, internlm2, llama, mixtral, mpt, phi3, qwen
 from jaxinfer_convert.families.base import Family
-from jaxinfer_convert.families.llama import LLAMA
 
-FAMILIES = {"llama": LLAMA}
+FAMILIES = {
+    "gemma2": gemma.GEMMA2,
+    "gemma3": gemma.GEMMA3,
+    "gemma3_text": gemma.GEMMA3,
+    "gpt2": gpt2.GPT2,
+    "internlm2": internlm2.INTERNLM2,
+    "llama": llama.LLAMA,
+    "mistral": llama.MISTRAL,
+    "mixtral": mixtral.MIXTRAL,
+    "mpt": mpt.MPT,
+    "phi3": phi3.PHI3,
+    "qwen2": qwen.QWEN2,
+    "qwen3": qwen.QWEN3,
+    "qwen3_moe": qwen.QWEN3_MOE,
+}
 
 
 def find_family(config: Config) -> Family:
-    family = FAMILIES.get(str(config.get("model_type")))
-    if family is None:
-        config.refuse("model_type", f"jaxinfer serves {', '.join(FAMILIES)}")
+    family = config.choice("model_type", FAMILIES)
     if config.get("architectures"):
         config.require("architectures", *([name] for name in family.architectures))
     if config.get("quantization_config"):

@@ -1,37 +1,48 @@
-"""Llama 2 and 3, and the models built like them: SmolLM2, TinyLlama, DeepSeek-Coder."""
+"""Llama 2 and 3, Mistral, and the models built like them: SmolLM2, TinyLlama, DeepSeek-Coder."""
 
-from functools import partial
+from collections.abc import Callable
+from dataclasses import replace
 
 from jaxinfer_convert.config import Config
-from jaxinfer_convert.families.base import Family, renamed_origins
+from jaxinfer_convert.families.base import ACTIVATIONS, Family, read_windows
 from jaxinfer_convert.families.rope import read_rope
-from jaxinfer_convert.spec import LayerSpec, ModelSpec
+from jaxinfer_convert.spec import LayerSpec, ModelSpec, RopeSpec
 
+LAYER = "model.layers.{layer}"
 MODULES = {
     "embed": "model.embed_tokens",
-    "layers/{}/attention_norm": "model.layers.{}.input_layernorm",
-    "layers/{}/attention/query": "model.layers.{}.self_attn.q_proj",
-    "layers/{}/attention/key": "model.layers.{}.self_attn.k_proj",
-    "layers/{}/attention/value": "model.layers.{}.self_attn.v_proj",
-    "layers/{}/attention/out": "model.layers.{}.self_attn.o_proj",
-    "layers/{}/mlp_norm": "model.layers.{}.post_attention_layernorm",
-    "layers/{}/mlp/gate": "model.layers.{}.mlp.gate_proj",
-    "layers/{}/mlp/up": "model.layers.{}.mlp.up_proj",
-    "layers/{}/mlp/down": "model.layers.{}.mlp.down_proj",
+    "layers/{layer}/attention_norm": f"{LAYER}.input_layernorm",
+    "layers/{layer}/attention/query": f"{LAYER}.self_attn.q_proj",
+    "layers/{layer}/attention/key": f"{LAYER}.self_attn.k_proj",
+    "layers/{layer}/attention/value": f"{LAYER}.self_attn.v_proj",
+    "layers/{layer}/attention/out": f"{LAYER}.self_attn.o_proj",
+    "layers/{layer}/query_norm": f"{LAYER}.self_attn.q_norm",
+    "layers/{layer}/key_norm": f"{LAYER}.self_attn.k_norm",
+    "layers/{layer}/mlp_norm": f"{LAYER}.post_attention_layernorm",
+    "layers/{layer}/mlp/gate": f"{LAYER}.mlp.gate_proj",
+    "layers/{layer}/mlp/up": f"{LAYER}.mlp.up_proj",
+    "layers/{layer}/mlp/down": f"{LAYER}.mlp.down_proj",
     "final_norm": "model.norm",
     "head": "lm_head",
 }
 
 
-def read_spec(config: Config) -> ModelSpec:
-    config.require("hidden_act", "silu", "swish")
+def read_decoder(
+    config: Config,
+    slides: Callable[[int], bool] | None = None,
+    rope_reader: Callable[[Config, int, int], RopeSpec] = read_rope,
+) -> ModelSpec:
+    """The keys that most families name as Llama does. Without `slides`, no layer has a window."""
     config.require("rope_interleaved", False)
+    config.require("is_causal", True)
     hidden, heads = config.count("hidden_size"), config.count("num_attention_heads")
     kv_heads = config.count("num_key_value_heads", heads)
     if heads % kv_heads:
         config.refuse("num_key_value_heads", f"it must divide the {heads} attention heads")
     head_dim = config.count("head_dim", hidden // heads)
-    context = config.count("max_position_embeddings", 2048)
+    context, layers = config.count("max_position_embeddings"), config.count("num_hidden_layers")
+    rope = rope_reader(config, head_dim, context)
+    windows = read_windows(config, layers, slides) if slides else [0] * layers
     attention_bias = config.flag("attention_bias", False)
     return ModelSpec(
         vocab_size=config.count("vocab_size"),
@@ -43,18 +54,23 @@ def read_spec(config: Config) -> ModelSpec:
         context=context,
         norm_eps=config.number("rms_norm_eps", 1e-6),
         attention_scale=head_dim**-0.5,
-        layers=(LayerSpec(read_rope(config, head_dim, context)),)
-        * config.count("num_hidden_layers"),
+        layers=tuple(LayerSpec(rope, window) for window in windows),
         tied_head=config.flag("tie_word_embeddings", False),
         qkv_bias=attention_bias,
         out_bias=attention_bias,
-        mlp_bias=config.flag("mlp_bias", False),
+        activation=config.with_defaults(hidden_act="silu").choice("hidden_act", ACTIVATIONS),
     )
 
 
-LLAMA = Family(
-    architectures=("LlamaForCausalLM", "LLaMAForCausalLM"),
-    read_spec=read_spec,
-    origins=partial(renamed_origins, modules=MODULES),
-    derived=r".*\.rotary_emb\.inv_freq",
-)
+def _read_llama(config: Config) -> ModelSpec:
+    spec = read_decoder(config.with_defaults(max_position_embeddings=2048))
+    return replace(spec, mlp_bias=config.flag("mlp_bias", False))
+
+
+def read_mistral(config: Config) -> ModelSpec:
+    defaults = {"num_key_value_heads": 8, "max_position_embeddings": 131072, "sliding_window": 4096}
+    return read_decoder(config.with_defaults(**defaults), lambda _: True)
+
+
+LLAMA = Family(("LlamaForCausalLM", "LLaMAForCausalLM"), _read_llama, MODULES)
+MISTRAL = Family(("MistralForCausalLM",), read_mistral, MODULES)

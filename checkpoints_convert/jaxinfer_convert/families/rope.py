@@ -7,23 +7,29 @@ from jaxinfer_convert.config import Config
 from jaxinfer_convert.spec import RopeSpec
 
 
-def read_rope(config: Config, head_dim: int, context: int) -> RopeSpec:
+def read_rope(config: Config, head_dim: int, context: int, phi: bool = False) -> RopeSpec:
+    """Phi alone may rotate just a part of each head, and it has older names for longrope."""
     rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
     theta = rope.number("rope_theta", config.number("rope_theta", 10000.0))
     if theta <= 1:
         (rope if rope.get("rope_theta") is not None else config).refuse(
             "rope_theta", "it must be above 1"
         )
-    if head_dim % 2:
-        config.refuse("head_dim", "rotary positions need an even head size")
-    plain = RopeSpec(head_dim, theta)
+    for section in () if phi else (config, rope):
+        section.require("partial_rotary_factor", 1.0)
+    share = rope.number("partial_rotary_factor", config.number("partial_rotary_factor", 1.0))
+    dims = int(head_dim * share)
+    if dims % 2 or not 0 < dims <= head_dim:
+        config.refuse("head_dim", f"rotary positions need an even part of a head, not {dims}")
+    plain = RopeSpec(dims, theta)
     original = config.count(
         "original_max_position_embeddings", rope.count("original_max_position_embeddings", context)
     )
     kind_key = "rope_type" if rope.get("rope_type") else "type"
-    for section in (config, rope):
-        section.require("partial_rotary_factor", 1.0)
-    match rope.get(kind_key, "default"):
+    if rope.get("full_attention"):
+        rope.refuse("full_attention", "this family has one rope for all of its layers")
+    kind = rope.get(kind_key, "default")
+    match "longrope" if phi and kind in ("su", "yarn") else kind:
         case "default":
             return plain
         case "linear":

@@ -14,13 +14,13 @@ using U32 = ffi::Buffer<ffi::U32>;
 
 ThreadPool* pool;
 
-ffi::Error run_linear(F32 x, U32 weights, S32 live_rows, ffi::Result<F32> out, bool bfloat16) {
-  const int64_t rows = x.dimensions()[0];
+ffi::Error run_linear(F32 x, U32 weights, S32 sizes, ffi::Result<F32> out, bool bfloat16) {
   const Linear problem{x.typed_data(),
                        weights.typed_data(),
                        out->typed_data(),
-                       rows,
-                       std::clamp<int64_t>(*live_rows.typed_data(), 0, rows),
+                       sizes.typed_data(),
+                       int64_t(sizes.element_count()),
+                       x.dimensions()[0],
                        x.dimensions()[1],
                        out->dimensions()[1]};
   bfloat16 ? linear<BFloat16>(problem, *pool) : linear<Float32>(problem, *pool);

@@ -45,9 +45,14 @@ class CpuKernels(Kernels):
         return jax.lax.bitcast_convert_type(words, jnp.float32)[:, :inputs]
 
     def linear(self, x: jax.Array, packed: jax.Array, outputs: int, live: jax.Array) -> jax.Array:
-        result = jax.ShapeDtypeStruct((len(x), len(packed) * PANEL), jnp.float32)
+        return self.grouped_linear(x, packed, outputs, live)
+
+    def grouped_linear(
+        self, x: jax.Array, packed: jax.Array, outputs: int, sizes: jax.Array
+    ) -> jax.Array:
+        result = jax.ShapeDtypeStruct((len(x), packed.shape[-3] * PANEL), jnp.float32)
         call = jax.ffi.ffi_call("jaxinfer_linear", result)
-        return call(x, packed, live, bfloat16=self._pack == 2)[:, :outputs]
+        return call(x, packed, sizes, bfloat16=self._pack == 2)[:, :outputs]
 
     def cache_shape(self, pages: int, kv_heads: int, head_dim: int) -> jax.ShapeDtypeStruct:
         words = -(-head_dim // PANEL) * PANEL * PANEL // self._pack

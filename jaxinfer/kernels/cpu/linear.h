@@ -8,9 +8,10 @@ namespace jaxinfer {
 
 struct Linear {
   const float* x;       // [rows, inputs]
-  const Word* weights;  // [outputs / 16, steps, 16], with steps = inputs / kPack rounded up
+  const Word* weights;  // [matrices, outputs / 16, steps, 16]; steps is inputs / kPack, rounded up
   float* out;           // [rows, outputs], with outputs a multiple of 64
-  int64_t rows, live_rows, inputs, outputs;
+  const int32_t* sizes;  // [matrices] the rows that each takes in turn; the rest are padding
+  int64_t matrices, rows, inputs, outputs;
 };
 
 constexpr int kGroup = 4 * kPanel;  // columns in one task
@@ -44,13 +45,23 @@ void linear(const Linear& p, ThreadPool& pool) {
   const int64_t steps = divide_up(p.inputs, Format::kPack), panel_words = steps * kPanel;
   // An odd number of cache lines, so that the rows of a pass fall in different cache sets.
   const int64_t left_stride = (divide_up(steps * Format::kLeftWords, 16) | 1) * 16;
+  struct Block {
+    int64_t matrix, top, rows;
+  };
+  std::vector<Block> blocks;
+  int64_t live_rows = 0;
+  for (int64_t matrix = 0; matrix < p.matrices; ++matrix)
+    for (int64_t left = p.sizes[matrix]; left; left -= blocks.back().rows) {
+      blocks.push_back({matrix, live_rows, divide_up(left, divide_up(left, kBlockRows))});
+      live_rows += blocks.back().rows;
+    }
   thread_local Scratch scratch;
-  Word* const left = scratch.get<Word>(p.live_rows * left_stride);
+  Word* const left = scratch.get<Word>(live_rows * left_stride);
 
   constexpr int kRowsInTask = 16;
-  pool.run(divide_up(p.live_rows, kRowsInTask), [&](int64_t task) {
+  pool.run(divide_up(live_rows, kRowsInTask), [&](int64_t task) {
     const int64_t whole = p.inputs / Format::kPack * Format::kPack;
-    for (int64_t r = task * kRowsInTask; r < std::min(p.live_rows, (task + 1) * kRowsInTask); ++r) {
+    for (int64_t r = task * kRowsInTask; r < std::min(live_rows, (task + 1) * kRowsInTask); ++r) {
       const float* row = p.x + r * p.inputs;
       Format::prepare(row, left + r * left_stride, whole);
       if (whole == p.inputs) continue;
@@ -59,12 +70,11 @@ void linear(const Linear& p, ThreadPool& pool) {
     }
   });
 
-  const int64_t groups = p.outputs / kGroup, blocks = divide_up(p.live_rows, kBlockRows);
-  pool.run(blocks * groups, [&](int64_t task) {
-    const int64_t block = task / groups, group = task % groups;
-    const int64_t top = p.live_rows * block / blocks;
-    const int rows = p.live_rows * (block + 1) / blocks - top;
-    const Word* weights = p.weights + group * 4 * panel_words;
+  const int64_t groups = p.outputs / kGroup;
+  pool.run(blocks.size() * groups, [&](int64_t task) {
+    const Block& block = blocks[task / groups];
+    const int64_t group = task % groups, top = block.top, rows = block.rows;
+    const Word* weights = p.weights + (block.matrix * groups + group) * 4 * panel_words;
     // The next group arrives from memory at an even pace while this one is multiplied.
     Lookahead ahead{reinterpret_cast<const char*>(weights + 4 * panel_words)};
     ahead.stride = group + 1 < groups ? divide_up(4 * 64, divide_up(rows, kMaxRows)) : 0;
@@ -79,7 +89,7 @@ void linear(const Linear& p, ThreadPool& pool) {
       });
     }
   });
-  std::fill(p.out + p.live_rows * p.outputs, p.out + p.rows * p.outputs, 0.f);
+  std::fill(p.out + live_rows * p.outputs, p.out + p.rows * p.outputs, 0.f);
 }
 
 }  // namespace jaxinfer

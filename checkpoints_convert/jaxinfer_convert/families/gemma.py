@@ -1,0 +1,74 @@
+"""Gemma 2, and the text model of Gemma 3."""
+
+import re
+from collections.abc import Callable
+from dataclasses import replace
+
+from jaxinfer_convert.config import Config
+from jaxinfer_convert.families import llama
+from jaxinfer_convert.families.base import Family
+from jaxinfer_convert.families.llama import LAYER, read_decoder
+from jaxinfer_convert.families.rope import read_rope
+from jaxinfer_convert.spec import ModelSpec
+
+MODULES = llama.MODULES | {
+    "layers/{layer}/attention_output_norm": f"{LAYER}.post_attention_layernorm",
+    "layers/{layer}/mlp_norm": f"{LAYER}.pre_feedforward_layernorm",
+    "layers/{layer}/mlp_output_norm": f"{LAYER}.post_feedforward_layernorm",
+}
+
+
+def _read_shared(config: Config, slides: Callable[[int], bool]) -> ModelSpec:
+    config.require("use_bidirectional_attention", False)
+    config = config.with_defaults(
+        num_attention_heads=8,
+        num_key_value_heads=4,
+        head_dim=256,
+        sliding_window=4096,
+        tie_word_embeddings=True,
+    ).with_values(hidden_act=config.get("hidden_activation", "gelu_pytorch_tanh"))
+    spec = read_decoder(config, slides)
+    return replace(
+        spec,
+        attention_scale=config.count("query_pre_attn_scalar", 256) ** -0.5,
+        embedding_scale=spec.hidden_size**0.5,
+        norm_offset=1.0,
+        output_norms=True,
+        attention_soft_cap=config.number("attn_logit_softcapping", 0),
+        logit_soft_cap=config.number("final_logit_softcapping", 0),
+    )
+
+
+def _read_gemma2(config: Config) -> ModelSpec:
+    config = config.with_defaults(
+        max_position_embeddings=8192, attn_logit_softcapping=50, final_logit_softcapping=30
+    )
+    return _read_shared(config, lambda index: index % 2 == 0)
+
+
+def _read_gemma3(config: Config) -> ModelSpec:
+    if config.get("text_config"):
+        config = config.section("text_config")
+    config.require("attn_logit_softcapping", None)  # which transformers would leave out
+    config = config.with_defaults(vocab_size=262208, max_position_embeddings=131072, rope_theta=1e6)
+    ropes, period = config.section("rope_parameters"), config.count("sliding_window_pattern", 6)
+    far = config.with_values(rope_parameters=ropes.get("full_attention"))
+    near = config.with_values(
+        rope_parameters=ropes.get("sliding_attention"),
+        rope_scaling=None,
+        rope_theta=config.get("rope_local_base_freq"),
+    )
+    spec = _read_shared(far, lambda index: (index + 1) % period > 0)
+    rope = read_rope(near, spec.head_dim, spec.context)
+    layers = tuple(replace(layer, rope=rope) if layer.window else layer for layer in spec.layers)
+    return replace(spec, head_norms=True, layers=layers)
+
+
+GEMMA2 = Family(("Gemma2ForCausalLM",), _read_gemma2, MODULES)
+GEMMA3 = Family(
+    ("Gemma3ForCausalLM", "Gemma3ForConditionalGeneration"),
+    _read_gemma3,
+    MODULES,
+    unused=r"(model\.)?(vision_tower|multi_modal_projector)\..*",
+    usual_name=lambda name: re.sub(r"language_model\.", "", name, count=1),
+)

@@ -1,0 +1,36 @@
+"""Mixtral: Mistral with experts."""
+
+from dataclasses import replace
+
+from jaxinfer_convert.config import Config
+from jaxinfer_convert.families.base import Family, read_experts
+from jaxinfer_convert.families.llama import LAYER, MODULES, read_mistral
+from jaxinfer_convert.spec import ModelSpec
+
+_MOE = f"{LAYER}.block_sparse_moe"
+
+
+def _read_spec(config: Config) -> ModelSpec:
+    config = config.with_defaults(
+        rope_theta=1e6,
+        rms_norm_eps=1e-5,
+        sliding_window=None,
+        num_local_experts=8,
+        num_experts_per_tok=2,
+    )
+    spec = read_mistral(config)
+    experts = read_experts(config, spec.intermediate_size, renormalized=True)
+    return replace(spec, layers=tuple(replace(layer, experts=experts) for layer in spec.layers))
+
+
+MIXTRAL = Family(
+    ("MixtralForCausalLM",),
+    _read_spec,
+    MODULES
+    | {
+        "layers/{layer}/router": f"{_MOE}.gate",
+        "layers/{layer}/experts/gate": f"{_MOE}.experts.{{expert}}.w1",
+        "layers/{layer}/experts/up": f"{_MOE}.experts.{{expert}}.w3",
+        "layers/{layer}/experts/down": f"{_MOE}.experts.{{expert}}.w2",
+    },
+)
