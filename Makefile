@@ -1,24 +1,33 @@
 # Each target sets up what it needs. Choose with: make serve MODEL=... ARGS="--port 9000"
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 ARGS ?=
-PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+ANY_VERSION := >= (3, 11)
+NEW_VERSION := >= (3, 12)
+PYTHON ?= $(or $(shell scripts/find_python '$(ANY_VERSION)'),$(error Install Python 3.11 or later))
+NEW_PYTHON ?= $(shell scripts/find_python '$(NEW_VERSION)')
+PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: serve test test-oracle test-slow lint format bench
-.DELETE_ON_ERROR:
+.PHONY: serve test test-oracle test-accelerators test-slow lint format bench gpu-check
 
 serve: $(VENV)/has-base
+	@extra=$$($(BIN)/python -c 'from jaxinfer.host import accelerator; print(accelerator() or "")'); \
+	if [ -n "$$extra" ] && [ "$$JAX_PLATFORMS" != cpu ]; then $(MAKE) $(VENV)/has-$$extra; fi
 	exec $(BIN)/jaxinfer serve $(MODEL) $(ARGS)
 
 test: $(VENV)/has-dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest $(PARALLEL) $(ARGS)
 
 test-oracle: $(VENV)/has-dev $(VENV)/has-oracle
 	$(BIN)/pytest -m oracle $(ARGS)
 
-test-slow: $(VENV)/has-dev $(VENV)-clients/has-clients
-	JAXINFER_TEST_CLIENTS=$(abspath $(VENV)-clients/bin) $(BIN)/pytest -m slow $(ARGS)
+test-accelerators: .venv-accelerators/has-compilers
+	.venv-accelerators/bin/pytest $(PARALLEL) -m 'accelerators and not slow' $(ARGS)
+
+test-slow: $(VENV)/has-dev .venv-clients/has-clients .venv-accelerators/has-compilers
+	JAXINFER_TEST_CLIENTS=$(abspath .venv-clients/bin) $(BIN)/pytest -m 'slow and not accelerators' $(ARGS)
+	.venv-accelerators/bin/pytest --numprocesses 2 -m 'slow and accelerators' $(ARGS)
 
 lint: $(VENV)/has-dev
 	$(BIN)/ruff check .
@@ -33,8 +42,11 @@ format: $(VENV)/has-dev
 bench: $(VENV)/has-dev
 	$(BIN)/pytest benchmarks $(ARGS)
 
+# Installs nothing and needs no network: it uses the machine's own JAX.
+gpu-check:
+	PYTHONPATH=.:checkpoints_convert:tests $(PYTHON) benchmarks/accelerator.py $(ARGS)
+
 $(BIN)/pip:
-	@$(PYTHON) -c 'import sys; sys.exit("jaxinfer needs Python 3.11 or later: run make with PYTHON=python3.12" if sys.version_info < (3, 11) else 0)'
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/has-base: pyproject.toml | $(BIN)/pip
@@ -45,7 +57,12 @@ $(VENV)/has-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[$*]'
 	@touch $@
 
-$(VENV)-clients/has-clients: tests/clients.txt
-	$(PYTHON) -m venv $(VENV)-clients
-	$(VENV)-clients/bin/pip install --quiet --requirement $<
+.venv-accelerators/has-compilers: pyproject.toml
+	$(or $(NEW_PYTHON),$(error The accelerator kernels need Python 3.12 or later)) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --editable '.[dev,cuda,tpu]'
+	@touch $@ $(@D)/has-dev
+
+.venv-clients/has-clients: tests/clients.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --requirement $<
 	@touch $@

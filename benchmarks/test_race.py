@@ -1,27 +1,13 @@
 """jaxinfer against llama.cpp, over HTTP, turn and turn about."""
 
-import math
 from statistics import median
 
 import pytest
 
 import cases
+from jaxinfer.planning.forecast import cost_of_a_token
 from jaxinfer_convert.locate import open_model
 from workloads import WORKLOADS
-
-
-def cost_of_a_token(spec, workload):
-    """The bytes that must be read, and the operations that must be done, at 16 bits."""
-    sizes = {path: math.prod(shape) for path, shape in spec.parameter_shapes().items()}
-    layers = sum(size for path, size in sizes.items() if path.startswith("layers/"))
-    head = 0 if workload.is_prefill else sizes["embed/embedding"]
-    context = workload.prompt_tokens + workload.reply_tokens / 2
-    context /= 2 if workload.is_prefill else 1
-    attended = 2 * len(spec.layers) * context * spec.head_dim
-    operations = 2 * (layers + head + attended * spec.num_heads)
-    if workload.is_prefill:
-        return 2 * layers / workload.prompt_tokens, operations
-    return 2 * ((layers + head) / workload.streams + attended * spec.num_kv_heads), operations
 
 
 @pytest.mark.parametrize("workload", WORKLOADS, ids=lambda workload: workload.name)
@@ -40,7 +26,11 @@ def test_race(benchmark, pytestconfig, report, machine, peer_url, ours, workload
     rounds = pytestconfig.getoption("rounds")
     benchmark.pedantic(our_turn, setup=peer_turn, rounds=rounds, warmup_rounds=1)
     rate, peer_rate = median(our_rates[1:]), median(peer_rates[1:])
-    costs = cost_of_a_token(open_model(ours.model).spec, workload)
+    spec, prompt = open_model(ours.model).spec, workload.prompt_tokens
+    if workload.is_prefill:
+        costs = cost_of_a_token(spec, prompt, prompt / 2, prefill=True)
+    else:
+        costs = cost_of_a_token(spec, workload.streams, prompt + workload.reply_tokens / 2)
     bandwidth, flops = (rate * cost / limit for cost, limit in zip(costs, machine, strict=True))
     benchmark.extra_info.update(ours=our_rates[1:], peer=peer_rates[1:])
     report(

@@ -10,6 +10,7 @@ from jaxinfer import CheckpointError, StartupError, __version__
 COMMANDS = {
     "serve": ("jaxinfer_server.command", "serve a model over HTTP"),
     "convert": ("jaxinfer_convert.command", "turn a Hugging Face model into a checkpoint"),
+    "plan": ("jaxinfer.planning.command", "see whether a model fits a TPU or GPU, without one"),
 }
 
 

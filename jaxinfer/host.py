@@ -1,4 +1,4 @@
-"""The cores and the memory that this process may really use, inside a container too."""
+"""The cores, memory and accelerators that this process may really use, in a container too."""
 
 import contextlib
 import ctypes
@@ -11,6 +11,29 @@ from jaxinfer.errors import StartupError
 
 PROC = Path("/proc")
 CGROUPS = Path("/sys/fs/cgroup")
+DEV = Path("/dev")
+PCI = Path("/sys/bus/pci/devices")
+GOOGLE = "0x1ae0"
+TPU_DEVICES = (
+    "0x0027",
+    "0x0056",
+    "0x005e",
+    "0x0062",
+    "0x0063",
+    "0x006f",
+    "0x0076",
+    "0x007c",
+    "0x0083",
+)
+
+
+def accelerator() -> str | None:
+    """The package extra that this machine's accelerator needs, if it has one."""
+    if any(DEV.glob("nvidia[0-9]*")):
+        return "cuda"
+    identities = ([*_words(card / "vendor"), *_words(card / "device")] for card in PCI.glob("*"))
+    tpus = [[GOOGLE, device] for device in TPU_DEVICES]
+    return "tpu" if any(identity in tpus for identity in identities) else None
 
 
 def cpu_threads() -> int:

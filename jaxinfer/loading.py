@@ -1,7 +1,6 @@
 """From a model's name and the engine's settings to a ready engine."""
 
 import logging
-from pathlib import Path
 
 from jaxinfer.engine import Engine
 from jaxinfer.intake import Intake
@@ -11,14 +10,17 @@ from jaxinfer.runtime.startup import start_runner
 from jaxinfer.scheduling.scheduler import Scheduler
 from jaxinfer.text.assets import load_chat_template, load_tokenizer
 from jaxinfer_convert.locate import open_model
+from jaxinfer_convert.store import Checkpoint
 
 logger = logging.getLogger(__name__)
 
 
 def load_engine(model: str, options: EngineOptions) -> tuple[Engine, Intake]:
     configure_jax(options.gpu_memory_utilization)
-    download_dir = Path(options.download_dir).expanduser() if options.download_dir else None
-    checkpoint = open_model(model, options.revision, download_dir)
+    return start_engine(open_model(model, options.revision, options.download_path), options)
+
+
+def start_engine(checkpoint: Checkpoint, options: EngineOptions) -> tuple[Engine, Intake]:
     tokenizer = load_tokenizer(checkpoint.assets)
     template = load_chat_template(checkpoint.assets, options.chat_template, tokenizer)
     if template is None:
@@ -35,7 +37,7 @@ def load_engine(model: str, options: EngineOptions) -> tuple[Engine, Intake]:
     sizes = runner.sizes
     scheduler = Scheduler(
         sizes.pages,
-        options.block_size,
+        runner.page_size,
         sizes.slots,
         sizes.token_buckets[-1],
         options.enable_prefix_caching,

@@ -8,6 +8,8 @@ from typing import Any
 
 from jaxinfer.errors import StartupError
 
+MODEL_HELP = "a hub id, a Hugging Face folder or a converted checkpoint"
+
 
 def token_count(text: str) -> int | None:
     """A count as vLLM reads it: 8000, 8k (8,000), 8K (8,192), or `auto` for the default."""
@@ -46,7 +48,7 @@ class EngineOptions:
     max_num_batched_tokens: int | None = _option(
         None, "tokens in one step; 512 on a CPU, else 2048", type=token_count
     )
-    block_size: int = _option(16, "tokens in a page of the KV cache", type=int)
+    block_size: int | None = _option(None, "tokens in a KV page; 128 on a TPU, else 16", type=int)
     num_blocks: int | None = _option(
         None, "usable pages in the KV cache", "--num-gpu-blocks-override", type=int
     )
@@ -57,7 +59,9 @@ class EngineOptions:
         None, "devices to shard over; by default all that the model can use", "-tp", type=int
     )
     attention_backend: str = _option(
-        "auto", "the kernels; xla is the portable path", choices=("auto", "cpu", "xla")
+        "auto",
+        "the kernels; xla is the portable path",
+        choices=("auto", "cpu", "gpu", "tpu", "xla"),
     )
     enable_prefix_caching: bool = _option(
         True, "reuse the KV pages of shared prefixes", action=argparse.BooleanOptionalAction
@@ -76,6 +80,10 @@ class EngineOptions:
                 raise StartupError(f"{flag(option.name)} must be a whole number, {least} or more.")
         if not 0 < self.gpu_memory_utilization <= 1:
             raise StartupError("--gpu-memory-utilization must be above 0 and at most 1.")
+
+    @property
+    def download_path(self) -> Path | None:
+        return Path(self.download_dir).expanduser() if self.download_dir else None
 
     @classmethod
     def add_arguments(cls, parser: argparse.ArgumentParser) -> None:

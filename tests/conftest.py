@@ -3,7 +3,9 @@ import os
 import tempfile
 from pathlib import Path
 
-os.environ["JAX_PLATFORMS"] = "cpu"
+from jaxinfer.planning.targets import stay_offline
+
+stay_offline()
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 _cache = tempfile.TemporaryDirectory(prefix="jaxinfer-tests-")
 os.environ.setdefault("JAXINFER_CACHE", _cache.name)
@@ -32,7 +34,7 @@ def tiny_llm(tiny_folder):
 def smollm_folder():
     from jaxinfer_convert import hub
 
-    return hub.download(SMOLLM, hub.resolve_commit(SMOLLM, None, None), None)
+    return hub.download(SMOLLM, hub.fetch_config(SMOLLM, None, None).name, None)
 
 
 @pytest.fixture(scope="session")

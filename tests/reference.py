@@ -76,5 +76,6 @@ if __name__ == "__main__":
     _write("tensors", {name: saved_shapes(name) for name in cases.FAMILIES})
     _write("tiny", {name: tiny_outputs(name) for name in cases.TINY_MODELS | cases.FAMILIES})
     _write(
-        "smollm", real_outputs(hub.download(SMOLLM, hub.resolve_commit(SMOLLM, None, None), None))
+        "smollm",
+        real_outputs(hub.download(SMOLLM, hub.fetch_config(SMOLLM, None, None).name, None)),
     )

@@ -47,8 +47,8 @@ def test_nothing_is_traced_or_compiled_after_ready(tiny_folder, degree):
 def test_scratch_does_not_grow_with_the_pool_or_the_context(tiny_folder, backend):
     spec = open_model(str(tiny_folder)).spec
     kernels, mesh = (
-        choose_kernels(backend, "cpu", np.dtype("bfloat16"), 16),
-        devices.build_mesh(spec, 1),
+        choose_kernels(backend, jax.devices()[0], np.dtype("bfloat16"), 16),
+        devices.build_mesh(spec, 1, jax.devices()),
     )
     weights = WeightLoader(spec, kernels, mesh).abstract("float32")
 

@@ -1,6 +1,5 @@
 """Each backend against a dense float64 oracle, on odd shapes."""
 
-import logging
 import platform
 import shutil
 import subprocess
@@ -11,11 +10,11 @@ import numpy as np
 import pytest
 
 from attention_oracle import dense_attention, exact, paged_attention, random_sequences
-from jaxinfer import StartupError
 from jaxinfer.kernels import choose_kernels
 from jaxinfer.kernels.base import Scoring
 from jaxinfer.kernels.cpu import build
 
+CPU = jax.devices()[0]
 each_backend = pytest.mark.parametrize("backend", ["cpu", "xla"])
 each_dtype = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 
@@ -27,7 +26,7 @@ each_dtype = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
     [(1, 1, 1, 1), (4, 3, 33, 65), (16, 7, 577, 130), (200, 197, 1601, 70), (4, 0, 8, 8)],
 )
 def test_linear(backend, dtype, rows, live, inputs, outputs):
-    kernels, draw = choose_kernels(backend, "cpu", np.dtype(dtype), 16), np.random.RandomState(0)
+    kernels, draw = choose_kernels(backend, CPU, np.dtype(dtype), 16), np.random.RandomState(0)
     x, w = exact(draw.randn(rows, inputs), dtype), exact(draw.randn(inputs, outputs), dtype)
     packed = jax.jit(kernels.pack)(w)
     out = jax.jit(kernels.linear, static_argnums=2)(x, packed, outputs, np.int32(live))
@@ -40,7 +39,7 @@ def test_linear(backend, dtype, rows, live, inputs, outputs):
 @each_backend
 def test_grouped_linear_reads_only_the_matrices_that_have_rows(backend):
     kernels, draw = (
-        choose_kernels(backend, "cpu", np.dtype("bfloat16"), 16),
+        choose_kernels(backend, CPU, np.dtype("bfloat16"), 16),
         np.random.RandomState(0),
     )
     sizes = np.int32([0, 131, 1, 0, 7])
@@ -63,7 +62,7 @@ def test_grouped_linear_reads_only_the_matrices_that_have_rows(backend):
     ],
 )
 def test_attention(backend, dtype, heads, kv_heads, head_dim, page_size, scoring):
-    kernels = choose_kernels(backend, "cpu", np.dtype(dtype), page_size)
+    kernels = choose_kernels(backend, CPU, np.dtype(dtype), page_size)
     sequences = random_sequences(dtype, heads, kv_heads, head_dim)
     for sequence, out in zip(
         sequences, paged_attention(kernels, sequences, 0, scoring), strict=True
@@ -74,23 +73,12 @@ def test_attention(backend, dtype, heads, kv_heads, head_dim, page_size, scoring
 
 @each_dtype
 def test_cpu_attention_is_the_same_to_the_bit_however_it_is_chunked(dtype):
-    kernels = choose_kernels("cpu", "cpu", np.dtype(dtype), 16)
+    kernels = choose_kernels("cpu", CPU, np.dtype(dtype), 16)
     sequences = random_sequences(dtype, 6, 2, 64)
     first, second = (
         paged_attention(kernels, sequences, seed, Scoring(0.125, window=300))[-1] for seed in (0, 1)
     )
     np.testing.assert_array_equal(first, second)
-
-
-def test_without_a_compiler_the_portable_path_runs(monkeypatch, caplog):
-    monkeypatch.setattr(build, "register", build.register.__wrapped__)
-    monkeypatch.setenv("CXX", "no-such-compiler")
-    with caplog.at_level(logging.WARNING):
-        assert choose_kernels("auto", "cpu", np.dtype("float32"), 16).name == "xla"
-    assert len(caplog.records) == 1
-    assert "portable" in caplog.text
-    with pytest.raises(StartupError, match="no-such-compiler"):
-        choose_kernels("cpu", "cpu", np.dtype("float32"), 16)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,10 @@
 """Live comparisons with transformers."""
 
+import importlib.util
+import itertools
 import json
 import shutil
+from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +12,7 @@ import pytest
 import sentencepiece
 
 import cases
-from jaxinfer import LLM, SamplingParams
+from jaxinfer import LLM, RequestError, SamplingParams
 from jaxinfer.runtime import sampler
 from jaxinfer.runtime.runner import Runner
 from jaxinfer.text.assets import load_chat_template, load_tokenizer
@@ -147,3 +150,57 @@ def test_chat_ids_equal_the_reference(tokenizer_pair, continued):
     options = {"add_generation_prompt": not continued, "continue_final_message": continued}
     prompt = load_chat_template(folder, None, ours).render(messages, **options)
     assert ours.encode(prompt) == theirs.apply_chat_template(messages, **options)["input_ids"]
+
+
+@pytest.mark.parametrize("model", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-360M-Instruct"])
+def test_other_real_models_give_the_same_greedy_text(reference, model):
+    from transformers import AutoTokenizer
+
+    tokenizer, theirs = AutoTokenizer.from_pretrained(model), reference.load(model)
+    llm = LLM(model, dtype="float32", num_blocks=64, max_model_len=512, max_num_batched_tokens=64)
+    params = SamplingParams(temperature=0, max_tokens=20, ignore_eos=True)
+    for result in llm.generate(["The meaning of life is", cases.real_text()[:600]], params):
+        tokens = reference.greedy(theirs, tokenizer.encode(result.prompt), 20)["tokens"]
+        assert result.outputs[0].text == tokenizer.decode(tokens, skip_special_tokens=True)
+
+
+def test_real_chat_templates_render_as_in_transformers(tiny_folder):
+    from transformers import AutoTokenizer
+
+    theirs, tokenizer = AutoTokenizer.from_pretrained(tiny_folder), load_tokenizer(tiny_folder)
+    folder = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")
+    call = {
+        "type": "function",
+        "id": "call00001",
+        "function": {"name": "f", "arguments": {"é": "<"}},
+    }
+    user = {"role": "user", "content": "Hi <b> 你好"}
+    conversations = [
+        [user],
+        [
+            {"role": "system", "content": "Be brief."},
+            user,
+            {"role": "assistant", "content": "Yes"},
+            user,
+        ],
+        [
+            user,
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+            {"role": "tool", "content": "7"},
+        ],
+    ]
+    compared = set()
+    for file, messages in itertools.product(sorted(folder.glob("*.jinja")), conversations):
+        ours = load_chat_template(tiny_folder, str(file), tokenizer)
+        try:
+            expected = theirs.apply_chat_template(
+                messages, chat_template=file.read_text(), tokenize=False, add_generation_prompt=True
+            )
+        except Exception:
+            with pytest.raises(RequestError):
+                ours.render(messages)
+        else:
+            assert ours.render(messages) == expected, file.name
+            compared.add(file.stem)
+    print(f"{len(compared)} templates")
+    assert {"gemma", "gemma3", "llama3", "llama3_1", "phi3", "qwen2_5", "qwen3"} <= compared

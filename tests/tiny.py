@@ -43,11 +43,13 @@ def prompt(length, seed=0):
 
 
 def write_model(folder, edit=None, shapes=None, **settings):
-    """A Llama, unless `shapes` lists other tensors. `edit` may change them before they are saved."""
+    """A Llama, unless `shapes` lists other tensors. `edit` may change them before saving."""
     folder.mkdir(parents=True, exist_ok=True)
     config = settings if shapes else LLAMA | settings
     (folder / "config.json").write_text(json.dumps(config))
-    tensors = {name: _random(name, shape) for name, shape in (shapes or _shapes(config)).items()}
+    tensors = {
+        name: _random(name, shape) for name, shape in (shapes or llama_shapes(config)).items()
+    }
     if edit:
         edit(tensors)
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
@@ -82,7 +84,7 @@ def _random(name, shape):
     return (values * 1.5 / shape[-1] ** 0.5).astype(np.float32)
 
 
-def _shapes(config):
+def llama_shapes(config):
     hidden, inner, vocab = config["hidden_size"], config["intermediate_size"], config["vocab_size"]
     head = config.get("head_dim", hidden // config["num_attention_heads"])
     query, key = head * config["num_attention_heads"], head * config["num_key_value_heads"]

@@ -12,15 +12,16 @@ from jaxinfer_convert.errors import CheckpointError
 from jaxinfer_convert.families import find_family
 
 
-def resolve_commit(repo: str, revision: str | None, download_dir: Path | None) -> str:
-    """The commit that `revision` names now, or named when the hub was last in reach."""
+def fetch_config(repo: str, revision: str | None, download_dir: Path | None) -> Path:
+    """The folder that holds config.json. Its name is the commit that `revision` names now, or
+    named when the hub was last in reach."""
     with _explained(repo, revision):
         path = huggingface_hub.hf_hub_download(
             repo, "config.json", revision=revision, cache_dir=download_dir
         )
     folder = Path(path).parent
     find_family(source.read_config(folder))  # refuse before the weights are downloaded
-    return folder.name
+    return folder
 
 
 def download(repo: str, commit: str, download_dir: Path | None) -> Path:

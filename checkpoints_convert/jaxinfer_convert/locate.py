@@ -3,11 +3,14 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from jaxinfer_convert import cache, source, store
 from jaxinfer_convert.convert import convert_folder
 from jaxinfer_convert.errors import CheckpointError
+from jaxinfer_convert.families import find_family
+from jaxinfer_convert.spec import ModelSpec
 
 logger = logging.getLogger(__name__)
 
@@ -15,6 +18,7 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class _Model:
     name: str
+    config_folder: Path
     key: Callable[[], str]  # changes whenever the contents do
     folder: Callable[[], Path]  # may download
 
@@ -51,22 +55,35 @@ def convert_model(
         convert_folder(folder, out, found.name, dtype)
 
 
+def read_architecture(
+    model: str, revision: str | None, download_dir: Path | None
+) -> tuple[ModelSpec, str]:
+    """The spec and the type of the weights, from the config alone."""
+    if store.is_checkpoint(Path(model).expanduser()):
+        checkpoint = open_model(model, revision)
+        return checkpoint.spec, checkpoint.dtype
+    config = source.read_config(_find(model, revision, download_dir).config_folder)
+    is_float32 = config.get("dtype", config.get("torch_dtype")) == "float32"
+    return find_family(config).read_spec(config), "float32" if is_float32 else "bfloat16"
+
+
 def _find(model: str, revision: str | None, download_dir: Path | None) -> _Model:
     path = Path(model).expanduser()
     if path.is_dir():
         _refuse_revision(model, revision)
-        source.read_config(path)
-        return _Model(
-            path.resolve().name, lambda: cache.folder_key(path, _root(download_dir)), lambda: path
-        )
+        find_family(source.read_config(path))
+        key = partial(cache.folder_key, path, _root(download_dir))
+        return _Model(path.resolve().name, path, key, lambda: path)
     if path.exists():
         raise CheckpointError(
             f"{model} is a file. Give the folder that holds config.json and the safetensors."
         )
     from jaxinfer_convert import hub  # slow to import, and local models do without it
 
-    commit = hub.resolve_commit(model, revision, download_dir)
-    return _Model(model, lambda: commit, lambda: hub.download(model, commit, download_dir))
+    path = hub.fetch_config(model, revision, download_dir)
+    return _Model(
+        model, path, lambda: path.name, partial(hub.download, model, path.name, download_dir)
+    )
 
 
 def _root(download_dir: Path | None) -> Path:

@@ -1,28 +1,75 @@
 """Paged attention and linear layers, for each platform, behind one interface."""
 
 import logging
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from jaxinfer.errors import StartupError
-from jaxinfer.kernels.base import Kernels
-from jaxinfer.kernels.cpu import build
-from jaxinfer.kernels.cpu.kernels import CpuKernels
+from jaxinfer.kernels import self_check
+from jaxinfer.kernels.base import AttentionShape, Kernels
 from jaxinfer.kernels.xla import XlaKernels
 
 logger = logging.getLogger(__name__)
 
+# A TPU moves memory in large pieces. Elsewhere, small pages share more of a prefix.
+PAGE_SIZES = {"cpu": 16, "gpu": 16, "tpu": 128}
 
-def choose_kernels(backend: str, platform: str, dtype: np.dtype, page_size: int) -> Kernels:
-    """The platform's tuned kernels if they can run. A backend that is named runs, or fails."""
-    if backend == "cpu" and platform != "cpu":
-        raise StartupError(f"--attention-backend cpu cannot run on a {platform}. Leave it out.")
-    if backend != "xla" and platform == "cpu":
-        try:
-            build.register()
-            return CpuKernels(dtype, page_size)
-        except build.BuildError as error:
-            if backend == "cpu":
-                raise StartupError(f"--attention-backend cpu cannot run: {error}.") from None
-            logger.warning("Running the portable XLA path, which is slower: %s", error)
-    return XlaKernels(dtype, page_size, on_cpu=platform == "cpu")
+
+def choose_kernels(
+    backend: str,
+    device: Any,
+    dtype: np.dtype,
+    page_size: int | None = None,
+    shapes: Sequence[AttentionShape] = (),
+    run_check: bool = True,
+) -> Kernels:
+    """The platform's tuned kernels if they serve `shapes` correctly, or else the portable ones.
+
+    A backend that is asked for by name runs, or fails.
+    """
+    platform = device.platform
+    page_size = page_size or PAGE_SIZES.get(platform, 16)
+    portable = XlaKernels(dtype, page_size, on_cpu=platform == "cpu")
+    if backend == "xla":
+        return portable
+    if backend not in ("auto", platform):
+        raise StartupError(
+            f"--attention-backend {backend} cannot run on a {platform}. Leave it out."
+        )
+    try:
+        tuned = _tuned(device, dtype, page_size)
+        problem = next(filter(None, (tuned.unsupported(*shape) for shape in shapes)), None)
+        for shape in shapes if run_check else ():
+            problem = problem or self_check.disagreement(tuned, portable, shape, device)
+    except Exception as error:  # a missing package, or any of the ways in which compilers fail
+        problem = str(error).strip().partition("\n")[0][:300] or repr(error)
+    if problem is None:
+        return tuned
+    if backend != "auto":
+        raise StartupError(
+            f"--attention-backend {backend} cannot serve this model: {problem}. "
+            "Use --attention-backend xla."
+        )
+    logger.warning(
+        "The portable XLA path serves, and is slower. The %s backend cannot: %s", platform, problem
+    )
+    return portable
+
+
+def _tuned(device: Any, dtype: np.dtype, page_size: int) -> Kernels:
+    """Each backend imports its own dependencies, on use."""
+    if device.platform == "cpu":
+        from jaxinfer.kernels.cpu import build
+        from jaxinfer.kernels.cpu.kernels import CpuKernels
+
+        build.register()
+        return CpuKernels(dtype, page_size)
+    if device.platform == "tpu":
+        from jaxinfer.kernels.tpu import TpuKernels
+
+        return TpuKernels(dtype, page_size)
+    from jaxinfer.kernels.gpu.kernels import GpuKernels
+
+    return GpuKernels(dtype, page_size, compute_capability=float(device.compute_capability))

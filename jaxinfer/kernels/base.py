@@ -30,6 +30,13 @@ class Scoring(NamedTuple):
     window: int = 0  # the tokens that a query sees, itself included; 0 is all
 
 
+class AttentionShape(NamedTuple):
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scoring: Scoring
+
+
 @dataclass(frozen=True)
 class Kernels(ABC):
     """A backend owns the layouts of its weights and of its KV cache."""
@@ -53,6 +60,10 @@ class Kernels(ABC):
     @abstractmethod
     def pack(self, kernel: jax.Array) -> jax.Array:
         """An [in, out] matrix in the layout that `linear` and `columns` read."""
+
+    def pack_expert(self, kernel: jax.Array) -> jax.Array:
+        """As `pack`, for one matrix of the stack that `grouped_linear` reads."""
+        return self.pack(kernel)
 
     @abstractmethod
     def columns(self, packed: jax.Array, indices: jax.Array, inputs: int) -> jax.Array:

@@ -146,8 +146,9 @@ class WeightLoader:
         return self._pack(self._cut(kernel, 1, self._shard.vocab))
 
     def _pack(self, kernels: jax.Array) -> jax.Array:
-        """The leading axes are devices, and perhaps experts."""
-        return self._kernels.pack(kernels) if kernels.ndim == 2 else jax.vmap(self._pack)(kernels)
+        """From [devices, in, out], or [devices, experts, in, out]."""
+        pack = self._kernels.pack if kernels.ndim == 3 else jax.vmap(self._kernels.pack_expert)
+        return jax.vmap(pack)(kernels)
 
     def _cut(self, array: jax.Array, axis: int, width: int) -> jax.Array:
         """To [devices, ...], with `width` along `axis`. Zeros fill what is missing."""

@@ -4,7 +4,7 @@ import logging
 import os
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -33,10 +33,15 @@ def configure_jax(memory_share: float) -> None:
     if not jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", str(cache_root() / "programs"))
         compilation_cache.reset_cache()
+    asked_for_cpu = (jax.config.values["jax_platforms"] or "").partition(",")[0] == "cpu"
+    if not asked_for_cpu and (extra := host.accelerator()) and jax.default_backend() == "cpu":
+        raise StartupError(
+            f"This machine has a {'GPU' if extra == 'cuda' else 'TPU'}, but JAX would run on the "
+            f"CPU. Run: pip install 'jaxinfer[{extra}]'. To use the CPU, set JAX_PLATFORMS=cpu."
+        )
 
 
-def build_mesh(spec: ModelSpec, degree: int | None) -> Mesh:
-    devices = jax.devices()
+def build_mesh(spec: ModelSpec, degree: int | None, devices: Sequence[Any]) -> Mesh:
     possible = [size for size in possible_degrees(spec) if size <= len(devices)]
     if degree is not None and degree not in possible:
         raise StartupError(
@@ -63,7 +68,11 @@ def memory(mesh: Mesh, share: float) -> tuple[int, int]:
     limit = min(stat["bytes_limit"] for stat in stats)
     if devices[0].platform != "gpu":  # a GPU's limit is already the share
         limit = int(limit * share)
-    return limit, max(stat["bytes_in_use"] for stat in stats) + limit // 50  # for fragmentation
+    return limit, max(stat["bytes_in_use"] for stat in stats) + fragmentation(limit)
+
+
+def fragmentation(limit: int) -> int:
+    return limit // 50
 
 
 @contextmanager

@@ -1,7 +1,10 @@
 """The few programs that a step is made of, compiled ahead of time for a short list of sizes."""
 
+import operator
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxinfer import host
 from jaxinfer.kernels.base import Batch
 from jaxinfer.model.decoder import Decoder
 from jaxinfer.model.sharding import PIECES, WHOLE
@@ -106,6 +110,13 @@ class Programs:
         arguments = tables, self._array((), np.int32), values
         return self._compile(_set_slot, State._fields.index(table), arguments, updated=(0,))
 
+    def compile_all(self) -> None:
+        """Tracing takes turns for the GIL, but compiling runs on every core."""
+        jobs = [partial(self.forward, tokens) for tokens in self.sizes.token_buckets]
+        jobs += [partial(self.sample, rows) for rows in self.sizes.row_buckets]
+        with ThreadPoolExecutor(min(host.cpu_threads(), 8)) as pool:
+            list(pool.map(operator.call, jobs))
+
     def scratch_bytes(self) -> int:
         """On each device, for the largest step. The next one's forward pass may be launched before
         sampling has ended, so both count."""
@@ -177,7 +188,8 @@ class Programs:
                 out_specs=(*(specs[index] for index in updated), *[WHOLE] * results),
                 check_vma=False,
             )
-            lowered = jax.jit(sharded, donate_argnums=updated).lower(*arguments)
+            with jax.sharding.use_abstract_mesh(self._mesh.abstract_mesh):  # names the chip
+                lowered = jax.jit(sharded, donate_argnums=updated).lower(*arguments)
             self._compiled[key] = lowered.compile(dict(self.decoder.kernels.compiler_options))
         return self._compiled[key]
 

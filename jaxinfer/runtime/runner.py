@@ -20,7 +20,8 @@ class Runner:
     def __init__(self, programs: Programs, weights: Weights) -> None:
         self.sizes = sizes = programs.sizes
         self.padded_vocab = programs.decoder.shard.padded_vocab
-        self._page_size = programs.decoder.kernels.page_size
+        self.device_count = programs.decoder.shard.degree
+        self.page_size = programs.decoder.kernels.page_size
         self._forward = {tokens: programs.forward(tokens) for tokens in sizes.token_buckets}
         self._sample = {rows: programs.sample(rows) for rows in sizes.row_buckets}
         self._set_pages = programs.set_slot("page_table")
@@ -90,7 +91,7 @@ class Runner:
             # Scratch memory is set by the bucket. A few live tokens run the same program sooner.
             count = min(tokens, sizes.max_length, 8)
             slots, counts, lengths = np.array([[0], [count], [count]], np.int32)
-            pages = np.arange(count, dtype=np.int32) // self._page_size
+            pages = np.arange(count, dtype=np.int32) // self.page_size
             plan = StepPlan(np.zeros(count, np.int32), pages, slots, counts, lengths, [(0, [0])])
             self.forward(plan, pad_to=tokens)
         self.set_history(0, jax.tree.map(lambda t: np.zeros(t.shape[1:], t.dtype), self._history))

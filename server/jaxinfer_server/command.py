@@ -8,15 +8,13 @@ import socket
 
 from jaxinfer import vllm_options
 from jaxinfer.errors import StartupError
-from jaxinfer.options import EngineOptions
+from jaxinfer.options import MODEL_HELP, EngineOptions
 
 KEY_VARIABLES = ("JAXINFER_API_KEY", "VLLM_API_KEY")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "model", metavar="MODEL", help="a hub id, a Hugging Face folder or a converted checkpoint"
-    )
+    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     group = parser.add_argument_group("server")
     group.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
     group.add_argument("--port", type=int, default=8000, help="default: %(default)s")

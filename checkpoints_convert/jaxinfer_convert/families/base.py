@@ -41,9 +41,7 @@ class Family:
     unused: str = r".*\.rotary_emb\.inv_freq"  # stored tensors that the text model does not need
     usual_name: Callable[[str], str] = str  # for a tensor that is published under several
     inputs_first: tuple[str, ...] = ()  # modules stored as [in, out], unlike torch's Linear
-    interleaves: Callable[[ModelSpec], int] = lambda _: (
-        1
-    )  # repeats of a fused module's order
+    interleaves: Callable[[ModelSpec], int] = lambda _: 1  # repeats of a fused module's order
 
     def origins(self, spec: ModelSpec) -> dict[str, Origin]:
         """By parameter path."""

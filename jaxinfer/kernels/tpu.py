@@ -1,0 +1,76 @@
+"""TPU attention: tokamax's ragged paged attention, which also writes the new keys and values."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+import tokamax
+
+from jaxinfer.kernels.base import Batch, Scoring
+from jaxinfer.kernels.xla import XlaKernels
+
+LANES = 128
+KV_BLOCK = 512  # tokens that the kernel fetches at once
+
+
+@dataclass(frozen=True)
+class TpuKernels(XlaKernels):
+    name = "tpu"
+    implementation: Literal["mosaic_tpu", "reference"] = "mosaic_tpu"
+
+    def unsupported(self, heads: int, kv_heads: int, head_dim: int, scoring: Scoring) -> str | None:
+        if scoring.slopes is not None:
+            return "it has no ALiBi"
+        if KV_BLOCK % self.page_size or self.page_size < 16:
+            return f"its pages hold a power of two of tokens, from 16 to {KV_BLOCK}"
+        return None
+
+    def grouped_linear(
+        self, x: jax.Array, packed: jax.Array, outputs: int, sizes: jax.Array
+    ) -> jax.Array:
+        return jax.lax.ragged_dot(
+            x.astype(self.dtype),
+            packed,
+            sizes,
+            precision="highest" if self.dtype == jnp.float32 else None,
+            preferred_element_type=jnp.float32,
+        )
+
+    def pack_expert(self, kernel: jax.Array) -> jax.Array:
+        return kernel.astype(self.dtype)
+
+    def cache_shape(self, pages: int, kv_heads: int, head_dim: int) -> jax.ShapeDtypeStruct:
+        """Each head's key and value lie side by side, packed into 32-bit words."""
+        packing = 4 // self.dtype.itemsize
+        token = 2 * kv_heads // packing, packing, -(-head_dim // LANES) * LANES
+        return jax.ShapeDtypeStruct((pages, self.page_size, *token), self.dtype)
+
+    def attend(
+        self,
+        queries: jax.Array,
+        keys: jax.Array,
+        values: jax.Array,
+        cache: jax.Array,
+        batch: Batch,
+        scoring: Scoring,
+    ) -> tuple[jax.Array, jax.Array]:
+        # The kernel gives other sequences' values a weight of zero, which does not cancel a NaN.
+        # Scores are masked outright, so the NaN moves to the key and spoils only its own sequence.
+        finite = jnp.isfinite(values)
+        keys, values = jnp.where(finite, keys, jnp.nan), jnp.where(finite, values, 0)
+        decodes, rows = jnp.sum(batch.counts == 1), jnp.sum(batch.counts > 0)
+        return tokamax.ops.ragged_paged_attention(
+            queries.astype(self.dtype),
+            keys.astype(self.dtype),
+            values.astype(self.dtype),
+            cache,
+            batch.lengths,
+            batch.page_table[batch.slots].ravel(),
+            jnp.cumulative_sum(batch.counts, include_initial=True),
+            jnp.stack([decodes, decodes, rows]),
+            sm_scale=scoring.scale,
+            sliding_window=scoring.window or None,
+            soft_cap=scoring.soft_cap or None,
+            implementation=self.implementation,
+        )

@@ -1,0 +1,1 @@
+"""`jaxinfer plan`: what a model needs on hardware that is not here."""

@@ -1,0 +1,99 @@
+"""Compiles the serving step for a target, and reads the budget and a bound on speed from it."""
+
+import math
+from dataclasses import dataclass, replace
+
+from jaxinfer.errors import StartupError
+from jaxinfer.model.sharding import possible_degrees
+from jaxinfer.options import EngineOptions
+from jaxinfer.planning.targets import Target
+from jaxinfer.runtime import devices
+from jaxinfer.runtime.blueprint import Blueprint
+from jaxinfer.runtime.budget import MIN_CONTEXT, Budget
+from jaxinfer_convert.spec import ModelSpec
+
+
+@dataclass(frozen=True)
+class Forecast:
+    target: str
+    devices_used: int
+    fits: bool
+    compiled: bool  # not where the weights alone overflow; scratch is then 0
+    attention: str
+    dtype: str
+    memory_bytes_per_device: int
+    weight_bytes_per_device: int
+    scratch_bytes_per_device: int
+    kv_bytes_per_device: int
+    kv_tokens: int
+    max_model_len: int
+    # Rooflines, in tokens a second: no hardware can do better, and none was measured.
+    decode_bound: float
+    prefill_bound: float
+    advice: str | None
+
+
+def forecast(
+    spec: ModelSpec, stored_dtype: str, target: Target, options: EngineOptions
+) -> Forecast:
+    with target.devices() as stand_ins:
+        mesh = devices.build_mesh(spec, options.tensor_parallel_size, stand_ins)
+        blueprint = Blueprint(spec, stored_dtype, spec.vocab_size, mesh, options, has_devices=False)
+        limit = int(target.chip.memory_gib * 2**30 * options.gpu_memory_utilization)
+        budget = blueprint.budget_without_scratch(limit, devices.fragmentation(limit))
+        if compiled := budget.affordable_pages > 0:
+            budget = blueprint.with_scratch(budget)
+    try:
+        (length, pages), advice = blueprint.choose(budget), None
+    except StartupError as refusal:
+        length, pages = 0, budget.affordable_pages
+        needed = options.max_model_len or min(spec.context, MIN_CONTEXT)
+        advice = f"{refusal}{_larger_target(spec, target, mesh.size, budget, needed)}"
+    read = cost_of_a_token(spec, 1, 0)[0] * blueprint.kernels.dtype.itemsize / 2
+    return Forecast(
+        target=str(target),
+        devices_used=mesh.size,
+        fits=advice is None,
+        compiled=compiled,
+        attention=blueprint.kernels.name,
+        dtype=blueprint.kernels.dtype.name,
+        memory_bytes_per_device=limit,
+        weight_bytes_per_device=budget.weights,
+        scratch_bytes_per_device=budget.scratch,
+        kv_bytes_per_device=pages * budget.page_bytes,
+        kv_tokens=pages * budget.page_size,
+        max_model_len=length,
+        decode_bound=mesh.size * target.chip.bandwidth / read,
+        prefill_bound=mesh.size * target.chip.flops / cost_of_a_token(spec, 1, 0, prefill=True)[1],
+        advice=advice,
+    )
+
+
+def cost_of_a_token(
+    spec: ModelSpec, batch: float, context: float, prefill: bool = False
+) -> tuple[float, float]:
+    """The least bytes read, at 16 bits, and operations done, in a step of `batch` tokens."""
+    used: float = 0 if prefill else spec.vocab_size * spec.hidden_size
+    for path, shape in spec.parameter_shapes().items():
+        if path.startswith("layers/"):
+            experts = spec.layers[int(path.split("/")[1])].experts if len(shape) == 3 else None
+            used += math.prod(shape) * (experts.active / experts.count if experts else 1)
+    attended = (
+        2 * spec.head_dim * sum(min(context, layer.window or context) for layer in spec.layers)
+    )
+    kv_read = attended * spec.num_kv_heads / (batch if prefill else 1)
+    return 2 * (used / batch + kv_read), 2 * (used + attended * spec.num_heads)
+
+
+def _larger_target(spec: ModelSpec, target: Target, used: int, budget: Budget, needed: int) -> str:
+    for degree in (degree for degree in possible_degrees(spec) if degree > used):
+        kv_share = min(used, spec.num_kv_heads) / min(degree, spec.num_kv_heads)
+        scaled = replace(
+            budget,
+            weights=budget.weights * used // degree,
+            scratch=budget.scratch or 1 << 30,
+            page_bytes=int(budget.page_bytes * kv_share),
+        )
+        if scaled.affordable_pages * scaled.page_size >= needed:
+            return f" By estimate, it fits on {replace(target, count=degree)}."
+    return ""

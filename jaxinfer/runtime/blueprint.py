@@ -1,0 +1,132 @@
+"""A model on a mesh before anything is loaded: its kernels, its programs and its budget.
+
+The server and `jaxinfer plan` both reason from this.
+"""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxinfer.errors import StartupError
+from jaxinfer.kernels import choose_kernels
+from jaxinfer.kernels.base import AttentionShape
+from jaxinfer.model.block import scoring
+from jaxinfer.model.decoder import Decoder
+from jaxinfer.model.rope import longest_context
+from jaxinfer.model.sharding import Shard
+from jaxinfer.model.weights import WeightLoader
+from jaxinfer.options import EngineOptions
+from jaxinfer.runtime.budget import CPU_POOL_BYTES, Budget
+from jaxinfer.runtime.programs import Programs, Sizes
+from jaxinfer_convert.spec import ModelSpec
+
+
+class Blueprint:
+    def __init__(
+        self,
+        spec: ModelSpec,
+        stored_dtype: str,
+        usable_vocab: int,
+        mesh: Mesh,
+        options: EngineOptions,
+        has_devices: bool = True,
+    ) -> None:
+        """Without `has_devices`, the mesh can only be compiled for."""
+        if (options.max_model_len or 0) > longest_context(spec):
+            raise StartupError(
+                f"--max-model-len {options.max_model_len} is beyond the positions that this model "
+                f"knows. Use --max-model-len {longest_context(spec)} or less."
+            )
+        self.spec = spec
+        self.mesh = mesh
+        self._options = options
+        self._usable_vocab = usable_vocab
+        self._shard = shard = Shard.of(spec, mesh.size)
+        device = mesh.local_devices[0] if has_devices else mesh.devices.flat[0]
+        self._on_cpu = device.platform == "cpu"
+        dtype = options.dtype
+        if dtype == "auto":
+            dtype = "float32" if stored_dtype == "float32" else "bfloat16"
+        shapes = [
+            AttentionShape(
+                shard.heads, shard.kv_heads, spec.head_dim, scoring(spec, layer, shard, 0)
+            )
+            for layer in {layer.window: layer for layer in spec.layers}.values()
+        ]
+        self.kernels = choose_kernels(
+            options.attention_backend,
+            device,
+            np.dtype(dtype),
+            options.block_size,
+            shapes,
+            has_devices,
+        )
+        self.loader = WeightLoader(spec, self.kernels, mesh)
+        self._weights = self.loader.abstract(stored_dtype)
+        self._programs: dict[tuple[int, int], Programs] = {}
+
+    def budget_without_scratch(self, limit: int, runtime: int) -> Budget:
+        page = self.kernels.cache_shape(1, self._shard.kv_heads, self.spec.head_dim)
+        page_bytes = page.size * page.dtype.itemsize * len(self.spec.layers)
+        weights = _bytes_on_device(self._weights)
+        return Budget(limit, runtime, weights, 0, page_bytes, self.kernels.page_size)
+
+    def with_scratch(self, budget: Budget) -> Budget:
+        """Scratch memory is known only from a compiled step, which needs a pool of some size.
+
+        It does not depend on that size. A CPU's pool seldom changes once scratch is counted, so
+        these programs serve. An accelerator's always does, and must leave scratch some room.
+        """
+        try:
+            length, pages = self.choose(budget)
+        except StartupError:  # compile all the same, so that the refusal has the whole sum
+            length, pages = self.kernels.page_size, 1
+        programs = self.programs(length, pages if self._on_cpu else max(1, pages // 2))
+        tables = _bytes_on_device(programs.state[1:])
+        return replace(budget, scratch=programs.scratch_bytes() + tables)
+
+    def choose(self, budget: Budget) -> tuple[int, int]:
+        """The context length and the number of pages."""
+        options = self._options
+        pool_bytes = CPU_POOL_BYTES // self.mesh.size if self._on_cpu else None
+        return budget.choose(
+            self.spec.context, options.max_model_len, options.num_blocks, pool_bytes
+        )
+
+    def programs(self, length: int, pages: int) -> Programs:
+        if (length, pages) not in self._programs:
+            decoder = Decoder(self.spec, self._shard, self.kernels, length)
+            sizes = self._sizes(length, pages)
+            self._programs = {
+                (length, pages): Programs(
+                    decoder, self.mesh, self._weights, sizes, self._usable_vocab
+                )
+            }
+        return self._programs[length, pages]
+
+    def _sizes(self, length: int, pages: int) -> Sizes:
+        slots = self._options.max_num_seqs or (64 if self._on_cpu else 256)
+        tokens = self._options.max_num_batched_tokens or max(slots, 512 if self._on_cpu else 2048)
+        if self._on_cpu:  # the kernels skip padding, so few buckets will do
+            return Sizes(
+                pages, length, slots, _buckets(1, 4, tokens), _buckets(1, 4, min(tokens, 16))
+            )
+        # Below 16 rows a matrix unit is no faster, and the step is bound by memory up to some 200.
+        return Sizes(
+            pages, length, slots, _buckets(16, 2, tokens), _buckets(16, 4, min(tokens, 256))
+        )
+
+
+def _buckets(first: int, growth: int, last: int) -> tuple[int, ...]:
+    return (last,) if first >= last else (first, *_buckets(first * growth, growth, last))
+
+
+def _bytes_on_device(tree: Any) -> int:
+    return sum(
+        math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize
+        for leaf in jax.tree.leaves(tree)
+    )

@@ -1,0 +1,135 @@
+"""The whole step, through the real TPU and GPU compilers."""
+
+import json
+import math
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import pytest
+
+import published
+from jaxinfer.options import EngineOptions
+from jaxinfer.planning.targets import Target
+from jaxinfer.runtime.blueprint import Blueprint
+from jaxinfer.runtime.devices import build_mesh
+from jaxinfer_convert.config import Config
+from jaxinfer_convert.families import find_family
+from serving import environment, run_cli
+
+pytestmark = pytest.mark.accelerators
+
+KERNEL_CALLS = {"tpu": "tpu_custom_call", "gpu": "mosaic_gpu"}
+TARGETS = [
+    ("v5e-4", published.LLAMA_8B),
+    ("v6e-1", published.LLAMA_8B),
+    ("a100-1", published.LLAMA_8B),
+    ("h100-1", published.LLAMA_8B),
+    ("v6e-8", published.LLAMA_70B),
+    ("h100-4", published.LLAMA_70B),
+]
+
+
+def shallow(config):
+    depth = next(key for key in ("num_hidden_layers", "n_layers", "n_layer") if key in config)
+    return config | {depth: 2}
+
+
+def compile_step(target, config, tokens):
+    config = Config(config, Path("config.json"))
+    spec = find_family(config).read_spec(config)
+    with target.devices() as devices:
+        mesh = build_mesh(spec, None, devices)
+        blueprint = Blueprint(spec, "bfloat16", spec.vocab_size, mesh, EngineOptions(), False)
+        programs = blueprint.programs(spec.context, 65536 // blueprint.kernels.page_size + 3)
+        return blueprint, programs, programs.forward(tokens), programs.sample(16)
+
+
+def operations(program, *names):
+    """The element count of each result of these HLO operations, outside the fusions."""
+    text = re.sub(r"(?ms)^%?(fused|wrapped)\S* .*?^}", "", program.as_text())
+    found = re.findall(rf"= (.*?) (?:{'|'.join(names)})(?:-start)?\(", text)
+    return [
+        max(
+            math.prod(map(int, re.findall(r"\d+", dims)))
+            for dims in re.findall(r"\[(.*?)\]", shapes)
+        )
+        for shapes in found
+        if "S(1)" not in shapes  # a prefetch into a TPU's on-chip memory
+    ]
+
+
+def on_device(leaf):
+    return math.prod(leaf.sharding.shard_shape(leaf.shape))
+
+
+@pytest.mark.parametrize("deep", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("name", "config"), TARGETS, ids=[name for name, _ in TARGETS])
+def test_the_step_runs_the_kernel_in_place(name, config, deep):
+    target = Target.parse(name)
+    blueprint, programs, forward, sample = compile_step(
+        target, config if deep else shallow(config), 32
+    )
+    layers = len(blueprint.spec.layers)
+    assert (blueprint.kernels.name, blueprint.mesh.size) == (target.platform, target.count)
+    assert forward.as_text().count(KERNEL_CALLS[target.platform]) >= layers
+
+    pool = on_device(programs.state.caches[0])
+    assert forward.memory_analysis().alias_size_in_bytes >= 2 * pool * layers
+    weights = jax.tree.leaves(blueprint.loader.abstract("bfloat16"))
+    smallest = min(pool, *(on_device(leaf) for leaf in weights if leaf.ndim > 1))
+    # Whatever a copy or a gather of a weight or a pool is called, it needs memory.
+    assert forward.memory_analysis().temp_size_in_bytes < 2 * smallest * (1 + deep)
+    for program in (forward, sample):
+        moved = operations(program, "copy", "transpose", "all-gather", "all-to-all")
+        assert max(moved, default=0) < smallest
+    sums = len(operations(forward, "all-reduce")) if target.count > 1 else 0
+    assert sums <= 2 * layers + 1  # and one for the embedding
+    assert ("all-reduce" in forward.as_text()) == (target.count > 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["v5e-4", "h100-2"])
+@pytest.mark.parametrize("model", published.OTHERS)
+def test_each_family_compiles(caplog, name, model):
+    target = Target.parse(name)
+    blueprint, _, forward, _ = compile_step(target, shallow(published.OTHERS[model]), 256)
+    if blueprint.kernels.name == "xla":
+        assert model in ("mpt-7b", "Phi-3-mini-4k")  # for ALiBi, and for heads of 96
+        assert "portable XLA path serves" in caplog.text
+    else:
+        assert KERNEL_CALLS[target.platform] in forward.as_text()
+
+
+def plan(folder, config, *flags):
+    (folder / "config.json").write_text(json.dumps(config))
+    return run_cli("plan", folder, *flags)
+
+
+def test_plan_needs_only_a_config(tmp_path):
+    result = plan(tmp_path, shallow(published.LLAMA_8B), "--target", "h200-2", "--json")
+    assert result.returncode == 0, result.stderr
+    report = json.loads(result.stdout)
+    assert (report["fits"], report["compiled"], report["attention"]) == (True, True, "gpu")
+    layer = 4096 * (2 * 4096 + 2 * 1024 + 3 * 14336)
+    assert report["weight_bytes_per_device"] == pytest.approx(2 * 128256 * 4096 + 2 * layer, 0.01)
+    assert 0 < report["scratch_bytes_per_device"] < 2 << 30
+    assert report["kv_bytes_per_device"] == report["kv_tokens"] * 2 * 2 * 4 * 128 * 2
+
+
+def test_plan_says_what_would_fit(tmp_path):
+    result = plan(tmp_path, published.LLAMA_70B, "--target", "v5e-8")
+    assert result.returncode == 1
+    assert re.search(r"Fits +no", result.stdout)
+    assert "it fits on v5e-16" in result.stdout
+    assert "roofline bounds" in result.stdout
+
+
+def test_gpu_check_runs_from_a_bare_checkout_on_a_tiny_shape():
+    root = Path(__file__).parents[2]
+    command = ["make", "-C", root, "gpu-check", f"PYTHON={sys.executable}", "ARGS=--tiny"]
+    printed = subprocess.check_output(command, text=True, env=environment())
+    assert "agrees with the portable path" in printed
+    assert len(re.findall(r"^(?:decode|prefill).* \d+\.\d .*%", printed, re.MULTILINE)) == 4
