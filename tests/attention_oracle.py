@@ -31,7 +31,8 @@ def paged_attention(kernels, sequences, seed, scoring, bucket=96):
     width = max(len(queries) for queries, _, _ in sequences) // size + 1
     table = draw.permutation(len(sequences) * width).reshape(-1, width).astype(np.int32)
     shape = kernels.cache_shape(table.size, *sequences[0][1].shape[1:])
-    cache = jnp.full(shape.shape, np.iinfo(shape.dtype).max, shape.dtype)
+    nan = np.iinfo(shape.dtype).max if shape.dtype.kind == "u" else np.nan  # some store raw bits
+    cache = jnp.full(shape.shape, nan, shape.dtype)
     attend = jax.jit(lambda *args: kernels.attend(*args, scoring), donate_argnums=3)
     done, results = [0] * len(sequences), [[] for _ in sequences]
 
@@ -63,9 +64,9 @@ def paged_attention(kernels, sequences, seed, scoring, bucket=96):
     return [np.concatenate(parts) for parts in results]
 
 
-def random_sequences(dtype, heads, kv_heads, head_dim):
+def random_sequences(dtype, heads, kv_heads, head_dim, lengths=(1, 37, 530)):
     draw = np.random.RandomState(1)
     return [
         [exact(draw.randn(length, h, head_dim), dtype) for h in (heads, kv_heads, kv_heads)]
-        for length in (1, 37, 530)
+        for length in lengths
     ]

@@ -1,0 +1,1 @@
+"""NVIDIA GPUs: ragged paged attention in Pallas Mosaic GPU."""
