@@ -5,6 +5,8 @@ cards run with the models of those two that are in this file.
 """
 
 import mmap
+import subprocess
+import sysconfig
 from pathlib import Path
 
 import jax
@@ -33,10 +35,10 @@ def compile_only_device(card):
     from jax.experimental import topologies
 
     jax.devices()  # loads the plugin, whose binary describes each common card
-    name = {H100: "NVIDIA H100 80GB HBM3", A100: "NVIDIA A100"}[card]
+    name = {H100: "NVIDIA H100 80GB HBM3", A100: "NVIDIA A100-SXM4-80GB"}[card]
     with next(Path(plugin.__file__).parent.glob("*.so")).open("rb") as file:
         binary = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    inside = binary.find(f'device_description_str: "{name}'.encode())
+    inside = binary.find(f'device_description_str: "{name}"'.encode())
     text = binary[binary.rfind(b"\0", 0, inside) + 1 : binary.find(b"\0", inside)].decode()
     topology = topologies.get_topology_desc(platform="cuda", target_config=text, topology="1x1x1")
     return topology.devices[0]
@@ -172,10 +174,15 @@ def test_decodes_mixed_with_prefills(card, dtype, heads, kv_heads, head_dim, pag
 
 @pytest.mark.usefixtures("interpreted")
 @pytest.mark.parametrize(
-    ("card", "counts", "lengths", "window"),
-    [(H100, (1, 1), (1101, 30), 0), (A100, (1,), (1101,), 700), (H100, (1, 23), (300, 523), 0)],
+    ("card", "counts", "lengths", "window", "bucket"),
+    [
+        (H100, (1, 1), (30, 1101), 0, 2),
+        (A100, (1,), (1101,), 700, 1),
+        (H100, (1, 23), (300, 523), 0, 32),
+        (H100, (1, 1, 1, 70), (9, 777, 500, 70), 0, 128),
+    ],
 )
-def test_a_small_batch_splits_long_contexts(card, counts, lengths, window, monkeypatch):
+def test_long_contexts_are_split(card, counts, lengths, window, bucket, monkeypatch):
     from jaxinfer.kernels.gpu import kernels, schedule
 
     splits = []
@@ -185,11 +192,9 @@ def test_a_small_batch_splits_long_contexts(card, counts, lengths, window, monke
         return schedule.merge(plan, *outputs)
 
     monkeypatch.setattr(kernels, "merge", merge)
-    sequences, scoring = (
-        random_sequences("float16", 3, 1, 128, lengths),
-        Scoring(0.2, 0, None, window),
-    )
-    out, expected = last_step(gpu_kernels(card, 32, "float16"), sequences, counts, scoring, 32)
+    sequences = random_sequences("float16", 3, 1, 128, lengths)
+    scoring = Scoring(0.2, window=window)
+    out, expected = last_step(gpu_kernels(card, 32, "float16"), sequences, counts, scoring, bucket)
     np.testing.assert_allclose(out, expected, atol=TOLERANCE["float16"])
     jax.effects_barrier()
     assert splits[0] >= 3
@@ -247,8 +252,9 @@ def test_refusals(card, page_size, dtype, head_dim, reason):
     ],
 )
 def test_compiles_and_leaves_the_pool_in_place(
-    card, tokens, heads, kv_heads, head_dim, page_size, dtype, scoring, monkeypatch
+    card, tokens, heads, kv_heads, head_dim, page_size, dtype, scoring, monkeypatch, tmp_path
 ):
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(tmp_path))
     # Mosaic asks the default device for the architecture, and takes Hopper if that is no GPU.
     monkeypatch.setattr("jax.experimental.mosaic.gpu.utils._infer_arch", lambda: (int(card), 0))
     kernels, mesh = gpu_kernels(card, page_size, dtype), Mesh([compile_only_device(card)], "model")
@@ -273,3 +279,11 @@ def test_compiles_and_leaves_the_pool_in_place(
     memory = jax.jit(attend, donate_argnums=3).lower(*arguments).compile().memory_analysis()
     assert memory.alias_size_in_bytes == pool.size * pool.dtype.itemsize
     assert memory.temp_size_in_bytes < memory.alias_size_in_bytes / 8
+
+    # With no device, Mosaic writes PTX for the card but assembles it for Hopper.
+    (ptx,) = tmp_path.glob("*.ptx")
+    ptxas = Path(sysconfig.get_path("purelib"), "nvidia/cu13/bin/ptxas")
+    architecture = {H100: "sm_90a", A100: "sm_80"}[card]
+    command = [ptxas, "-v", "-arch", architecture, ptx, "-o", tmp_path / "kernel.cubin"]
+    report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert " 0 bytes spill stores" in report

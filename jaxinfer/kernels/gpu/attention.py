@@ -65,8 +65,8 @@ class Config:
 
     @property
     def swizzle(self) -> int:
-        """In bytes. A strip is dealt out to four warps in tiles of 8 lines by one swizzle."""
-        return min(128, self.head_dim * self.dtype.itemsize // 2)
+        """In bytes. A strip's four warps need two across a head, and wgmma one across a block."""
+        return min(self.head_dim // 2, self.block) * self.dtype.itemsize
 
     @property
     def strip_layout(self) -> Any:
@@ -315,8 +315,9 @@ def _as_left_operand(product: jax.Array) -> jax.Array:
 def _store_lines(config: Config, result: jax.Array, lines: jax.Array, tile: Ref, out: Ref) -> None:
     """A decode fills few of a tile's lines. Shared memory lets it store just their strips."""
     tile[...] = result.astype(config.dtype)
-    for offset in range(0, TILE, STRIP):
 
-        @pl.when(offset < lines)
-        def _(strip: Any = pl.ds(offset, STRIP)) -> None:
-            out[strip] = plgpu.load(tile.at[strip], layout=config.strip_layout)
+    def store(strip: Any) -> None:
+        out[strip] = plgpu.load(tile.at[strip], layout=config.strip_layout)
+
+    for offset in range(0, TILE, STRIP):
+        pl.when(offset < lines)(functools.partial(store, pl.ds(offset, STRIP)))

@@ -92,17 +92,21 @@ def merge(plan: Schedule, results: jax.Array, log_totals: jax.Array) -> jax.Arra
 
     What no job wrote is arbitrary memory, so it is selected away and never multiplied by zero.
     """
-    out = jnp.where(plan.splits[:, None, None] > 0, results[plan.first_job, :, plan.place], 0)
-    if plan.max_splits == 1:
-        return out
+    lines, live = len(plan.splits), plan.splits[:, None, None] > 0
+
+    def weighted_mean(line: jax.Array) -> jax.Array:
+        parts, place = jnp.arange(plan.max_splits), plan.place[line, None]
+        written = parts < plan.splits[line, None]  # [lines, parts]
+        job = plan.first_job[line, None] + jnp.where(written, parts, 0)
+        logs = jnp.where(written[..., None], log_totals[job, :, place], -jnp.inf)
+        weights = jnp.exp2(logs - logs.max(1, keepdims=True))[..., None]
+        return ((weights * results[job, :, place]).sum(1) / weights.sum(1)).astype(results.dtype)
+
+    if plan.max_split_lines == lines:  # in a small bucket, launches cost more than arithmetic
+        return jnp.where(live, weighted_mean(jnp.arange(lines)), 0)
+    out = jnp.where(live, results[plan.first_job, :, plan.place], 0)
     line, _, used = _spread((plan.splits > 1).astype(jnp.int32), plan.max_split_lines)
-    parts = jnp.arange(plan.max_splits)
-    written = parts < plan.splits[line, None]  # [split lines, parts]
-    job, place = plan.first_job[line, None] + jnp.where(written, parts, 0), plan.place[line, None]
-    logs = jnp.where(written[..., None], log_totals[job, :, place], -jnp.inf)
-    weights = jnp.exp2(logs - logs.max(1, keepdims=True))[..., None]
-    merged = (weights * results[job, :, place]).sum(1) / weights.sum(1)
-    return out.at[jnp.where(used, line, len(out))].set(merged.astype(out.dtype), mode="drop")
+    return out.at[jnp.where(used, line, lines)].set(weighted_mean(line), mode="drop")
 
 
 def _spread(counts: jax.Array, size: int) -> tuple[jax.Array, jax.Array, jax.Array]:
