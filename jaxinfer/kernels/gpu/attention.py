@@ -73,20 +73,26 @@ class Config:
         return plgpu.Layout.SMEM_GMEM_COPY((STRIP, self.head_dim), self.dtype, self.swizzle)
 
     def shared(self, *shape: int) -> Any:
-        tiling = plgpu.TilingTransform((8, self.swizzle // self.dtype.itemsize))
-        transforms = tiling, plgpu.SwizzleTransform(self.swizzle)
+        columns = self.swizzle // self.dtype.itemsize
+        transforms = (
+            plgpu.TilingTransform((8, columns)),  # type: ignore[abstract]
+            plgpu.SwizzleTransform(self.swizzle),  # type: ignore[abstract]
+        )
         return plgpu.SMEM((*shape, self.head_dim), self.dtype, transforms=transforms)
 
 
 class Inputs(NamedTuple):
-    """Lines are followed by TILE more, since a tile is read whole wherever it starts."""
+    """Arrays for `run_jobs`, and references to them in the kernel.
+
+    The lines are followed by TILE more, since a tile is read whole wherever it starts.
+    """
 
     jobs: Jobs
-    page_table: jax.Array  # [slots, pages in a context]
-    pool: jax.Array  # [pages, KV heads, 2, page size, head_dim]
-    queries: jax.Array  # [KV heads, lines, head_dim]
-    positions: jax.Array  # [lines]
-    slopes: jax.Array | None  # [KV heads, lines]
+    page_table: Ref  # [slots, pages in a context]
+    pool: Ref  # [pages, KV heads, 2, page size, head_dim]
+    queries: Ref  # [KV heads, lines, head_dim]
+    positions: Ref  # [lines]
+    slopes: Ref | None  # [KV heads, lines]
 
 
 @functools.partial(jax.jit, static_argnums=0)  # so that equal layers are lowered once
