@@ -5,9 +5,10 @@ cards run with the models of those two that are in this file.
 """
 
 import mmap
-import subprocess
-import sysconfig
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -242,21 +243,8 @@ def test_refusals(card, page_size, dtype, head_dim, reason):
     assert reason in gpu_kernels(card, page_size, dtype).unsupported(4, 2, head_dim, Scoring(1.0))
 
 
-@pytest.mark.parametrize("card", [H100, A100])
-@pytest.mark.parametrize(
-    ("tokens", "heads", "kv_heads", "head_dim", "page_size", "dtype", "scoring"),
-    [
-        (1, 32, 8, 128, 16, "bfloat16", Scoring(0.09)),
-        (512, 4, 4, 64, 16, "float16", Scoring(0.125, slopes=SLOPES)),
-        (64, 7, 1, 256, 64, "bfloat16", Scoring(0.06, soft_cap=50.0, window=4096)),
-    ],
-)
-def test_compiles_and_leaves_the_pool_in_place(
-    card, tokens, heads, kv_heads, head_dim, page_size, dtype, scoring, monkeypatch, tmp_path
-):
-    monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(tmp_path))
-    # Mosaic asks the default device for the architecture, and takes Hopper if that is no GPU.
-    monkeypatch.setattr("jax.experimental.mosaic.gpu.utils._infer_arch", lambda: (int(card), 0))
+def compile_attend(card, tokens, heads, kv_heads, head_dim, page_size, dtype, scoring):
+    """The bytes of the pool, of what is updated in place, and of scratch memory."""
     kernels, mesh = gpu_kernels(card, page_size, dtype), Mesh([compile_only_device(card)], "model")
     whole = PartitionSpec()
 
@@ -276,14 +264,28 @@ def test_compiles_and_leaves_the_pool_in_place(
         out_specs=whole,
         check_vma=False,
     )
-    memory = jax.jit(attend, donate_argnums=3).lower(*arguments).compile().memory_analysis()
-    assert memory.alias_size_in_bytes == pool.size * pool.dtype.itemsize
-    assert memory.temp_size_in_bytes < memory.alias_size_in_bytes / 8
+    # Mosaic asks the default device for the architecture, and takes Hopper if that is no GPU.
+    with mock.patch("jax.experimental.mosaic.gpu.utils._infer_arch", lambda: (int(card), 0)):
+        memory = jax.jit(attend, donate_argnums=3).lower(*arguments).compile().memory_analysis()
+    return pool.size * pool.dtype.itemsize, memory.alias_size_in_bytes, memory.temp_size_in_bytes
 
-    # With no device, Mosaic writes PTX for the card but assembles it for Hopper.
-    (ptx,) = tmp_path.glob("*.ptx")
-    ptxas = Path(sysconfig.get_path("purelib"), "nvidia/cu13/bin/ptxas")
-    architecture = {H100: "sm_90a", A100: "sm_80"}[card]
-    command = [ptxas, "-v", "-arch", architecture, ptx, "-o", tmp_path / "kernel.cubin"]
-    report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+
+@pytest.mark.parametrize(("card", "architecture"), [(H100, "sm_90a"), (A100, "sm_80")])
+@pytest.mark.parametrize(
+    "layer",
+    [
+        (1, 32, 8, 128, 16, "bfloat16", Scoring(0.09)),
+        (512, 4, 4, 64, 16, "float16", Scoring(0.125, slopes=SLOPES)),
+        (64, 7, 1, 256, 64, "bfloat16", Scoring(0.06, soft_cap=50.0, window=4096)),
+    ],
+)
+def test_compiles_and_leaves_the_pool_in_place(card, architecture, layer, monkeypatch, tmp_path):
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(tmp_path))
+    # Mosaic assembles all of a process's kernels for the first card that it meets.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        pool, in_place, scratch = process.submit(compile_attend, card, *layer).result()
+    assert in_place == pool
+    assert scratch < pool / 8
+    (report,) = (path.read_text() for path in tmp_path.glob("*.ptxas"))
+    assert f"for '{architecture}'" in report
     assert " 0 bytes spill stores" in report
