@@ -50,7 +50,7 @@ def main():
         engine, intake = start_random_engine(spec, Path(folder))
     from jaxinfer.planning.forecast import cost_of_a_token
 
-    devices = engine.runner.device_count
+    devices = engine.engines[0].runner.device_count
     print(f"\n{'':<20}{'tokens/s':>10}{'bandwidth':>11}{'FLOPs':>8}{'transformers':>14}")
     for streams in (*STREAMS, 0):
         name = f"decode, {streams} streams" if streams else f"prefill of {PREFILL}"

@@ -48,16 +48,17 @@ class Engine:
         scheduler: Scheduler,
         tokenizer: Tokenizer,
         vocab_size: int,
-        seed: int | None = None,
+        seeds: random.Random,
     ) -> None:
         self.runner = runner
         self.scheduler = scheduler
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
-        self._seeds = random.Random(seed)
+        self._seeds = seeds
         self._choices: dict[Sequence, _Choice] = {}
         self._sequences: dict[Request, set[Sequence]] = {}
         self._settings = np.zeros(runner.sizes.slots, ROW)  # by slot
+        self._launched: Step | None = None  # its sampling is still to be launched
         self._unread: tuple[list[Readout], Launched] | None = None
 
     @property
@@ -94,16 +95,26 @@ class Engine:
         for sequence in list(self._sequences.get(request, ())):
             self._remove(sequence)
 
+    def launch(self) -> None:
+        """Plan the next step and launch its forward pass, unless that is done. Never waits."""
+        if self._launched is None and (step := self.scheduler.schedule()):
+            self._launched = step
+            self.runner.forward(step.plan)
+            self._install(step.admitted)
+
+    @property
+    def has_results(self) -> bool:
+        """Whether `step` would return without waiting for the device."""
+        return self._unread is None or all(results.is_ready() for results, _ in self._unread[1])
+
     def step(self) -> list[Output]:
         """Launch a step, and return what the one before it has yielded.
 
         The host reads the last step while the device runs this one's forward pass. So sampling
         knows every earlier token, and the device never waits for the host.
         """
-        step = self.scheduler.schedule()
-        if step:
-            self.runner.forward(step.plan)
-            self._install(step.admitted)
+        self.launch()
+        step, self._launched = self._launched, None
         outputs = self._read()
         if step:
             self._sample(step)

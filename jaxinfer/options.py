@@ -48,7 +48,9 @@ class EngineOptions:
     max_num_batched_tokens: int | None = _option(
         None, "tokens in one step; 512 on a CPU, else 2048", type=token_count
     )
-    block_size: int | None = _option(None, "tokens in a KV page; 128 on a TPU, else 16", type=int)
+    block_size: int | None = _option(
+        None, "tokens in a KV page; 16 on a CPU, 64 on a GPU, 128 on a TPU", type=int
+    )
     num_blocks: int | None = _option(
         None, "usable pages in the KV cache", "--num-gpu-blocks-override", type=int
     )
@@ -57,6 +59,9 @@ class EngineOptions:
     )
     tensor_parallel_size: int | None = _option(
         None, "devices to shard over; by default all that the model can use", "-tp", type=int
+    )
+    data_parallel_size: int = _option(
+        1, "copies of the model on this host, each on its own devices", "-dp", type=int
     )
     attention_backend: str = _option(
         "auto",

@@ -41,15 +41,10 @@ FOREIGN = {
     "quantization": Foreign(("none",), "weights are served whole; --dtype bfloat16 is smallest"),
     "kv_cache_dtype": Foreign(("auto",), "the KV cache has the type that --dtype sets"),
     "speculative_config": Foreign((), "each step decodes one token for each reply"),
-    "data_parallel_size": Foreign(("1",), "run one server for each replica, or use -tp"),
     "pipeline_parallel_size": Foreign(("1",), "use --tensor-parallel-size for more devices"),
     "swap_space": Foreign(("0",), "preempted requests are recomputed, never swapped"),
 }
-_ALIASES = {
-    "data_parallel_size": ["-dp"],
-    "pipeline_parallel_size": ["-pp"],
-    "quantization": ["-q"],
-}
+_ALIASES = {"pipeline_parallel_size": ["-pp"], "quantization": ["-q"]}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -2,12 +2,14 @@
 
 import http.client
 import json
+import multiprocessing
 import os
 import re
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import openai
@@ -28,6 +30,12 @@ def run_cli(*arguments, **env):
     return subprocess.run(
         command, capture_output=True, text=True, env=environment(**env), timeout=300
     )
+
+
+def in_new_process(function, *arguments):
+    """Mosaic assembles all of a process's kernels for the first card that it meets."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(function, *arguments).result()
 
 
 def wait_for(condition, seconds=60):
@@ -53,18 +61,21 @@ class Server:
             )
 
     def __enter__(self):
+        try:
+            self.wait_until_ready()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def wait_until_ready(self):
         def ready():
             assert self.process.poll() is None, self.log
             return re.search(r"Ready: .* on (http://127.0.0.1:(\d+))\n", self.log)
 
-        try:
-            found = wait_for(ready, 600)
-        except BaseException:
-            self.__exit__()
-            raise
+        found = wait_for(ready, 600)
         self.url, self.port = found[1], int(found[2])
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
-        return self
 
     def __exit__(self, *_):
         self.process.kill()

@@ -10,7 +10,7 @@ from jaxinfer.kernels.base import AttentionShape, Scoring
 from jaxinfer.kernels.cpu import build
 from jaxinfer.kernels.cpu.kernels import CpuKernels
 from jaxinfer.planning.targets import Target
-from jaxinfer.runtime.devices import configure_jax
+from jaxinfer.runtime.devices import refuse_idle_accelerator
 
 
 def choose(backend):
@@ -65,12 +65,12 @@ def test_an_idle_accelerator_is_refused_unless_the_cpu_was_asked_for(
     assert host.accelerator() is None
     for name, text in files.items():
         (tmp_path / name).write_text(text)
-    configure_jax(0.9)
+    refuse_idle_accelerator()
     assert jax.default_backend() == "cpu"  # from here on, JAX opens no other platform
     jax.config.update("jax_platforms", "")
     try:
         with pytest.raises(StartupError, match=rf"pip install 'jaxinfer\[{extra}\]'"):
-            configure_jax(0.9)
+            refuse_idle_accelerator()
     finally:
         jax.config.update("jax_platforms", "cpu")
 

@@ -48,7 +48,7 @@ def test_scratch_does_not_grow_with_the_pool_or_the_context(tiny_folder, backend
     spec = open_model(str(tiny_folder)).spec
     kernels, mesh = (
         choose_kernels(backend, jax.devices()[0], np.dtype("bfloat16"), 16),
-        devices.build_mesh(spec, 1, jax.devices()),
+        devices.build_meshes(spec, jax.devices(), 1)[0],
     )
     weights = WeightLoader(spec, kernels, mesh).abstract("float32")
 

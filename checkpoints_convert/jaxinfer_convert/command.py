@@ -3,10 +3,12 @@
 import argparse
 from pathlib import Path
 
+from jaxinfer_convert.errors import CheckpointError
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help="a hub id or a Hugging Face folder")
-    parser.add_argument("out", metavar="OUT", type=Path, help="the checkpoint folder to create")
+    parser.add_argument("out", metavar="OUT", help="the checkpoint folder to create")
     parser.add_argument("--revision", help="a branch, tag or commit of the hub model")
     parser.add_argument("--download-dir", type=Path, help="where downloads are kept")
     parser.add_argument(
@@ -22,7 +24,11 @@ def run(args: argparse.Namespace) -> int:
 
     from jaxinfer_convert.locate import convert_model
 
+    if "://" in args.out:
+        raise CheckpointError(f"{args.out} is no local folder. Convert into one, then copy it.")
     jax.config.update("jax_platforms", "cpu")  # leave the accelerators to whoever is serving
-    convert_model(args.source, args.out, args.revision, args.download_dir, args.dtype)
+    convert_model(
+        args.source, Path(args.out).expanduser(), args.revision, args.download_dir, args.dtype
+    )
     print(f"Wrote {args.out}. Serve it with: jaxinfer serve {args.out}")
     return 0

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from etils import epath
+
 from jaxinfer_convert import cache, source, store
 from jaxinfer_convert.convert import convert_folder
 from jaxinfer_convert.errors import CheckpointError
@@ -13,6 +15,8 @@ from jaxinfer_convert.families import find_family
 from jaxinfer_convert.spec import ModelSpec
 
 logger = logging.getLogger(__name__)
+
+BUCKETS = ("gs://", "s3://")
 
 
 @dataclass(frozen=True)
@@ -27,10 +31,11 @@ def open_model(
     model: str, revision: str | None = None, download_dir: Path | None = None
 ) -> store.Checkpoint:
     """Open a checkpoint, or convert a hub id or a Hugging Face folder into the cache first."""
-    path = Path(model).expanduser()
-    if store.is_checkpoint(path):
+    if _is_converted(model):
         _refuse_revision(model, revision)
-        return store.Checkpoint.open(path)
+        return store.Checkpoint.open(
+            epath.Path(model) if model.startswith(BUCKETS) else Path(model).expanduser()
+        )
     found = _find(model, revision, download_dir)
     out = cache.cached_path(_root(download_dir), found.name, found.key())
     if not store.is_checkpoint(out):
@@ -44,7 +49,7 @@ def open_model(
 def convert_model(
     model: str, out: Path, revision: str | None, download_dir: Path | None, dtype: str
 ) -> None:
-    if store.is_checkpoint(Path(model)):
+    if _is_converted(model):
         raise CheckpointError(f"{model} is already converted. Run `jaxinfer serve {model}`.")
     out = out.resolve()
     _refuse_overwrite(out)
@@ -59,12 +64,17 @@ def read_architecture(
     model: str, revision: str | None, download_dir: Path | None
 ) -> tuple[ModelSpec, str]:
     """The spec and the type of the weights, from the config alone."""
-    if store.is_checkpoint(Path(model).expanduser()):
+    if _is_converted(model):
         checkpoint = open_model(model, revision)
         return checkpoint.spec, checkpoint.dtype
     config = source.read_config(_find(model, revision, download_dir).config_folder)
     is_float32 = config.get("dtype", config.get("torch_dtype")) == "float32"
     return find_family(config).read_spec(config), "float32" if is_float32 else "bfloat16"
+
+
+def _is_converted(model: str) -> bool:
+    """Only a checkpoint can be read from a bucket."""
+    return model.startswith(BUCKETS) or store.is_checkpoint(Path(model).expanduser())
 
 
 def _find(model: str, revision: str | None, download_dir: Path | None) -> _Model:

@@ -1,11 +1,15 @@
 """The versioned checkpoint on disk. docs/checkpoints.md describes the format."""
 
+import atexit
 import json
 import os
 import shutil
+import tempfile
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -27,20 +31,22 @@ BATCH_BYTES = 128 << 20
 
 @dataclass(frozen=True)
 class Checkpoint:
-    path: Path
+    path: Any  # a Path, or an epath.Path in a bucket
     spec: ModelSpec
     dtype: str  # of every parameter
     eos_token_ids: tuple[int, ...]
     generation: dict[str, Any]
     source: str
+    digest: str = ""  # of the parameters' bytes, by which hosts know that they have the same ones
 
-    @property
+    @cached_property
     def assets(self) -> Path:
-        return self.path / "assets"
+        """A local folder, also where the checkpoint lies in a bucket."""
+        return _local_copy(self.path / "assets")
 
     @classmethod
-    def open(cls, path: Path) -> "Checkpoint":
-        manifest = read_json(path / MANIFEST)
+    def open(cls, path: Any) -> "Checkpoint":
+        manifest = read_json(_local_copy(path / MANIFEST))
         version = manifest.get("format_version")
         if version != FORMAT_VERSION:
             raise CheckpointError(
@@ -49,12 +55,13 @@ class Checkpoint:
             )
         try:
             return cls(
-                path.resolve(),
+                path.resolve() if isinstance(path, Path) else path,
                 ModelSpec.from_json(manifest["spec"]),
                 manifest["dtype"],
                 tuple(manifest["eos_token_ids"]),
                 manifest["generation"],
                 manifest["source"],
+                manifest["digest"],
             )
         except (KeyError, TypeError) as error:
             raise CheckpointError(
@@ -90,6 +97,28 @@ def is_checkpoint(path: Path) -> bool:
     return (path / MANIFEST).is_file()
 
 
+def _local_copy(path: Any, into: Path | None = None) -> Path:
+    if isinstance(path, Path):
+        return path
+    if into is None:
+        into = Path(tempfile.mkdtemp(prefix="jaxinfer-"))
+        atexit.register(shutil.rmtree, into, ignore_errors=True)
+    copy = into / path.name
+    try:
+        if not path.is_dir():
+            copy.write_bytes(path.read_bytes())
+            return copy
+        copy.mkdir()
+        for child in path.iterdir():
+            _local_copy(child, copy)
+    except Exception as error:  # each storage client has errors of its own
+        raise CheckpointError(
+            f"{path} cannot be read ({error!s:.200}). A bucket must hold a converted checkpoint, "
+            "and gs:// needs `pip install gcsfs`."
+        ) from None
+    return copy
+
+
 def write(
     checkpoint: Checkpoint,
     parameters: Iterable[tuple[str, np.ndarray]],
@@ -105,11 +134,12 @@ def write(
         for name, file in assets.items():
             (staging / "assets" / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, staging / "assets" / name)
-        _write_parameters(staging / "params", parameters)
+        digest = _write_parameters(staging / "params", parameters)
         manifest = {
             "format_version": FORMAT_VERSION,
             "source": checkpoint.source,
             "dtype": checkpoint.dtype,
+            "digest": digest,
             "eos_token_ids": checkpoint.eos_token_ids,
             "generation": checkpoint.generation,
             "spec": checkpoint.spec.to_json(),
@@ -149,7 +179,8 @@ def _flush_to_disk(path: Path) -> None:
         os.close(descriptor)
 
 
-def _write_parameters(path: Path, parameters: Iterable[tuple[str, np.ndarray]]) -> None:
+def _write_parameters(path: Path, parameters: Iterable[tuple[str, np.ndarray]]) -> str:
+    checksum = 0
     context = ocp.Context()
     context.array.saving.use_compression = False  # weights barely shrink, and loads slow down
     context.array.saving.storage_options.chunk_byte_size = 32 << 20
@@ -164,9 +195,11 @@ def _write_parameters(path: Path, parameters: Iterable[tuple[str, np.ndarray]]) 
 
     with context:
         for name, array in parameters:
+            checksum = zlib.crc32(array.view(np.uint8).data, checksum)
             batch[name] = jax.device_put(array, cpu)
             del array
             if sum(leaf.nbytes for leaf in batch.values()) >= BATCH_BYTES:
                 save_batch()
         save_batch()
         ocp.partial.finalize(path)
+    return f"crc32:{checksum:08x}"

@@ -13,8 +13,8 @@ from jaxinfer.kernels.xla import XlaKernels
 
 logger = logging.getLogger(__name__)
 
-# A TPU moves memory in large pieces. Elsewhere, small pages share more of a prefix.
-PAGE_SIZES = {"cpu": 16, "gpu": 16, "tpu": 128}
+# Small pages share more of a prefix. Accelerators need large ones to move memory at full speed.
+PAGE_SIZES = {"cpu": 16, "gpu": 64, "tpu": 128}
 
 
 def choose_kernels(

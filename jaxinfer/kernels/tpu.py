@@ -1,5 +1,6 @@
 """TPU attention: tokamax's ragged paged attention, which also writes the new keys and values."""
 
+import logging
 from dataclasses import dataclass
 from typing import Literal
 
@@ -12,6 +13,9 @@ from jaxinfer.kernels.xla import XlaKernels
 
 LANES = 128
 KV_BLOCK = 512  # tokens that the kernel fetches at once
+
+# tokamax has no tuned block sizes for this kernel, and says so at length for each bucket.
+logging.getLogger("absl").addFilter(lambda record: "Autotuning cache miss" not in str(record.msg))
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from jaxinfer.kernels.base import Batch, Kernels
 from jaxinfer.model.block import Block
 from jaxinfer.model.layers import Embedding, Linear, norm
 from jaxinfer.model.rope import Rotation
-from jaxinfer.model.sharding import AXIS, Shard
+from jaxinfer.model.sharding import Shard
 from jaxinfer.model.weights import Weights
 from jaxinfer_convert.spec import LayerSpec, ModelSpec
 
@@ -49,12 +49,11 @@ class Decoder:
         }
 
     def logits(self, head_weights: Weights, hidden: jax.Array, live: jax.Array) -> jax.Array:
-        """[rows, padded vocabulary] float32, whole on every device."""
+        """[rows, this device's slice of the padded vocabulary] float32."""
         normed = norm(head_weights["final_norm"], self.spec)(hidden)
         own = Linear({"kernel": head_weights["head"]}, self.shard.vocab, self.kernels)(normed, live)
-        if cap := self.spec.logit_soft_cap:
-            own = cap * jnp.tanh(own / cap)
-        return jax.lax.all_gather(own, AXIS, axis=1, tiled=True) if self.shard.degree > 1 else own
+        cap = self.spec.logit_soft_cap
+        return cap * jnp.tanh(own / cap) if cap else own
 
     @partial(jax.jit, static_argnums=(0, 1))  # so that like layers are traced once
     def _block(

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxinfer.kernels.base import Kernels
-from jaxinfer.model.sharding import AXIS, Shard
+from jaxinfer.model.sharding import AXIS, Shard, sum_over_devices
 from jaxinfer_convert.spec import ModelSpec
 
 
@@ -49,7 +49,7 @@ class Linear(nnx.Module):
     def __call__(self, x: jax.Array, live: jax.Array) -> jax.Array:
         y = self.kernels.linear(x, self.kernel[...], self.outputs, live)
         if self.summed:
-            y = sum_over_devices(y, self.kernels)
+            y = add_up(y, self.kernels)
         return y if self.bias is None else y + self.bias[...]
 
 
@@ -66,10 +66,11 @@ class Embedding(nnx.Module):
     def __call__(self, tokens: jax.Array) -> jax.Array:
         rows = self.kernels.columns(self.table[...], tokens % self.vocab, self.width)
         own = tokens // self.vocab == jax.lax.axis_index(AXIS)
-        return sum_over_devices(jnp.where(own[:, None], rows, 0), self.kernels) * self.scale
+        return add_up(jnp.where(own[:, None], rows, 0), self.kernels) * self.scale
 
 
-def sum_over_devices(x: jax.Array, kernels: Kernels) -> jax.Array:
+def add_up(x: jax.Array, kernels: Kernels) -> jax.Array:
+    """The devices' partial results, exchanged in the type of activations."""
     if jax.lax.axis_size(AXIS) == 1:
         return x
-    return jax.lax.psum(x.astype(kernels.activation_dtype), AXIS).astype(jnp.float32)
+    return sum_over_devices(x.astype(kernels.activation_dtype)).astype(jnp.float32)

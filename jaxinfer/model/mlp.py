@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxinfer.kernels.base import Kernels
-from jaxinfer.model.layers import Linear, sum_over_devices
+from jaxinfer.model.layers import Linear, add_up
 from jaxinfer.model.sharding import Shard
 from jaxinfer_convert.spec import ExpertsSpec, ModelSpec
 
@@ -76,7 +76,7 @@ class Experts(nnx.Module):
         inner = multiply(x[order // active], self.gate_up[...], 2 * self.width)
         rows = multiply(_gated(inner, self.activation), self.down[...], x.shape[1])
         by_token = rows[jnp.argsort(order)].reshape(len(x), active, -1)
-        return sum_over_devices((by_token * shares[..., None]).sum(1), self.kernels)
+        return add_up((by_token * shares[..., None]).sum(1), self.kernels)
 
 
 def _gated(gate_up: jax.Array, activation: Callable[[jax.Array], jax.Array]) -> jax.Array:

@@ -6,6 +6,8 @@ partition spec fits them all, whatever layout a kernel gives to its piece.
 
 from dataclasses import dataclass
 
+import jax
+import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from jaxinfer_convert.spec import ModelSpec
@@ -51,3 +53,29 @@ def possible_degrees(spec: ModelSpec) -> list[int]:
         if spec.num_heads % degree == 0
         and (spec.num_kv_heads % degree == 0 or degree % spec.num_kv_heads == 0)
     ]
+
+
+def sum_over_devices(x: jax.Array) -> jax.Array:
+    return jax.lax.psum(x, AXIS) if jax.lax.axis_size(AXIS) > 1 else x
+
+
+def max_over_devices(x: jax.Array) -> jax.Array:
+    return jax.lax.pmax(x, AXIS) if jax.lax.axis_size(AXIS) > 1 else x
+
+
+def join_over_devices(x: jax.Array) -> jax.Array:
+    """Along the last axis."""
+    if jax.lax.axis_size(AXIS) == 1:
+        return x
+    return jax.lax.all_gather(x, AXIS, axis=x.ndim - 1, tiled=True)
+
+
+def own_slice(x: jax.Array) -> jax.Array:
+    """This device's part of a last axis that runs over the whole vocabulary."""
+    width = x.shape[-1] // jax.lax.axis_size(AXIS)
+    return jax.lax.dynamic_slice_in_dim(x, jax.lax.axis_index(AXIS) * width, width, -1)
+
+
+def own_index(index: jax.Array, width: int) -> jax.Array:
+    """Into this device's slice of `width`. Another device's index lands past the end."""
+    return jnp.where(index // width == jax.lax.axis_index(AXIS), index % width, width)

@@ -37,7 +37,8 @@ def forecast(
     spec: ModelSpec, stored_dtype: str, target: Target, options: EngineOptions
 ) -> Forecast:
     with target.devices() as stand_ins:
-        mesh = devices.build_mesh(spec, options.tensor_parallel_size, stand_ins)
+        replicas = options.data_parallel_size
+        mesh, *_ = devices.build_meshes(spec, stand_ins, options.tensor_parallel_size, replicas)
         blueprint = Blueprint(spec, stored_dtype, spec.vocab_size, mesh, options, has_devices=False)
         limit = int(target.chip.memory_gib * 2**30 * options.gpu_memory_utilization)
         budget = blueprint.budget_without_scratch(limit, devices.fragmentation(limit))
@@ -48,11 +49,11 @@ def forecast(
     except StartupError as refusal:
         length, pages = 0, budget.affordable_pages
         needed = options.max_model_len or min(spec.context, MIN_CONTEXT)
-        advice = f"{refusal}{_larger_target(spec, target, mesh.size, budget, needed)}"
+        advice = f"{refusal}{_larger_target(spec, target, mesh.size, budget, needed, replicas)}"
     read = cost_of_a_token(spec, 1, 0)[0] * blueprint.kernels.dtype.itemsize / 2
     return Forecast(
         target=str(target),
-        devices_used=mesh.size,
+        devices_used=mesh.size * replicas,
         fits=advice is None,
         compiled=compiled,
         attention=blueprint.kernels.name,
@@ -85,7 +86,9 @@ def cost_of_a_token(
     return 2 * (used / batch + kv_read), 2 * (used + attended * spec.num_heads)
 
 
-def _larger_target(spec: ModelSpec, target: Target, used: int, budget: Budget, needed: int) -> str:
+def _larger_target(
+    spec: ModelSpec, target: Target, used: int, budget: Budget, needed: int, replicas: int
+) -> str:
     for degree in (degree for degree in possible_degrees(spec) if degree > used):
         kv_share = min(used, spec.num_kv_heads) / min(degree, spec.num_kv_heads)
         scaled = replace(
@@ -95,5 +98,5 @@ def _larger_target(spec: ModelSpec, target: Target, used: int, budget: Budget, n
             page_bytes=int(budget.page_bytes * kv_share),
         )
         if scaled.affordable_pages * scaled.page_size >= needed:
-            return f" By estimate, it fits on {replace(target, count=degree)}."
+            return f" By estimate, it fits on {replace(target, count=degree * replicas)}."
     return ""

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from jaxinfer.errors import StartupError
 
@@ -77,11 +78,16 @@ class Target:
             )
         jax.devices()  # loads the plugins
         if self.chip.gpu_name:
-            yield topologies.get_topology_desc(
+            stand_ins = topologies.get_topology_desc(
                 platform="cuda",
                 target_config=_gpu_description(self.chip.gpu_name),
                 topology=f"1x1x{self.count}",
             ).devices
+            # Mosaic asks the default device for the architecture, and without a GPU takes Hopper.
+            # It also assembles for the first card that it meets, so a process plans for only one.
+            version = tuple(map(int, stand_ins[0].compute_capability.split(".")))
+            with mock.patch("jax.experimental.mosaic.gpu.utils._infer_arch", lambda: version):
+                yield stand_ins
             return
         import tokamax
 

@@ -92,7 +92,11 @@ class Blueprint:
     def choose(self, budget: Budget) -> tuple[int, int]:
         """The context length and the number of pages."""
         options = self._options
-        pool_bytes = CPU_POOL_BYTES // self.mesh.size if self._on_cpu else None
+        pool_bytes = (
+            CPU_POOL_BYTES // (self.mesh.size * options.data_parallel_size)
+            if self._on_cpu
+            else None
+        )
         return budget.choose(
             self.spec.context, options.max_model_len, options.num_blocks, pool_bytes
         )

@@ -33,6 +33,9 @@ def configure_jax(memory_share: float) -> None:
     if not jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", str(cache_root() / "programs"))
         compilation_cache.reset_cache()
+
+
+def refuse_idle_accelerator() -> None:
     asked_for_cpu = (jax.config.values["jax_platforms"] or "").partition(",")[0] == "cpu"
     if not asked_for_cpu and (extra := host.accelerator()) and jax.default_backend() == "cpu":
         raise StartupError(
@@ -41,29 +44,43 @@ def configure_jax(memory_share: float) -> None:
         )
 
 
-def build_mesh(spec: ModelSpec, degree: int | None, devices: Sequence[Any]) -> Mesh:
-    possible = [size for size in possible_degrees(spec) if size <= len(devices)]
+def build_meshes(
+    spec: ModelSpec, devices: Sequence[Any], degree: int | None = None, replicas: int = 1
+) -> list[Mesh]:
+    """One for each replica."""
+    if replicas > len(devices) or (replicas > 1 and jax.process_count() > 1):
+        raise StartupError(
+            f"--data-parallel-size {replicas} needs that many devices on a single host. "
+            f"There are {len(devices)}, on {jax.process_count()}. Use a smaller value."
+        )
+    possible = [size for size in possible_degrees(spec) if size * replicas <= len(devices)]
     if degree is not None and degree not in possible:
         raise StartupError(
             f"--tensor-parallel-size {degree} is not possible with {spec.num_heads} heads, "
-            f"{spec.num_kv_heads} KV heads and {len(devices)} devices. "
-            f"Use one of: {', '.join(map(str, possible))}."
+            f"{spec.num_kv_heads} KV heads and {len(devices) // replicas} devices for each "
+            f"replica. Use one of: {', '.join(map(str, possible))}."
         )
-    used = devices[: degree or possible[-1]]
-    if len(used) < len(devices):
-        logger.warning("%d of %d devices stay idle", len(devices) - len(used), len(devices))
-    return Mesh(np.array(used), (AXIS,))
+    degree = degree or possible[-1]
+    used = devices[: degree * replicas]
+    if len({device.process_index for device in used}) < jax.process_count():
+        raise StartupError(
+            f"A tensor-parallel degree of {degree} leaves whole hosts idle. This model allows "
+            f"{', '.join(map(str, possible))}: use hosts whose devices add up to one of these."
+        )
+    if idle := len(devices) - len(used):
+        cure = f". --data-parallel-size {len(devices) // degree} would use more" * (idle >= degree)
+        logger.warning("%d of %d devices stay idle%s", idle, len(devices), cure)
+    return [Mesh(row, (AXIS,)) for row in np.array(used).reshape(replicas, degree)]
 
 
-def memory(mesh: Mesh, share: float) -> tuple[int, int]:
+def memory(devices: Sequence[Any], share: float) -> tuple[int, int]:
     """The bytes that each device may use, and how many of them are already spoken for."""
-    devices = list(mesh.devices.flat)
     if devices[0].platform == "cpu":
         resident, available = host.resident_memory(), host.available_memory()
         limit = int(host.memory_limit() * share)
         if available is not None:
             limit = min(limit, resident + available)
-        return limit // mesh.size, (resident + HOST_ALLOWANCE) // mesh.size
+        return limit // len(devices), (resident + HOST_ALLOWANCE) // len(devices)
     stats = [device.memory_stats() for device in devices]
     limit = min(stat["bytes_limit"] for stat in stats)
     if devices[0].platform != "gpu":  # a GPU's limit is already the share

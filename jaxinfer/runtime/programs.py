@@ -15,10 +15,10 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxinfer import host
 from jaxinfer.kernels.base import Batch
 from jaxinfer.model.decoder import Decoder
-from jaxinfer.model.sharding import PIECES, WHOLE
+from jaxinfer.model.sharding import PIECES, WHOLE, own_slice
 from jaxinfer.model.weights import Weights
 from jaxinfer.runtime import sampler
-from jaxinfer.runtime.sampling_inputs import ROW, SAMPLE, History
+from jaxinfer.runtime.sampling_inputs import ROW, SAMPLE, History, empty_history
 from jaxinfer.sampling_params import MAX_LOGIT_BIASES
 from jaxinfer.scheduling.plan import LAST_SAMPLED, StepPlan
 
@@ -78,7 +78,7 @@ class Programs:
             self._array((sizes.token_buckets[-1], spec.hidden_size), np.float32),
             self._array((sizes.slots,), np.int32),
             History(
-                self._array((sizes.slots, shard.padded_vocab), np.uint16),
+                self._array((shard.degree * sizes.slots, shard.vocab), np.uint16, PIECES),
                 self._array((sizes.slots, MAX_LOGIT_BIASES), np.int32),
                 self._array((sizes.slots, MAX_LOGIT_BIASES), np.float32),
             ),
@@ -103,12 +103,18 @@ class Programs:
     def bans(self, rows: int) -> Any:
         return self._array((rows, self.decoder.shard.padded_vocab // 8), np.uint8)
 
-    def set_slot(self, table: str) -> Any:
-        """(the State's `table`, slot, one slot's values) -> (that table,)."""
-        tables = getattr(self.state, table)
-        values = jax.tree.map(lambda leaf: self._array(leaf.shape[1:], leaf.dtype), tables)
-        arguments = tables, self._array((), np.int32), values
-        return self._compile(_set_slot, State._fields.index(table), arguments, updated=(0,))
+    def set_pages(self) -> Any:
+        """(page_table, slot, its pages) -> (page_table,)."""
+        table = self.state.page_table
+        arguments = table, self._array((), np.int32), self._array(table.shape[1:], np.int32)
+        return self._compile(_set_slot, 0, arguments, updated=(0,))
+
+    def set_history(self) -> Any:
+        """(history, slot, its History) -> (history,)."""
+        one = empty_history(self.decoder.shard.padded_vocab)
+        values = jax.tree.map(lambda leaf: self._array(leaf.shape, leaf.dtype), one)
+        arguments = self.state.history, self._array((), np.int32), values
+        return self._compile(_set_history, 0, arguments, updated=(0,))
 
     def compile_all(self) -> None:
         """Tracing takes turns for the GIL, but compiling runs on every core."""
@@ -196,3 +202,7 @@ class Programs:
 
 def _set_slot(tables: Any, slot: jax.Array, values: Any) -> tuple[Any]:
     return (jax.tree.map(lambda table, value: table.at[slot].set(value), tables, values),)
+
+
+def _set_history(history: History, slot: jax.Array, values: Any) -> tuple[Any]:
+    return _set_slot(history, slot, values._replace(counts=own_slice(values.counts)))

@@ -10,10 +10,10 @@ import numpy as np
 from jaxinfer.model.weights import Weights
 from jaxinfer.runtime import sampler
 from jaxinfer.runtime.programs import Programs, pack_plan
-from jaxinfer.runtime.sampling_inputs import ROW, History
+from jaxinfer.runtime.sampling_inputs import ROW, History, empty_history
 from jaxinfer.scheduling.plan import StepPlan
 
-Launched = list[tuple[jax.Array, int]]  # padded results, and how many are real
+Launched = list[tuple[Any, int]]  # padded results, and how many are real
 
 
 class Runner:
@@ -24,8 +24,8 @@ class Runner:
         self.page_size = programs.decoder.kernels.page_size
         self._forward = {tokens: programs.forward(tokens) for tokens in sizes.token_buckets}
         self._sample = {rows: programs.sample(rows) for rows in sizes.row_buckets}
-        self._set_pages = programs.set_slot("page_table")
-        self._set_history = programs.set_slot("history")
+        self._set_pages = programs.set_pages()
+        self._set_history = programs.set_history()
         self._weights = weights
         self._head_weights = programs.decoder.head_weights(weights)
         self._no_bans = {rows: _zeros(programs.bans(rows)) for rows in sizes.row_buckets}
@@ -55,6 +55,8 @@ class Runner:
     def sample(self, rows: np.ndarray, bans: dict[int, np.ndarray]) -> Launched:
         """Sample or score `rows` of the last forward pass. `bans` has the bitmasks of some."""
         launched = []
+        # With nothing to read, the host would plan ever further ahead, and abort ever later.
+        rows = rows if len(rows) else np.zeros(1, ROW)
         block = self.sizes.row_buckets[-1]
         for first in range(0, len(rows), block):
             count = min(block, len(rows) - first)
@@ -76,8 +78,7 @@ class Runner:
             )
             results.copy_to_host_async()
             launched.append((results, count))
-        # With nothing to read, the host would plan ever further ahead, and abort ever later.
-        return launched or self.sample(np.zeros(1, ROW), {})
+        return launched
 
     def read(self, launched: Launched) -> np.ndarray:
         """A sampler.RESULT for each row, and perhaps a spare one."""
@@ -94,7 +95,7 @@ class Runner:
             pages = np.arange(count, dtype=np.int32) // self.page_size
             plan = StepPlan(np.zeros(count, np.int32), pages, slots, counts, lengths, [(0, [0])])
             self.forward(plan, pad_to=tokens)
-        self.set_history(0, jax.tree.map(lambda t: np.zeros(t.shape[1:], t.dtype), self._history))
+        self.set_history(0, empty_history(self.padded_vocab))
         for size in sizes.row_buckets:
             rows = np.ones(size, ROW)
             rows["slot"] = rows["offset"] = 0

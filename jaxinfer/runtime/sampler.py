@@ -1,4 +1,7 @@
-"""Choosing and scoring tokens on the device, in float32, without sorting the vocabulary."""
+"""Choosing and scoring tokens on the device, in float32, without sorting the vocabulary.
+
+Each device works on its own slice of the vocabulary. Only sums and a few candidates are exchanged.
+"""
 
 from typing import Any, NamedTuple
 
@@ -6,7 +9,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxinfer.model.sharding import VOCAB_BLOCK
+from jaxinfer.model.sharding import (
+    AXIS,
+    VOCAB_BLOCK,
+    join_over_devices,
+    max_over_devices,
+    own_index,
+    own_slice,
+    sum_over_devices,
+)
 from jaxinfer.runtime.sampling_inputs import MAX_COUNT, ROW, SAMPLE, History
 from jaxinfer.sampling_params import MAX_TOP_LOGPROBS
 
@@ -40,9 +51,9 @@ def sample(
     logits: jax.Array, rows: Rows, bans: jax.Array, history: Any, vocabulary: Vocabulary
 ) -> jax.Array:
     """One RESULT for each row, as int32 words."""
-    ids = jnp.arange(logits.shape[1])
+    ids = _first_id(logits) + jnp.arange(logits.shape[1])
     logits = jnp.where(ids < vocabulary.modelled, logits, -jnp.inf)
-    finite = jnp.isfinite(jnp.where(ids < vocabulary.modelled, logits, 0).sum(-1, keepdims=True))
+    finite = jnp.isfinite(_row_sums(jnp.where(ids < vocabulary.modelled, logits, 0)))
     usable = jnp.where(ids < vocabulary.usable, logits, -jnp.inf)
     weights = jax.lax.cond(
         jnp.any(rows["has_history"] | rows["has_bans"]),
@@ -61,6 +72,7 @@ def sample(
 
 def count_tokens(history: Any, slots: jax.Array, tokens: jax.Array) -> Any:
     """Slots past the end are left out."""
+    tokens = own_index(tokens, history.counts.shape[1])
     before = history.counts[slots, tokens]
     after = jnp.where(before < 2 * MAX_COUNT, before + 2, before)
     return History(history.counts.at[slots, tokens].set(after, mode="drop"), *history[1:])
@@ -69,17 +81,18 @@ def count_tokens(history: Any, slots: jax.Array, tokens: jax.Array) -> Any:
 def _adjusted(logits: jax.Array, rows: Rows, bans: jax.Array, history: Any) -> jax.Array:
     counts, bias_ids, biases = (table[rows["slot"][:, 0]] for table in history)
     counts, biases = (jnp.where(rows["has_history"], table, 0) for table in (counts, biases))
-    logits = logits.at[jnp.arange(len(logits))[:, None], bias_ids].add(biases)
+    places = jnp.arange(len(logits))[:, None], own_index(bias_ids, logits.shape[1])
+    logits = logits.at[places].add(biases, mode="drop")
     penalty = jnp.where(counts > 0, rows["repetition_penalty"], 1)
     logits = jnp.where(logits > 0, logits / penalty, logits * penalty)
     in_reply = (counts >> 1).astype(jnp.float32)
     logits -= rows["frequency_penalty"] * in_reply + rows["presence_penalty"] * (in_reply > 0)
-    return jnp.where(jnp.unpackbits(bans, axis=-1, bitorder="little"), -jnp.inf, logits)
+    return jnp.where(jnp.unpackbits(own_slice(bans), axis=-1, bitorder="little"), -jnp.inf, logits)
 
 
 def _weights(logits: jax.Array, rows: Rows) -> jax.Array:
     """Probabilities over that of the best token, with min_p applied."""
-    gaps = logits - logits.max(-1, keepdims=True)
+    gaps = logits - _row_maxima(logits)
     greedy = rows["temperature"] == 0
     weights = jnp.where(
         greedy, gaps == 0, jnp.exp(gaps / jnp.where(greedy, 1, rows["temperature"]))
@@ -96,7 +109,7 @@ def _top_k_floor(weights: jax.Array, top_k: jax.Array) -> jax.Array:
     def narrow(bounds: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         low, high = bounds
         middle = (low + high) // 2
-        count = (weights > as_weight(middle)).astype(jnp.float32).sum(-1, keepdims=True)
+        count = _row_sums((weights > as_weight(middle)).astype(jnp.float32))
         return jnp.where(count >= top_k, middle, low), jnp.where(count <= top_k, middle, high)
 
     high = jnp.where(top_k > 0, np.float32(1).view(np.int32), 0)
@@ -116,16 +129,16 @@ def _draw_within_top_p(weights: jax.Array, floor: jax.Array, rows: Rows) -> jax.
     greedy = rows["temperature"] == 0
 
     def block_masses(floor: jax.Array) -> jax.Array:
-        return jnp.where(blocks > floor[..., None], blocks, 0).sum(-1)
+        return join_over_devices(jnp.where(blocks > floor[..., None], blocks, 0).sum(-1))
 
     def pick(masses: jax.Array, noise: jax.Array) -> jax.Array:
         return jnp.argmax(jnp.where(greedy, masses > 0, jnp.log(masses) + noise), -1)
 
-    def draw(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    def draw(state: Any) -> Any:
         attempt, floor, masses, token, done = state
-        noise = _gumbel_noise(rows, attempt, VOCAB_BLOCK + blocks.shape[1])
+        noise = _gumbel_noise(rows, attempt, VOCAB_BLOCK + masses.shape[1])
         block = pick(masses, noise[:, VOCAB_BLOCK:])
-        within = blocks[every_row, block]
+        within = _from_any_device(blocks, block)
         place = pick(jnp.where(within > floor, within, 0), noise[:, :VOCAB_BLOCK])
         floor = within[every_row, place, None]
         masses = block_masses(floor)
@@ -136,7 +149,6 @@ def _draw_within_top_p(weights: jax.Array, floor: jax.Array, rows: Rows) -> jax.
 
     masses = block_masses(floor)
     nucleus = rows["top_p"] * masses.sum(-1, keepdims=True)
-    start: tuple[jax.Array, ...]
     start = jnp.uint32(0), floor, masses, jnp.zeros_like(rows["target"]), jnp.zeros_like(greedy)
     return jax.lax.while_loop(lambda state: ~jnp.all(state[-1]), draw, start)[3]
 
@@ -158,9 +170,30 @@ def _gumbel_noise(rows: Rows, attempt: jax.Array, count: int) -> jax.Array:
 
 
 def _scores(logits: jax.Array, usable: jax.Array, token: jax.Array) -> jax.Array:
-    normalizer = jax.nn.logsumexp(logits, -1, keepdims=True)
-    own = jnp.take_along_axis(logits, token, -1)
-    rank = 1 + (usable > own).sum(-1, keepdims=True)
-    top, top_ids = jax.lax.top_k(usable, MAX_TOP_LOGPROBS)
+    largest = _row_maxima(logits)
+    normalizer = largest + jnp.log(_row_sums(jnp.exp(logits - largest)))
+    own = _from_any_device(logits, token[:, 0])[:, None]
+    rank = 1 + _row_sums(usable > own)
+    near, near_ids = jax.lax.top_k(usable, MAX_TOP_LOGPROBS)
+    top, places = jax.lax.top_k(join_over_devices(near), MAX_TOP_LOGPROBS)
+    top_ids = jnp.take_along_axis(join_over_devices(near_ids + _first_id(logits)), places, -1)
     fields = own - normalizer, rank, top_ids, top - normalizer
     return jnp.concatenate([jax.lax.bitcast_convert_type(f, jnp.int32) for f in fields], -1)
+
+
+def _first_id(logits: jax.Array) -> jax.Array:
+    return jax.lax.axis_index(AXIS) * logits.shape[1]
+
+
+def _row_sums(values: jax.Array) -> jax.Array:
+    return sum_over_devices(values.sum(-1, keepdims=True))
+
+
+def _row_maxima(values: jax.Array) -> jax.Array:
+    return max_over_devices(values.max(-1, keepdims=True))
+
+
+def _from_any_device(values: jax.Array, index: jax.Array) -> jax.Array:
+    """values[row, index[row]], where the second axis runs on across the devices."""
+    places = jnp.arange(len(values)), own_index(index, values.shape[1])
+    return sum_over_devices(values.at[places].get(mode="fill", fill_value=0))

@@ -64,15 +64,20 @@ def settings_row(params: SamplingParams, seed: int, choice: int, vocab_size: int
     return row
 
 
+def empty_history(padded_vocab: int) -> History:
+    biases = np.zeros(MAX_LOGIT_BIASES, np.int32), np.zeros(MAX_LOGIT_BIASES, np.float32)
+    return History(np.zeros(padded_vocab, np.uint16), *biases)
+
+
 def history(request: Request, tokens: list[int], padded_vocab: int) -> History:
     """`tokens` is the prompt, and after a preemption also the reply so far."""
+    counts, ids, biases = filled = empty_history(padded_vocab)
     reply = np.array(tokens[len(request.prompt_ids) :], np.int64)
-    counts = 2 * np.minimum(np.bincount(reply, minlength=padded_vocab), MAX_COUNT).astype(np.uint16)
+    counts[:] = 2 * np.minimum(np.bincount(reply, minlength=padded_vocab), MAX_COUNT)
     counts[request.prompt_ids] |= 1
     bias = request.params.logit_bias or {}
-    ids, biases = np.zeros(MAX_LOGIT_BIASES, np.int32), np.zeros(MAX_LOGIT_BIASES, np.float32)
     ids[: len(bias)], biases[: len(bias)] = list(bias), list(bias.values())
-    return History(counts, ids, biases)
+    return filled
 
 
 class Bans:

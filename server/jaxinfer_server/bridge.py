@@ -8,7 +8,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from jaxinfer.engine import Engine, Load
+from jaxinfer.engine import Load
+from jaxinfer.replicas import Replicas
 from jaxinfer.request import Output, Request
 from jaxinfer_server.errors import ApiError
 from jaxinfer_server.generation import Generation
@@ -18,13 +19,13 @@ logger = logging.getLogger(__name__)
 
 
 class Bridge:
-    def __init__(self, engine: Engine, metrics: Metrics, max_queued: int) -> None:
+    def __init__(self, engine: Replicas, metrics: Metrics, max_queued: int) -> None:
         self.failed = asyncio.Event()
         self.refusal: ApiError | None = None  # why no new request is taken
         self._engine = engine
         self._metrics = metrics
         self._max_queued = max_queued
-        self._capacity = engine.runner.sizes.slots + max_queued
+        self._capacity = engine.slots + max_queued
         self._unfinished = 0
         self._generations: dict[Request, Generation] = {}
         self._inbox: queue.SimpleQueue[tuple[Callable[[Request], None], Request] | None]
@@ -75,7 +76,7 @@ class Bridge:
             since = self._busy_since
             if since is not None and time.monotonic() - since > step_timeout:
                 logger.error("A step has hung for over %g s (--step-timeout)", step_timeout)
-                return self._die("A step of the engine hung")
+                return self.die("A step of the engine hung")
 
     def close(self, timeout: float) -> bool:
         """Whether the thread has ended."""
@@ -91,7 +92,7 @@ class Bridge:
         except BaseException:
             # The device's buffers were donated to the failed step, so there is no way back.
             logger.exception("The engine failed")
-            self._loop.call_soon_threadsafe(self._die, "A step of the engine failed")
+            self._loop.call_soon_threadsafe(self.die, "A step of the engine failed")
 
     def _take_orders(self) -> bool:
         """Waits only while the engine is idle. False means stop."""
@@ -115,7 +116,7 @@ class Bridge:
                 self._unfinished -= output.finish_reason is not None
                 generation.push(output, now)
 
-    def _die(self, cause: str) -> None:
+    def die(self, cause: str) -> None:
         self.refusal = ApiError(503, f"{cause}, so the server is exiting.", "engine_failed")
         self.fail_all(ApiError(500, f"{cause}. The server's log has the details.", "engine_failed"))
         self.failed.set()

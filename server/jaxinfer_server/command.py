@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import gc
 import os
+import re
 import socket
 
 from jaxinfer import vllm_options
@@ -37,6 +38,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     ]:
         description = f"seconds {meaning} (default: %(default)s)"
         group.add_argument(name, type=float, default=default, metavar="SECONDS", help=description)
+    group = parser.add_argument_group("several hosts", "A TPU slice needs none of these.")
+    group.add_argument("--coordinator", metavar="HOST:PORT", help="a free port on process 0")
+    group.add_argument("--num-processes", type=int, help="how many hosts there are")
+    group.add_argument("--process-id", type=int, help="this host's number; 0 serves HTTP")
     EngineOptions.add_arguments(parser)
     vllm_options.add_arguments(parser)
 
@@ -54,13 +59,32 @@ def run(args: argparse.Namespace) -> int:
             "The API key is empty. Give a key, or leave the flag and variable unset."
         )
 
-    with _bind(args.host, args.port) as listener:
+    cluster_flags = args.coordinator, args.num_processes, args.process_id
+    if cluster_flags != (None,) * 3 and not (
+        None not in cluster_flags
+        and re.fullmatch(r".+:\d+", args.coordinator)
+        and 0 <= args.process_id < args.num_processes
+    ):
+        raise StartupError(
+            "Several hosts need all of --coordinator HOST:PORT, --num-processes N and "
+            "--process-id, which runs from 0 to N - 1."
+        )
+
+    with socket.socket() if args.process_id else _bind(args.host, args.port) as listener:
         import uvloop
 
         from jaxinfer.loading import load_engine
+        from jaxinfer.runtime import hosts, lockstep
         from jaxinfer_server.lifecycle import ServerOptions, serve
 
-        engine, intake = load_engine(args.model, engine_options)
+        cluster = hosts.Cluster.find(*cluster_flags)
+        engine, intake = load_engine(args.model, engine_options, cluster)
+        first = engine.engines[0].runner
+        if isinstance(first, lockstep.LeadingRunner):
+            first.links = lockstep.connect()
+        elif not hosts.is_leader():
+            lockstep.follow(first, *lockstep.connect())
+            return 0
         gc.freeze()  # a full collection would otherwise pause every stream to scan JAX's objects
         options = ServerOptions(
             args.model,

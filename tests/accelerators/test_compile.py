@@ -14,10 +14,10 @@ import published
 from jaxinfer.options import EngineOptions
 from jaxinfer.planning.targets import Target
 from jaxinfer.runtime.blueprint import Blueprint
-from jaxinfer.runtime.devices import build_mesh
+from jaxinfer.runtime.devices import build_meshes
 from jaxinfer_convert.config import Config
 from jaxinfer_convert.families import find_family
-from serving import environment, run_cli
+from serving import environment, in_new_process, run_cli
 
 pytestmark = pytest.mark.accelerators
 
@@ -41,7 +41,7 @@ def compile_step(target, config, tokens):
     config = Config(config, Path("config.json"))
     spec = find_family(config).read_spec(config)
     with target.devices() as devices:
-        mesh = build_mesh(spec, None, devices)
+        (mesh,) = build_meshes(spec, devices)
         blueprint = Blueprint(spec, "bfloat16", spec.vocab_size, mesh, EngineOptions(), False)
         programs = blueprint.programs(spec.context, 65536 // blueprint.kernels.page_size + 3)
         return blueprint, programs, programs.forward(tokens), programs.sample(16)
@@ -68,6 +68,10 @@ def on_device(leaf):
 @pytest.mark.parametrize("deep", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("name", "config"), TARGETS, ids=[name for name, _ in TARGETS])
 def test_the_step_runs_the_kernel_in_place(name, config, deep):
+    in_new_process(check_step, name, config, deep)
+
+
+def check_step(name, config, deep):
     target = Target.parse(name)
     blueprint, programs, forward, sample = compile_step(
         target, config if deep else shallow(config), 32
@@ -80,10 +84,11 @@ def test_the_step_runs_the_kernel_in_place(name, config, deep):
     assert forward.memory_analysis().alias_size_in_bytes >= 2 * pool * layers
     weights = jax.tree.leaves(blueprint.loader.abstract("bfloat16"))
     smallest = min(pool, *(on_device(leaf) for leaf in weights if leaf.ndim > 1))
-    # Whatever a copy or a gather of a weight or a pool is called, it needs memory.
-    assert forward.memory_analysis().temp_size_in_bytes < 2 * smallest * (1 + deep)
+    assert forward.memory_analysis().temp_size_in_bytes < 2 * pool
     for program in (forward, sample):
         moved = operations(program, "copy", "transpose", "all-gather", "all-to-all")
+        # The only large result of a fusion is the pool, written in place as the scratch shows.
+        moved += [size for size in operations(program, "fusion") if size != pool]
         assert max(moved, default=0) < smallest
     sums = len(operations(forward, "all-reduce")) if target.count > 1 else 0
     assert sums <= 2 * layers + 1  # and one for the embedding

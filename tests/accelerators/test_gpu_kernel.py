@@ -4,11 +4,6 @@ The interpreter runs Hopper's path as it is. It has neither mma nor cp.async, so
 cards run with the models of those two that are in this file.
 """
 
-import mmap
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +13,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from attention_oracle import dense_attention, paged_attention, random_sequences
 from jaxinfer.kernels.base import Batch, Scoring
+from jaxinfer.planning.targets import Target
+from serving import in_new_process
 
 pytestmark = pytest.mark.accelerators
 
@@ -29,20 +26,6 @@ def gpu_kernels(card, page_size=16, dtype="bfloat16"):
     from jaxinfer.kernels.gpu.kernels import GpuKernels
 
     return GpuKernels(np.dtype(dtype), page_size, compute_capability=card)
-
-
-def compile_only_device(card):
-    import jax_plugins.xla_cuda13 as plugin
-    from jax.experimental import topologies
-
-    jax.devices()  # loads the plugin, whose binary describes each common card
-    name = {H100: "NVIDIA H100 80GB HBM3", A100: "NVIDIA A100-SXM4-80GB"}[card]
-    with next(Path(plugin.__file__).parent.glob("*.so")).open("rb") as file:
-        binary = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    inside = binary.find(f'device_description_str: "{name}"'.encode())
-    text = binary[binary.rfind(b"\0", 0, inside) + 1 : binary.find(b"\0", inside)].decode()
-    topology = topologies.get_topology_desc(platform="cuda", target_config=text, topology="1x1x1")
-    return topology.devices[0]
 
 
 def model_mma(monkeypatch, plgpu):
@@ -243,9 +226,14 @@ def test_refusals(card, page_size, dtype, head_dim, reason):
     assert reason in gpu_kernels(card, page_size, dtype).unsupported(4, 2, head_dim, Scoring(1.0))
 
 
-def compile_attend(card, tokens, heads, kv_heads, head_dim, page_size, dtype, scoring):
+def compile_attend(card, *layer):
     """The bytes of the pool, of what is updated in place, and of scratch memory."""
-    kernels, mesh = gpu_kernels(card, page_size, dtype), Mesh([compile_only_device(card)], "model")
+    with Target({H100: "h100", A100: "a100"}[card], 1).devices() as devices:
+        return compile_on(Mesh(devices, "model"), card, *layer)
+
+
+def compile_on(mesh, card, tokens, heads, kv_heads, head_dim, page_size, dtype, scoring):
+    kernels = gpu_kernels(card, page_size, dtype)
     whole = PartitionSpec()
 
     def array(*shape, dtype=np.int32):
@@ -264,9 +252,7 @@ def compile_attend(card, tokens, heads, kv_heads, head_dim, page_size, dtype, sc
         out_specs=whole,
         check_vma=False,
     )
-    # Mosaic asks the default device for the architecture, and takes Hopper if that is no GPU.
-    with mock.patch("jax.experimental.mosaic.gpu.utils._infer_arch", lambda: (int(card), 0)):
-        memory = jax.jit(attend, donate_argnums=3).lower(*arguments).compile().memory_analysis()
+    memory = jax.jit(attend, donate_argnums=3).lower(*arguments).compile().memory_analysis()
     return pool.size * pool.dtype.itemsize, memory.alias_size_in_bytes, memory.temp_size_in_bytes
 
 
@@ -281,9 +267,7 @@ def compile_attend(card, tokens, heads, kv_heads, head_dim, page_size, dtype, sc
 )
 def test_compiles_and_leaves_the_pool_in_place(card, architecture, layer, monkeypatch, tmp_path):
     monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(tmp_path))
-    # Mosaic assembles all of a process's kernels for the first card that it meets.
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        pool, in_place, scratch = process.submit(compile_attend, card, *layer).result()
+    pool, in_place, scratch = in_new_process(compile_attend, card, *layer)
     assert in_place == pool
     assert scratch < pool / 8
     (report,) = (path.read_text() for path in tmp_path.glob("*.ptxas"))

@@ -75,8 +75,8 @@ class Config:
     def shared(self, *shape: int) -> Any:
         columns = self.swizzle // self.dtype.itemsize
         transforms = (
-            plgpu.TilingTransform((8, columns)),  # type: ignore[abstract]
-            plgpu.SwizzleTransform(self.swizzle),  # type: ignore[abstract]
+            plgpu.TilingTransform((8, columns)),
+            plgpu.SwizzleTransform(self.swizzle),
         )
         return plgpu.SMEM((*shape, self.head_dim), self.dtype, transforms=transforms)
 
