@@ -1,6 +1,8 @@
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import jax
@@ -11,11 +13,13 @@ from safetensors.numpy import load_file, save_file
 
 import tiny
 from jaxinfer import CheckpointError
+from jaxinfer.text.assets import load_tokenizer
 from jaxinfer_convert import source, store
 from jaxinfer_convert.locate import convert_model, open_model
 from serving import run_cli
 
 EMBEDDING, HEAD, NORM = "model.embed_tokens.weight", "lm_head.weight", "model.norm.weight"
+WHOLE = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:1], "all"), jax.P())
 
 
 def convert(folder, dtype="auto"):
@@ -24,8 +28,7 @@ def convert(folder, dtype="auto"):
 
 
 def read(checkpoint, name):
-    device = jax.sharding.SingleDeviceSharding(jax.devices()[0])
-    return np.asarray(checkpoint.restore({name: device})[name])
+    return np.asarray(checkpoint.restore({name: WHOLE})[name])
 
 
 def test_a_checkpoint_is_self_contained_and_can_move(tmp_path, tiny_llm):
@@ -165,3 +168,13 @@ def test_a_newer_or_damaged_checkpoint_is_refused(tmp_path):
     (checkpoint.path / store.MANIFEST).write_text('{"format_version": 99}')
     with pytest.raises(CheckpointError, match="Upgrade jaxinfer"):
         open_model(str(checkpoint.path))
+
+
+def test_a_released_checkpoint_opens_whole(tmp_path):
+    """Its files are never written again. They were converted from this same model."""
+    released = open_model(str(Path(__file__).parent / "checkpoints/v1"))
+    fresh = convert(tiny.write_model(tmp_path / "model", hidden_size=16, intermediate_size=8))
+    assert replace(released, path=None) == replace(fresh, path=None)
+    everything = dict.fromkeys(fresh.spec.parameter_shapes(), WHOLE)
+    jax.tree.map(np.testing.assert_array_equal, *(c.restore(everything) for c in (released, fresh)))
+    assert load_tokenizer(released.assets).token_bytes == load_tokenizer(fresh.assets).token_bytes

@@ -78,7 +78,7 @@ class Target:
             )
         jax.devices()  # loads the plugins
         if self.chip.gpu_name:
-            stand_ins = topologies.get_topology_desc(
+            stand_ins: Any = topologies.get_topology_desc(
                 platform="cuda",
                 target_config=_gpu_description(self.chip.gpu_name),
                 topology=f"1x1x{self.count}",

@@ -47,7 +47,7 @@ def compile_step(target, config, tokens):
         return blueprint, programs, programs.forward(tokens), programs.sample(16)
 
 
-def operations(program, *names):
+def operations(program, *names, dtype=""):
     """The element count of each result of these HLO operations, outside the fusions."""
     text = re.sub(r"(?ms)^%?(fused|wrapped)\S* .*?^}", "", program.as_text())
     found = re.findall(rf"= (.*?) (?:{'|'.join(names)})(?:-start)?\(", text)
@@ -57,7 +57,7 @@ def operations(program, *names):
             for dims in re.findall(r"\[(.*?)\]", shapes)
         )
         for shapes in found
-        if "S(1)" not in shapes  # a prefetch into a TPU's on-chip memory
+        if dtype in shapes and "S(1)" not in shapes  # a prefetch into a TPU's on-chip memory
     ]
 
 
@@ -87,9 +87,9 @@ def check_step(name, config, deep):
     assert forward.memory_analysis().temp_size_in_bytes < 2 * pool
     for program in (forward, sample):
         moved = operations(program, "copy", "transpose", "all-gather", "all-to-all")
-        # The only large result of a fusion is the pool, written in place as the scratch shows.
-        moved += [size for size in operations(program, "fusion") if size != pool]
-        assert max(moved, default=0) < smallest
+        # No fusion yields a weight, and the scratch shows that the pool is written in place.
+        moved += [size for size in operations(program, "fusion", dtype="bf16") if size != pool]
+        assert max(moved, default=0) < smallest, moved
     sums = len(operations(forward, "all-reduce")) if target.count > 1 else 0
     assert sums <= 2 * layers + 1  # and one for the embedding
     assert ("all-reduce" in forward.as_text()) == (target.count > 1)

@@ -4,7 +4,6 @@ The interpreter runs Hopper's path as it is. It has neither mma nor cp.async, so
 cards run with the models of those two that are in this file.
 """
 
-
 import jax
 import jax.numpy as jnp
 import numpy as np
