@@ -17,7 +17,9 @@ class Rotation(NamedTuple):
     @classmethod
     def at(cls, positions: jax.Array, rope: RopeSpec, max_length: int) -> "Rotation":
         angles = positions[:, None, None].astype(jnp.float32) * frequencies(rope, max_length)
-        return cls(jnp.cos(angles) * rope.amplitude, jnp.sin(angles) * rope.amplitude)
+        # Joined, or XLA's CPU backend works the sines out again for every head of every layer.
+        both = jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], -1) * rope.amplitude
+        return cls(*jnp.split(jax.lax.optimization_barrier(both), 2, -1))
 
     def apply(self, x: jax.Array) -> jax.Array:
         half = self.cos.shape[-1]

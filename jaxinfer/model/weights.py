@@ -50,8 +50,8 @@ class WeightLoader:
             lambda w: jax.ShapeDtypeStruct(w.shape, w.dtype, sharding=pieces), weights
         )
 
-    def load(self, checkpoint: Checkpoint) -> Weights:
-        """Only one batch of parts is ever held in both forms."""
+    def load(self, checkpoint: Checkpoint, keep: Callable[[jax.Array], jax.Array]) -> Weights:
+        """Only one batch of parts is ever held in both forms. `keep` may move each result."""
         weights = {}
         for parts in self._batches(np.dtype(checkpoint.dtype).itemsize):
             stored = checkpoint.restore(
@@ -62,9 +62,10 @@ class WeightLoader:
                 }
             )
             for part in parts:
-                weights[part] = self._arranger(part)(
+                arranged = self._arranger(part)(
                     {name: stored.pop(f"{part}/{name}") for name in self._parts[part]}
                 )
+                weights[part] = jax.tree.map(keep, arranged)
             jax.block_until_ready(weights)
         return weights
 

@@ -18,11 +18,13 @@ from jaxinfer.model.block import scoring
 from jaxinfer.model.decoder import Decoder
 from jaxinfer.model.rope import longest_context
 from jaxinfer.model.sharding import Shard
-from jaxinfer.model.weights import WeightLoader
+from jaxinfer.model.weights import WeightLoader, Weights
 from jaxinfer.options import EngineOptions
 from jaxinfer.runtime.budget import CPU_POOL_BYTES, Budget
+from jaxinfer.runtime.huge_pages import HugePages
 from jaxinfer.runtime.programs import Programs, Sizes
 from jaxinfer_convert.spec import ModelSpec
+from jaxinfer_convert.store import Checkpoint
 
 
 class Blueprint:
@@ -68,6 +70,11 @@ class Blueprint:
         self.loader = WeightLoader(spec, self.kernels, mesh)
         self._weights = self.loader.abstract(stored_dtype)
         self._programs: dict[tuple[int, int], Programs] = {}
+
+    def load(self, checkpoint: Checkpoint) -> Weights:
+        if self._on_cpu and self.mesh.size == 1:
+            return self.loader.load(checkpoint, HugePages(self._weights).move)
+        return self.loader.load(checkpoint, lambda array: array)
 
     def budget_without_scratch(self, limit: int, runtime: int) -> Budget:
         page = self.kernels.cache_shape(1, self._shard.kv_heads, self.spec.head_dim)
