@@ -8,12 +8,14 @@ from concurrent.futures import ProcessPoolExecutor
 import jax
 
 from jaxinfer.engine import Engine
+from jaxinfer.errors import RequestError, StartupError
 from jaxinfer.intake import Intake
 from jaxinfer.options import EngineOptions
 from jaxinfer.replicas import Replicas
 from jaxinfer.runtime.devices import configure_jax
 from jaxinfer.runtime.hosts import Cluster
 from jaxinfer.runtime.startup import start_runners
+from jaxinfer.sampling_params import SamplingParams
 from jaxinfer.scheduling.scheduler import Scheduler
 from jaxinfer.text.assets import load_chat_template, load_tokenizer
 from jaxinfer_convert.locate import open_model
@@ -43,6 +45,12 @@ def start_engine(checkpoint: Checkpoint, options: EngineOptions) -> tuple[Replic
     if (named := tokenizer.named_tokens.get("eos_token")) in tokenizer.control_ids:
         eos_ids.add(tokenizer.control_ids[named])
     defaults = checkpoint.generation if options.generation_config == "auto" else {}
+    try:
+        SamplingParams(**defaults)
+    except RequestError as error:
+        raise StartupError(
+            f"In the model's generation_config.json, {error} Use --generation-config vllm."
+        ) from None
     if defaults:
         logger.info("Sampling defaults from the model's generation config: %s", defaults)
 

@@ -33,9 +33,12 @@ def read(checkpoint, name):
 
 def test_a_checkpoint_is_self_contained_and_can_move(tmp_path, tiny_llm):
     folder = tiny.write_model(tmp_path / "model")
-    (folder / "generation_config.json").write_text('{"eos_token_id": [5, 6], "do_sample": false}')
+    (folder / "generation_config.json").write_text(
+        '{"eos_token_id": [5, 6, 999], "do_sample": false}'
+    )
     result = run_cli("convert", folder, tmp_path / "out")
     assert result.returncode == 0, result.stderr
+    assert "no token [999]" in result.stderr
     shutil.rmtree(folder)
     moved = (tmp_path / "out").rename(tmp_path / "moved")
     assert [path.name for path in tmp_path.iterdir()] == ["moved"]
@@ -85,7 +88,7 @@ def test_a_stored_head_that_differs_is_used(tmp_path, caplog, offset, tied):
         ({"rms_norm_eps": "small"}, "rms_norm_eps"),
         ({"rope_scaling": {"rope_type": "spiral"}}, "spiral"),
         ({"quantization_config": {"quant_method": "awq"}}, "unquantized"),
-        ({"eos_token_id": 999}, "eos_token_id"),
+        ({"eos_token_id": "end"}, "eos_token_id"),
         ({"edit": lambda tensors: tensors.pop(NORM)}, f"lacks tensor {NORM}"),
         ({"edit": lambda tensors: tensors.update(extra=tensors[NORM])}, "unknown tensor extra"),
         ({"edit": lambda tensors: tensors.update({NORM: np.ones(3, "f")})}, r"shape \(3,\)"),
@@ -106,6 +109,8 @@ def test_the_converter_never_guesses(tmp_path, settings, words):
         (source.WEIGHTS, None, "save_pretrained"),
         ("config.json", lambda data: data[:-3], "not valid JSON"),
         ("config.json", None, "no config.json"),
+        ("tokenizer.json", lambda data: data[:500], "tokenizer.json is not valid JSON"),
+        ("tokenizer_config.json", lambda _: b"", "tokenizer_config.json is not valid JSON"),
         ("tokenizer.json", None, "no tokenizer.json"),
     ],
 )
@@ -143,7 +148,7 @@ def test_an_interrupted_conversion_leaves_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr(source.StoredTensor, "read", read_until_head)
     with pytest.raises(KeyboardInterrupt):
         convert(tiny.write_model(tmp_path / "model"))
-    assert [path.name for path in tmp_path.iterdir() if path.is_dir()] == ["model"]
+    assert [path.name for path in tmp_path.iterdir()] == ["model"]
 
 
 def test_the_cache_follows_the_contents_and_is_safe_in_parallel(tmp_path):

@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import tiny
 from jaxinfer import RequestError, StartupError, vllm_options
 from jaxinfer.options import EngineOptions
 from jaxinfer_server import command, wire
@@ -130,3 +131,19 @@ def test_nesting_counts_brackets_outside_strings_only(depth, text, as_objects):
     else:
         with pytest.raises(RequestError, match="nested"):
             wire.parse_object(body)
+
+
+def test_requests_take_the_model_s_defaults(tmp_path):
+    folder = tiny.write_model(tmp_path)
+    (folder / "generation_config.json").write_text('{"top_p": 7}')
+    with pytest.raises(StartupError, match=r"top_p .* --generation-config vllm"):
+        tiny.start(folder)
+    (folder / "generation_config.json").write_text('{"top_k": 1, "max_new_tokens": 7}')
+    with Server(folder, *SMALL) as server:
+
+        def chat(**fields):
+            body = {"messages": [{"role": "user", "content": "Hi"}], "ignore_eos": True, "seed": 0}
+            reply = server.call("/v1/chat/completions", body | fields)[1]
+            return reply["choices"][0]["message"]["content"], reply["usage"]["completion_tokens"]
+
+        assert chat() == chat(temperature=0, max_tokens=7) != chat(top_k=0)

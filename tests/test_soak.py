@@ -85,4 +85,5 @@ def test_soak(tiny_folder):
         assert aborts > 100
         assert preemptions > 100
         assert late - early < 16 << 20
+        assert "generated tokens/s" in server.log
         assert " ERROR " not in server.log

@@ -1,6 +1,8 @@
 """Tokens to text, on real byte-level and SentencePiece vocabularies."""
 
+import json
 import random
+import shutil
 
 import pytest
 import sentencepiece
@@ -151,3 +153,20 @@ def test_loop_detector_follows_its_definition(tokens, smallest, count, span):
 def test_default_loop_detection(block, ends_at):
     detector = LoopDetector(DEFAULT_DETECTION)
     assert next(n + 1 for n in range(5000) if detector.add(n % block)) == ends_at
+
+
+def test_a_tokenizer_with_no_decoder_joins_words(tmp_path):
+    theirs = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0, "b": 1}, "a"))
+    theirs.save(str(tmp_path / "tokenizer.json"))
+    assert decode(load_tokenizer(tmp_path), [1, 0, 1]) == theirs.decode([1, 0, 1])
+
+
+def test_added_tokens_may_take_over_pieces_as_in_internlm(tmp_path, sentencepiece_folder):
+    shutil.copy(sentencepiece_folder / "tokenizer.model", tmp_path)
+    piece = load_tokenizer(sentencepiece_folder).encode("house")[0]
+    added = {piece: {"content": "<|im_end|>", "special": True}, 32001: {"content": "<plugin>"}}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"added_tokens_decoder": added}))
+    tokenizer, text = load_tokenizer(tmp_path), "a house<|im_end|><plugin>"
+    ids = tokenizer.encode(text)
+    assert (ids[-2:], ids.count(piece)) == ([piece, 32001], 1)
+    assert decode(tokenizer, ids) == text

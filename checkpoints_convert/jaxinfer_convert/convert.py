@@ -31,6 +31,8 @@ def convert_folder(folder: Path, out: Path, name: str, dtype: str = "auto") -> N
     family = find_family(config)
     spec = family.read_spec(config)
     assets = {file.relative_to(folder): file for file in source.asset_files(folder)}
+    for file in assets.values():
+        source.check_asset(file)
     tensors = _by_usual_name(family, source.stored_tensors(folder))
     if spec.tied_head:
         spec, tensors = _settle_tied_head(family, spec, tensors)

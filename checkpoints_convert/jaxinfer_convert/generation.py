@@ -1,10 +1,13 @@
 """A model's own generation defaults, under the names that requests use."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
 from jaxinfer_convert.config import Config
 from jaxinfer_convert.files import read_optional_json
+
+logger = logging.getLogger(__name__)
 
 
 def read_defaults(folder: Path) -> dict[str, Any]:
@@ -30,9 +33,11 @@ def read_eos_ids(folder: Path, vocab_size: int) -> tuple[int, ...]:
         config = _open(folder / name)
         declared = config.get("eos_token_id", [])
         ids = declared if isinstance(declared, list) else [declared]
-        if not all(type(token) is int and 0 <= token < vocab_size for token in ids):
-            config.refuse("eos_token_id", f"it must hold token ids below {vocab_size}")
-        found += ids
+        if not all(type(token) is int for token in ids):
+            config.refuse("eos_token_id", "it must be a token id or a list of them")
+        if beyond := [token for token in ids if not 0 <= token < vocab_size]:
+            logger.warning("%s: the model has no token %s, so it ends no reply", name, beyond)
+        found += [token for token in ids if token not in beyond]
     return tuple(dict.fromkeys(found))
 
 

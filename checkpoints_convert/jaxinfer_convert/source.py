@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 
 from jaxinfer_convert.config import Config
 from jaxinfer_convert.errors import CheckpointError
-from jaxinfer_convert.files import read_json, refuse_placeholder
+from jaxinfer_convert.files import read_json, read_text, refuse_placeholder
 from jaxinfer_convert.spec import Shape
 
 WEIGHTS = "model.safetensors"
@@ -66,10 +66,30 @@ def read_config(folder: Path) -> Config:
 def asset_files(folder: Path) -> list[Path]:
     if not any((folder / name).exists() for name in TOKENIZERS):
         raise CheckpointError(f"{folder} has no {' or '.join(TOKENIZERS)}. Copy one into it.")
-    files = sorted(path for pattern in ASSETS for path in folder.glob(pattern))
+    # By name, because a glob would pass over a dangling link.
+    listed = [*folder.iterdir(), *folder.glob("additional_chat_templates/*.jinja")]
+    files = sorted(path for path in listed if path.name in ASSETS or path.parent != folder)
     for path in files:
         refuse_placeholder(path)
     return files
+
+
+def check_asset(path: Path) -> None:
+    """Find a cut-off file now, and not when the checkpoint is first served."""
+    if path.suffix == ".json":
+        read_json(path)
+    elif path.suffix == ".jinja":
+        read_text(path)
+    elif not path.with_name("tokenizer.json").exists():  # which is read in its place
+        import sentencepiece
+
+        try:
+            sentencepiece.SentencePieceProcessor(str(path))
+        except (OSError, RuntimeError):
+            raise CheckpointError(
+                f"{path} is cut off or is no SentencePiece model. "
+                "Download it again, or add tokenizer.json."
+            ) from None
 
 
 def weight_files(folder: Path) -> list[Path]:

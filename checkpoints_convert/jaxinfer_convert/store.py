@@ -158,8 +158,9 @@ def locked(path: Path) -> Iterator[None]:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(_beside(path, "lock")):
-            yield
-            if is_checkpoint(path):  # whoever waits now finds it there and writes nothing
+            try:
+                yield
+            finally:  # filelock makes a waiter whose file has gone try again
                 _beside(path, "lock").unlink(missing_ok=True)
     except OSError as error:
         raise CheckpointError(

@@ -29,6 +29,9 @@ def configure_jax(memory_share: float) -> None:
     """Call this before JAX touches a device: its GPU allocator reads the share only once."""
     os.environ.pop("XLA_CLIENT_MEM_FRACTION", None)  # JAX refuses to have both names
     os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(memory_share)
+    platforms = jax.config.values["jax_platforms"]
+    if platforms and "cpu" not in platforms.split(","):  # conversion runs there
+        jax.config.update("jax_platforms", f"{platforms},cpu")
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     if not jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", str(cache_root() / "programs"))

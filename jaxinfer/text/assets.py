@@ -11,6 +11,16 @@ from jaxinfer_convert.files import read_optional_json, read_text
 
 
 def load_tokenizer(folder: Path) -> Tokenizer:
+    try:
+        return _load_tokenizer(folder)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise CheckpointError(
+            f"The tokenizer's files in {folder} do not have the layout that transformers writes "
+            f"({error!r:.200}). Download them again."
+        ) from None
+
+
+def _load_tokenizer(folder: Path) -> Tokenizer:
     config = read_optional_json(folder / "tokenizer_config.json")
     declared = config
     if "added_tokens_decoder" not in config:  # the older layout, in which the map wins

@@ -35,9 +35,10 @@ class JsonTokenizer(Tokenizer):
             for index, token in backend.get_added_tokens_decoder().items()
             if token.special
         }
-        decoder = json.loads(backend.decoder.__getstate__()) if backend.decoder else {"type": None}
-        steps = list(_flattened(decoder))
-        self.strips_first_space = any(map(_strips_first_space, steps))
+        steps = (
+            list(_flattened(json.loads(backend.decoder.__getstate__()))) if backend.decoder else []
+        )
+        self.strips_first_space = not steps or any(map(_strips_first_space, steps))
         decode = _PieceDecoder(steps, path)
         self.token_bytes = [b""] * (max(vocabulary.values()) + 1)
         for piece, index in vocabulary.items():
@@ -123,6 +124,7 @@ class _PieceDecoder:
         kinds = [step["type"] for step in steps]
         self.byte_level = "ByteLevel" in kinds
         self._byte_fallback = "ByteFallback" in kinds
+        self._prefix = "" if steps else " "  # with no decoder, tokens are words
         self._replacements = []
         for step in steps:
             if step["type"] == "Metaspace":
@@ -142,7 +144,7 @@ class _PieceDecoder:
             piece = piece.replace(old, new)
         if self.byte_level and _BYTE_ALPHABET.issuperset(piece):
             return piece.translate(_BYTE_OF).encode("latin-1")
-        return piece.encode()
+        return (self._prefix + piece).encode()
 
 
 # Byte-level BPE writes a visible Latin-1 byte as itself, and the others in order from U+0100.
