@@ -3,7 +3,11 @@
 from typing import TYPE_CHECKING, Any
 
 from jaxinfer.errors import EngineError, RequestError, StartupError
-from jaxinfer.sampling_params import RepetitionDetectionParams, SamplingParams
+from jaxinfer.sampling_params import (
+    RepetitionDetectionParams,
+    SamplingParams,
+    StructuredOutputsParams,
+)
 from jaxinfer_convert.errors import CheckpointError
 
 if TYPE_CHECKING:
@@ -18,6 +22,7 @@ __all__ = [
     "RequestError",
     "SamplingParams",
     "StartupError",
+    "StructuredOutputsParams",
 ]
 
 

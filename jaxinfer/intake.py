@@ -1,15 +1,21 @@
 """From a prompt and its options to a Request that the engine can always finish."""
 
+import threading
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from jaxinfer.chat.parser import Layout
+from jaxinfer.chat.preparation import Chat, Chats, Rendered
 from jaxinfer.errors import RequestError
 from jaxinfer.request import Request
 from jaxinfer.sampling_params import SamplingParams
-from jaxinfer.text.chat_template import BUILT_IN, ChatTemplate
+from jaxinfer.text.rules import Rules
 from jaxinfer.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from jaxinfer.text.grammar import Compiler, Grammar
 
 # Texts up to this many characters are always tokenized whole, so their counts are exact.
 WHOLE_TEXT = 1 << 19
@@ -18,25 +24,20 @@ SEAM_TOKENS = 64
 MAX_BAD_WORD_CHARACTERS = 1 << 16
 
 
-@dataclass(frozen=True)
+@dataclass
 class Intake:
-    """Holds no state, so any thread may use it."""
+    """Any thread may use it."""
 
     tokenizer: Tokenizer
-    template: ChatTemplate | None
+    chats: Chats
     vocab_size: int  # the ids that both the tokenizer and the model know
     max_model_len: int
     eos_ids: frozenset[int]
     defaults: Mapping[str, Any]  # SamplingParams fields that the model's authors recommend
 
-    def render_chat(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> str:
-        if self.template is None:
-            raise RequestError(
-                "This model has no chat template. Start with --chat-template and a Jinja file or "
-                f"a built-in ({', '.join(BUILT_IN)}), or send a plain completion.",
-                "messages",
-            )
-        return self.template.render(messages, **options)
+    def __post_init__(self) -> None:
+        self._compiler: Compiler | None = None
+        self._making_compiler = threading.Lock()
 
     def request(
         self,
@@ -44,9 +45,57 @@ class Intake:
         params: SamplingParams,
         add_special_tokens: bool = True,
         salt: str = "",
+        form_param: str = "structured_outputs",
     ) -> Request:
+        """`form_param` is the client's name for the form of the answer."""
+        request = self._checked(self._prompt_ids(prompt, params, add_special_tokens), params, salt)
+        rules = self.chats.rules(Layout(), None, params.structured_outputs, form_param)
+        return replace(request, grammar=self._compile(rules)) if rules else request
+
+    def chat_request(
+        self,
+        chat: Chat,
+        params: SamplingParams,
+        salt: str = "",
+        form_param: str = "structured_outputs",
+    ) -> tuple[Request, Rendered]:
+        """The cheap checks come first: no picture is decoded for a request that is refused."""
+        prompt: str | Sequence[int]
+        prompt, framed, pictures, layout = rendered = self.chats.render(chat)
+        gallery = self.chats.gallery
+        if gallery and pictures:
+            prompt, whole = self._encode(rendered.text, framed)
+            if whole:  # otherwise the text alone is far too long, which is refused below
+                gallery.check_fit(pictures, len(prompt), self.max_model_len)
+            if params.truncate_prompt_tokens:
+                raise RequestError(
+                    "truncate_prompt_tokens could cut a picture. Leave it out.",
+                    "truncate_prompt_tokens",
+                )
+        request = self._checked(self._prompt_ids(prompt, params, framed), params, salt)
+        rules = self.chats.rules(layout, chat.offer, params.structured_outputs, form_param)
+        controls = self.tokenizer.control_ids
+        request = replace(
+            request,
+            grammar=self._compile(rules) if rules else None,
+            tiles=gallery.tiles(pictures, request.prompt_ids) if gallery and pictures else (),
+            shown_ids=frozenset(controls[text] for text in layout.markers if text in controls),
+        )
+        return request, rendered
+
+    def _compile(self, rules: Rules) -> "Grammar":
+        from jaxinfer.text.grammar import Compiler
+
+        if not self.eos_ids:
+            raise rules.refusal("the model declares no EOS token with which to end the text")
+        with self._making_compiler:
+            self._compiler = self._compiler or Compiler(
+                self.tokenizer, self.vocab_size, self.eos_ids
+            )
+        return self._compiler.compile(rules)
+
+    def _checked(self, ids: list[int], params: SamplingParams, salt: str) -> Request:
         params = replace(params)  # checks again, and shuts out later changes by the caller
-        ids = self._prompt_ids(prompt, params, add_special_tokens)
         room = self.max_model_len - len(ids)
         if params.min_tokens > room:
             raise RequestError(
@@ -85,12 +134,7 @@ class Intake:
     ) -> list[int]:
         limit = self.max_model_len
         ids, whole = (
-            self._encode(prompt, add_special_tokens)
-            if isinstance(prompt, str)
-            else (
-                prompt,
-                True,
-            )
+            self._encode(prompt, add_special_tokens) if isinstance(prompt, str) else (prompt, True)
         )
         if keep := params.truncate_prompt_tokens:
             wanted = params.max_tokens or 1
@@ -129,12 +173,7 @@ class Intake:
         for word in words:
             sequences.add(tuple(self.tokenizer.encode(word)))
             for line in (word, " " + word.lstrip()):
-                # Alone, a word would get the space that SentencePiece puts before a text.
-                before, ids = self.tokenizer.encode("\n"), self.tokenizer.encode("\n" + line)
-                if ids[: len(before)] == before:
-                    sequences.add(tuple(ids[len(before) :]))
-                else:
-                    sequences.add(tuple(self.tokenizer.encode(line)))
+                sequences.add(tuple(self.tokenizer.encode_continuation(line)))
         return tuple(ids for ids in sorted(sequences) if ids and max(ids) < self.vocab_size)
 
     def _check_some_token_is_left(self, request: Request) -> None:

@@ -12,6 +12,8 @@ from rich.console import Console
 from rich.progress import Progress
 
 from jaxinfer import vllm_options
+from jaxinfer.chat.preparation import Chat
+from jaxinfer.chat.tools import Offer
 from jaxinfer.errors import EngineError, RequestError
 from jaxinfer.loading import load_engine
 from jaxinfer.options import EngineOptions
@@ -72,29 +74,19 @@ class LLM:
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
-        """Answer one conversation, or each of a list of them."""
-        if tools:
-            raise RequestError("tools is not supported. Describe them in a message.", "tools")
+        """Answer one conversation, or each of a list of them. The text is as the model wrote it."""
         batch: Any = messages if messages and isinstance(messages[0], list | tuple) else [messages]
-        prompts = [
-            self._intake.render_chat(
-                conversation,
-                add_generation_prompt=add_generation_prompt,
-                continue_final_message=continue_final_message,
-                variables=chat_template_kwargs,
+        offer, variables = Offer.of(tools or ()), chat_template_kwargs or {}
+        requests, prompts = [], []
+        for turns, params in zip(batch, self._params_for(len(batch), sampling_params), strict=True):
+            chat = Chat(
+                turns, offer, add_generation_prompt, continue_final_message, None, variables
             )
-            for conversation in batch
-        ]
-        all_params = self._params_for(len(prompts), sampling_params)
-        requests = [
-            self._intake.request(
-                prompt,
-                with_loop_detection(params) if params.max_tokens is None else params,
-                add_special_tokens=False,
-            )
-            for prompt, params in zip(prompts, all_params, strict=True)
-        ]
-        return self._run(requests, list(map(self._intake.tokenizer.unescape, prompts)), use_tqdm)
+            params = with_loop_detection(params) if params.max_tokens is None else params
+            request, rendered = self._intake.chat_request(chat, params)
+            requests.append(request)
+            prompts.append(self._intake.tokenizer.unescape(rendered.text))
+        return self._run(requests, prompts, use_tqdm)
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What a call with no `sampling_params` uses: the model's own generation config."""

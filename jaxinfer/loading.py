@@ -2,11 +2,15 @@
 
 import logging
 import multiprocessing
+import operator
 import random
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
 
 import jax
 
+from jaxinfer.chat.preparation import load_chats
 from jaxinfer.engine import Engine
 from jaxinfer.errors import RequestError, StartupError
 from jaxinfer.intake import Intake
@@ -14,10 +18,16 @@ from jaxinfer.options import EngineOptions
 from jaxinfer.replicas import Replicas
 from jaxinfer.runtime.devices import configure_jax
 from jaxinfer.runtime.hosts import Cluster
+from jaxinfer.runtime.profiling import Profiler
+from jaxinfer.runtime.runner import Runner
 from jaxinfer.runtime.startup import start_runners
 from jaxinfer.sampling_params import SamplingParams
 from jaxinfer.scheduling.scheduler import Scheduler
-from jaxinfer.text.assets import load_chat_template, load_tokenizer
+from jaxinfer.speculation.draft import Draft
+from jaxinfer.speculation.lookup import Lookup
+from jaxinfer.speculation.speculator import Speculator
+from jaxinfer.text.assets import load_tokenizer
+from jaxinfer.text.tokenizer import Tokenizer
 from jaxinfer_convert.locate import open_model
 from jaxinfer_convert.store import Checkpoint
 
@@ -28,22 +38,50 @@ def load_engine(
     model: str, options: EngineOptions, cluster: Cluster | None = None
 ) -> tuple[Replicas, Intake]:
     configure_jax(options.gpu_memory_utilization)
-    if cluster is None:
-        return start_engine(open_model(model, options.revision, options.download_path), options)
-    checkpoint = _open_elsewhere(model, options)
-    cluster.join()
-    return start_engine(checkpoint, options)
+    opener = _open_elsewhere if cluster else open_model
+    checkpoint, draft = opener(model, options.revision, options.download_path), None
+    if (speculation := options.speculation) and speculation.model:
+        draft = opener(speculation.model, speculation.revision, options.download_path)
+    if cluster:
+        cluster.join()
+    return start_engine(checkpoint, options, draft)
 
 
-def start_engine(checkpoint: Checkpoint, options: EngineOptions) -> tuple[Replicas, Intake]:
+def start_engine(
+    checkpoint: Checkpoint, options: EngineOptions, draft: Checkpoint | None = None
+) -> tuple[Replicas, Intake]:
+    """Whatever can be refused without the device is checked first."""
     tokenizer = load_tokenizer(checkpoint.assets)
-    template = load_chat_template(checkpoint.assets, options.chat_template, tokenizer)
-    if template is None:
-        logger.warning("The model has no chat template: chat needs one from --chat-template")
+    chats = load_chats(checkpoint.assets, checkpoint.spec.vision, tokenizer, options)
+    defaults = _sampling_defaults(checkpoint, options)
+    profiler = Profiler(options.profile) if options.profile else None
     vocab_size = min(checkpoint.spec.vocab_size, len(tokenizer.token_bytes))
+    if draft:
+        _check_same_tokens(tokenizer, load_tokenizer(draft.assets))
+
+    runners = start_runners(checkpoint, options, vocab_size, draft)
+    seeds = random.Random(options.seed)  # shared, so that replicas do not repeat each other
+    engines = [
+        Engine(
+            own,
+            _scheduler(own, options),
+            tokenizer,
+            vocab_size,
+            seeds,
+            _speculator(options, *drafts),
+        )
+        for own, *drafts in runners
+    ]
     eos_ids = {*checkpoint.eos_token_ids}
     if (named := tokenizer.named_tokens.get("eos_token")) in tokenizer.control_ids:
         eos_ids.add(tokenizer.control_ids[named])
+    usable_eos_ids = frozenset(token for token in eos_ids if token < vocab_size)
+    length = engines[0].runner.sizes.max_length
+    intake = Intake(tokenizer, chats, vocab_size, length, usable_eos_ids, defaults)
+    return Replicas(engines, [runner for own in runners for runner in own], profiler), intake
+
+
+def _sampling_defaults(checkpoint: Checkpoint, options: EngineOptions) -> dict[str, Any]:
     defaults = checkpoint.generation if options.generation_config == "auto" else {}
     try:
         SamplingParams(**defaults)
@@ -53,32 +91,41 @@ def start_engine(checkpoint: Checkpoint, options: EngineOptions) -> tuple[Replic
         ) from None
     if defaults:
         logger.info("Sampling defaults from the model's generation config: %s", defaults)
+    return defaults
 
-    engines = []
-    seeds = random.Random(options.seed)  # shared, so that replicas do not repeat each other
-    for runner in start_runners(checkpoint, options, vocab_size):
-        sizes = runner.sizes
-        scheduler = Scheduler(
-            sizes.pages,
-            runner.page_size,
-            sizes.slots,
-            sizes.token_buckets[-1],
-            options.enable_prefix_caching,
+
+def _check_same_tokens(own: Tokenizer, draft: Tokenizer) -> None:
+    """Models of one family differ in a few added tokens, which only costs a guess."""
+    same = sum(map(operator.eq, own.token_bytes, draft.token_bytes))
+    if same < 0.9 * len(own.token_bytes):
+        raise StartupError(
+            f"The draft model shares only {same} of the model's {len(own.token_bytes)} tokens. "
+            "Use a draft with the same tokenizer, or the method `ngram`."
         )
-        engines.append(Engine(runner, scheduler, tokenizer, vocab_size, seeds))
-    usable_eos_ids = frozenset(token for token in eos_ids if token < vocab_size)
-    intake = Intake(tokenizer, template, vocab_size, sizes.max_length, usable_eos_ids, defaults)
-    return Replicas(engines), intake
 
 
-def _open_elsewhere(model: str, options: EngineOptions) -> Checkpoint:
+def _scheduler(runner: Runner, options: EngineOptions) -> Scheduler:
+    sizes, caching = runner.sizes, options.enable_prefix_caching
+    return Scheduler(sizes.pages, runner.page_size, sizes.slots, sizes.token_buckets[-1], caching)
+
+
+def _speculator(options: EngineOptions, draft: Runner | None = None) -> Speculator | None:
+    if not (speculation := options.speculation):
+        return None
+    if draft:
+        return Speculator(Draft(draft, _scheduler(draft, options)), speculation)
+    lookup = Lookup(speculation.prompt_lookup_min, speculation.prompt_lookup_max)
+    return Speculator(lookup, speculation)
+
+
+def _open_elsewhere(model: str, revision: str | None, download_dir: Path | None) -> Checkpoint:
     """Converting starts JAX, after which this process could no longer join the other hosts."""
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, spawn) as pool:
-        path = pool.submit(_converted, model, options).result()
+        path = pool.submit(_converted, model, revision, download_dir).result()
     return open_model(path)
 
 
-def _converted(model: str, options: EngineOptions) -> str:
+def _converted(model: str, revision: str | None, download_dir: Path | None) -> str:
     jax.config.update("jax_platforms", "cpu")
-    return str(open_model(model, options.revision, options.download_path).path)
+    return str(open_model(model, revision, download_dir).path)

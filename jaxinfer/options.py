@@ -1,14 +1,19 @@
 """The engine's settings: the flags of every command, and the keywords of `LLM`."""
 
 import argparse
+import json
 import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from jaxinfer.errors import StartupError
 
 MODEL_HELP = "a hub id, a Hugging Face folder or a converted checkpoint"
+MAX_GUESSES = 15
+TOOL_CALL_PARSERS = "auto", "hermes", "llama3_json", "mistral"
+REASONING_PARSERS = "auto", "none", "deepseek_r1", "qwen3", "mistral"
 
 
 def token_count(text: str) -> int | None:
@@ -19,6 +24,47 @@ def token_count(text: str) -> int | None:
     if match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmKM])", text):
         return int(float(match[1]) * scales[match[2]])
     return int(text)
+
+
+@dataclass(frozen=True)
+class Speculation:
+    """vLLM's --speculative-config."""
+
+    num_speculative_tokens: int = 5
+    model: str | None = None  # the draft; without one, n-grams are looked up
+    revision: str | None = None
+    quantization: str | None = None
+    prompt_lookup_min: int = 3
+    prompt_lookup_max: int = 5
+    disable_by_batch_size: int = 1 << 30
+
+    @classmethod
+    def parse(cls, config: str | Mapping[str, Any]) -> "Speculation":
+        def refuse(problem: str) -> NoReturn:
+            example = '{"method": "ngram", "num_speculative_tokens": 5}'
+            raise StartupError(f"--speculative-config {problem}. For example: {example}")
+
+        try:
+            loaded = json.loads(config) if isinstance(config, str) else config
+            given = {key: value for key, value in loaded.items() if value is not None}
+        except (ValueError, AttributeError):
+            refuse("must be a JSON object")
+        is_lookup = given.get("model") in ("ngram", "[ngram]") and given.pop("model")
+        method = given.pop("method", "ngram" if is_lookup else "draft_model")
+        if method != ("draft_model" if "model" in given else "ngram"):
+            refuse("takes the method `ngram`, or `draft_model` with a `model`")
+        kinds = {f.name: int if f.type is int else str for f in fields(cls)}
+        for key, value in given.items():
+            if key not in kinds:
+                refuse(f"has no key `{key}`. It has: method, {', '.join(kinds)}")
+            if type(value) is not kinds[key] or (isinstance(value, int) and value < 1):
+                refuse(f"needs {'a count' if kinds[key] is int else 'a text'} for `{key}`")
+        least = given.setdefault("prompt_lookup_min", min(3, given.get("prompt_lookup_max", 3)))
+        if least > given.setdefault("prompt_lookup_max", max(5, least)):
+            refuse("has a prompt_lookup_min above its prompt_lookup_max")
+        if given.get("num_speculative_tokens", 0) > MAX_GUESSES:
+            refuse(f"takes at most {MAX_GUESSES} for num_speculative_tokens")
+        return cls(**given)
 
 
 def _option(default: Any, description: str, *aliases: str, **argument: Any) -> Any:
@@ -38,6 +84,14 @@ class EngineOptions:
         "auto",
         "the type of weights and KV cache; auto is bfloat16 unless the weights are float32",
         choices=("auto", "bfloat16", "float32"),
+    )
+    quantization: str | None = _option(
+        None, "hold the large matrices in 8 bits", "-q", choices=("int8", "fp8")
+    )
+    kv_cache_dtype: str = _option(
+        "auto",
+        "the type of the KV cache; auto follows --dtype",
+        choices=("auto", "fp8", "fp8_e4m3"),
     )
     max_model_len: int | None = _option(
         None, "tokens of prompt and reply; by default the model's context", type=token_count
@@ -71,11 +125,28 @@ class EngineOptions:
     enable_prefix_caching: bool = _option(
         True, "reuse the KV pages of shared prefixes", action=argparse.BooleanOptionalAction
     )
+    speculative_config: str | Mapping[str, Any] | None = _option(
+        None, "guess ahead, by n-gram lookup or with a draft model", metavar="JSON"
+    )
+    tool_call_parser: str = _option(
+        "auto", "how the model writes tool calls; auto asks the template", choices=TOOL_CALL_PARSERS
+    )
+    reasoning_parser: str = _option(
+        "auto",
+        "how the model marks its reasoning; auto asks the template",
+        choices=REASONING_PARSERS,
+    )
+    allowed_media_domains: Sequence[str] | None = _option(
+        None, "the hosts from which pictures may be fetched", nargs="+", metavar="HOST"
+    )
+    profile: str | Path | None = _option(
+        None, "write a JAX trace of the first steps into this folder", metavar="DIR"
+    )
 
     def __post_init__(self) -> None:
         for option in fields(self):
             value, choices = getattr(self, option.name), option.metadata.get("choices")
-            if choices and value not in choices:
+            if choices and value not in (*choices, option.default):
                 raise StartupError(
                     f"{flag(option.name)} {value} is not supported. Use {' or '.join(choices)}."
                 )
@@ -85,6 +156,19 @@ class EngineOptions:
                 raise StartupError(f"{flag(option.name)} must be a whole number, {least} or more.")
         if not 0 < self.gpu_memory_utilization <= 1:
             raise StartupError("--gpu-memory-utilization must be above 0 and at most 1.")
+        if isinstance(self.allowed_media_domains, str) or any(
+            "/" in name for name in self.allowed_media_domains or ()
+        ):
+            raise StartupError(
+                "--allowed-media-domains takes a list of hosts, such as example.com."
+            )
+        if self.speculative_config is not None:
+            Speculation.parse(self.speculative_config)
+
+    @property
+    def speculation(self) -> Speculation | None:
+        config = self.speculative_config
+        return None if config is None else Speculation.parse(config)
 
     @property
     def download_path(self) -> Path | None:

@@ -5,6 +5,8 @@ from collections import OrderedDict
 
 from jaxinfer.engine import Engine, Load
 from jaxinfer.request import Output, Request
+from jaxinfer.runtime.profiling import Profiler
+from jaxinfer.runtime.runner import Runner
 from jaxinfer.scheduling.pages import page_key, root_key
 
 POLL_SECONDS = 1e-4
@@ -17,8 +19,12 @@ EXTRA_LOAD = 8
 class Replicas:
     """One thread drives them all: launches do not wait, and the GIL would serialize threads."""
 
-    def __init__(self, engines: list[Engine]) -> None:
+    def __init__(
+        self, engines: list[Engine], runners: list[Runner], profiler: Profiler | None = None
+    ) -> None:
         self.engines = engines
+        self.runners = runners  # the drafts' too
+        self._profiler = profiler
         self.slots = sum(engine.runner.sizes.slots for engine in engines)
         self.page_size = engines[0].runner.page_size
         self._prefixes = [OrderedDict[bytes, None]() for _ in engines]
@@ -40,13 +46,18 @@ class Replicas:
     def step(self) -> list[Output]:
         """Advance whichever replicas are done first, so that none waits for another's prefill."""
         busy = [engine for engine in self.engines if engine.busy]
+        if self._profiler and busy:
+            self._profiler.before_step()
         if len(busy) > 1:
             for engine in busy:
                 engine.launch()
             while not (ready := [engine for engine in busy if engine.has_results]):
                 time.sleep(POLL_SECONDS)
             busy = ready
-        return [output for engine in busy for output in engine.step()]
+        outputs = [output for engine in busy for output in engine.step()]
+        if self._profiler:
+            self._profiler.after_step(self.busy)
+        return outputs
 
     def _route(self, request: Request) -> int:
         """The replica that has seen the longest part of the prompt, or else the least loaded."""

@@ -2,9 +2,13 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from jaxinfer.sampling_params import SamplingParams
+from jaxinfer.scheduling.sequence import Tile
+
+if TYPE_CHECKING:
+    from jaxinfer.text.grammar import Grammar
 
 FinishReason = Literal["stop", "length", "error"]
 
@@ -19,6 +23,9 @@ class Request:
     stop_ids: frozenset[int]  # the tokens that end a reply
     bad_sequences: tuple[tuple[int, ...], ...] = ()
     cache_salt: str = ""
+    grammar: "Grammar | None" = None
+    tiles: tuple[Tile, ...] = ()
+    shown_ids: frozenset[int] = frozenset()  # special tokens that a parser of the text needs
 
 
 class Scored(NamedTuple):

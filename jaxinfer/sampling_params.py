@@ -35,6 +35,30 @@ class RepetitionDetectionParams:
             _check(f"{name}.min_span", self.min_span, Integral, 0, 1 << 24)
 
 
+@dataclass(frozen=True, kw_only=True)
+class StructuredOutputsParams:
+    """The form that an answer must have. Exactly one field is set."""
+
+    json: Mapping[str, Any] | str | None = None  # a JSON schema
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    grammar: str | None = None  # Lark or GBNF
+    json_object: bool = False
+
+    def __post_init__(self) -> None:
+        given = [value for value in vars(self).values() if value is not None and value is not False]
+        choices = self.choice
+        if len(given) != 1:
+            problem = f"takes exactly one of {', '.join(vars(self))}"
+        elif choices is not None and (
+            isinstance(choices, str) or {type(choice) for choice in choices} != {str}
+        ):
+            problem = "takes a list of one or more strings as its choice"
+        else:
+            return
+        raise RequestError(f"structured_outputs {problem}.", "structured_outputs")
+
+
 @dataclass(kw_only=True)
 class SamplingParams:
     """How to generate. docs/sampling.md describes each option."""
@@ -52,6 +76,7 @@ class SamplingParams:
     logit_bias: Mapping[int, float] | None = None
     allowed_token_ids: Sequence[int] | None = None
     bad_words: Sequence[str] | None = None
+    structured_outputs: StructuredOutputsParams | None = None
     max_tokens: int | None = 16
     min_tokens: int = 0
     stop: str | Sequence[str] | None = None
@@ -83,6 +108,10 @@ class SamplingParams:
             )
         if self.allowed_token_ids is not None and not len(self.allowed_token_ids):
             raise RequestError("allowed_token_ids must not be empty.", "allowed_token_ids")
+        if not isinstance(self.structured_outputs, StructuredOutputsParams | None):
+            raise RequestError(
+                "structured_outputs must be a StructuredOutputsParams.", "structured_outputs"
+            )
         self.stop = _words("stop", self.stop)
         self.bad_words = _words("bad_words", self.bad_words)
         if len(self.logit_bias or ()) > MAX_LOGIT_BIASES:

@@ -23,7 +23,6 @@ def _idle(advice: str) -> Foreign:
     return Foreign(("true", "false"), advice, switch=True)
 
 
-_NO_TOOLS = "tool calls are not supported; requests with `tools` get a 400"
 FOREIGN = {
     "trust_remote_code": _idle("jaxinfer never runs a model's own code"),
     "enforce_eager": _idle("every step is a compiled program"),
@@ -32,19 +31,15 @@ FOREIGN = {
         ("true",), "prefill is always chunked; --max-num-batched-tokens sets the chunk", True
     ),
     "enable_lora": Foreign(("false",), "merge the adapter into the model, and serve that", True),
-    "enable_auto_tool_choice": Foreign(("false",), _NO_TOOLS, True),
-    "tool_call_parser": Foreign((), _NO_TOOLS),
-    "reasoning_parser": Foreign((), "reasoning is returned as part of the content"),
+    "enable_auto_tool_choice": Foreign(("true",), "tool calls are always parsed", True),
+    "allowed_local_media_path": Foreign((), "local files are never read for a client"),
     "load_format": Foreign(("auto", "safetensors"), "weights are read from safetensors"),
     "tokenizer": Foreign((), "the model's own tokenizer is used; put another in its folder"),
     "tokenizer_mode": Foreign(("auto",), "tokenizer.json is used, or else tokenizer.model"),
-    "quantization": Foreign(("none",), "weights are served whole; --dtype bfloat16 is smallest"),
-    "kv_cache_dtype": Foreign(("auto",), "the KV cache has the type that --dtype sets"),
-    "speculative_config": Foreign((), "each step decodes one token for each reply"),
     "pipeline_parallel_size": Foreign(("1",), "use --tensor-parallel-size for more devices"),
     "swap_space": Foreign(("0",), "preempted requests are recomputed, never swapped"),
 }
-_ALIASES = {"pipeline_parallel_size": ["-pp"], "quantization": ["-q"]}
+_ALIASES = {"pipeline_parallel_size": ["-pp"]}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxinfer import StartupError, host
+from jaxinfer import StartupError, executables, host
 from jaxinfer.kernels import choose_kernels
 from jaxinfer.kernels.base import AttentionShape, Scoring
 from jaxinfer.kernels.cpu import build
@@ -39,6 +39,7 @@ def unsupported_shape(monkeypatch):
 def test_a_backend_that_cannot_serve_gives_way_unless_it_was_named(monkeypatch, caplog, fault):
     assert choose("auto") == "cpu"
     reason = fault(monkeypatch)
+    monkeypatch.setattr(executables, "_installation", lambda: fault.__name__)  # as an edit would
     assert choose("auto") == "xla"
     (warning,) = (record.message for record in caplog.records if record.levelname == "WARNING")
     assert "portable" in warning

@@ -1,4 +1,5 @@
 import json
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -6,8 +7,9 @@ from hypothesis import strategies as st
 
 import tiny
 from jaxinfer import RequestError, StartupError
-from jaxinfer.intake import Intake
+from jaxinfer.chat.preparation import Chat, Chats
 from jaxinfer.text.assets import load_chat_template, load_tokenizer
+from jaxinfer.text.messages import normalize_messages
 
 HI = [{"role": "user", "content": "Hi"}]
 
@@ -19,7 +21,10 @@ def tokenizer(tiny_folder):
 
 @pytest.fixture(scope="module")
 def template(tiny_folder, tokenizer):
-    return load_chat_template(tiny_folder, None, tokenizer)
+    loaded = load_chat_template(tiny_folder, None, tokenizer)
+    return SimpleNamespace(
+        render=lambda turns: loaded.render(normalize_messages(turns, tokenizer.escape))
+    )
 
 
 def test_exactly_one_bos_on_every_entry_point(tiny_llm):
@@ -96,7 +101,7 @@ def test_any_messages_render_or_are_refused(template, messages):
 def test_no_template_no_chat(tmp_path, tokenizer):
     assert load_chat_template(tmp_path, None, tokenizer) is None
     with pytest.raises(RequestError, match="--chat-template"):
-        Intake(tokenizer, None, 300, 64, frozenset(), {}).render_chat(HI)
+        Chats(tokenizer).render(Chat(HI))
     built_in = load_chat_template(tmp_path, "chatml", tokenizer)
     assert built_in.render(HI) == "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
 

@@ -50,7 +50,7 @@ def test_scratch_does_not_grow_with_the_pool_or_the_context(tiny_folder, backend
         choose_kernels(backend, jax.devices()[0], np.dtype("bfloat16"), 16),
         devices.build_meshes(spec, jax.devices(), 1)[0],
     )
-    weights = WeightLoader(spec, kernels, mesh).abstract("float32")
+    weights = WeightLoader(spec, "float32", kernels, mesh).abstract()
 
     def scratch(pages, length, tokens):
         decoder = Decoder(spec, Shard.of(spec, 1), kernels, length)

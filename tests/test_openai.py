@@ -158,8 +158,8 @@ def test_neutral_values_nulls_and_unknown_fields_pass(server):
 @pytest.mark.parametrize(
     "extra",
     [
-        {"response_format": {"type": "json_object"}},
-        {"tools": [{"type": "function", "function": {"name": "f"}}]},
+        {"response_format": {"type": "yaml"}},
+        {"tools": [{"type": "function", "function": {}}]},
         {"web_search_options": {}},
         {"use_beam_search": True},
         {"temperature": "warm"},

@@ -17,6 +17,7 @@ from jaxinfer.runtime import sampler
 from jaxinfer.runtime.runner import Runner
 from jaxinfer.text.assets import load_chat_template, load_tokenizer
 from jaxinfer.text.detokenizer import Detokenizer
+from jaxinfer.text.messages import normalize_messages
 from serving import SMOLLM
 
 pytestmark = pytest.mark.oracle
@@ -198,9 +199,9 @@ def test_real_chat_templates_render_as_in_transformers(tiny_folder):
             )
         except Exception:
             with pytest.raises(RequestError):
-                ours.render(messages)
+                ours.render(normalize_messages(messages, str))
         else:
-            assert ours.render(messages) == expected, file.name
+            assert ours.render(normalize_messages(messages, str)) == expected, file.name
             compared.add(file.stem)
     print(f"{len(compared)} templates")
     assert {"gemma", "gemma3", "llama3", "llama3_1", "phi3", "qwen2_5", "qwen3"} <= compared

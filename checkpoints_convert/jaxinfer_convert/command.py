@@ -17,6 +17,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="auto",
         help="the type of the stored weights; auto keeps the source's",
     )
+    parser.add_argument(
+        "--quantization", "-q", choices=["int8", "fp8"], help="store the large matrices in 8 bits"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -28,7 +31,12 @@ def run(args: argparse.Namespace) -> int:
         raise CheckpointError(f"{args.out} is no local folder. Convert into one, then copy it.")
     jax.config.update("jax_platforms", "cpu")  # leave the accelerators to whoever is serving
     convert_model(
-        args.source, Path(args.out).expanduser(), args.revision, args.download_dir, args.dtype
+        args.source,
+        Path(args.out).expanduser(),
+        args.revision,
+        args.download_dir,
+        args.dtype,
+        args.quantization,
     )
     print(f"Wrote {args.out}. Serve it with: jaxinfer serve {args.out}")
     return 0

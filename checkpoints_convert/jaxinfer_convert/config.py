@@ -21,6 +21,9 @@ class Config:
         value = self._values.get(key)
         return default if value is None else value
 
+    def names(self) -> list[str]:
+        return list(self._values)
+
     def with_defaults(self, **defaults: Any) -> "Config":
         """A family's defaults fill the keys that are left out, but not those that are null."""
         return Config(defaults | self._values, self._path)

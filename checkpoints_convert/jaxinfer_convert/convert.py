@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from rich.console import Console
@@ -16,16 +17,19 @@ from jaxinfer_convert import generation, source, store
 from jaxinfer_convert.errors import CheckpointError
 from jaxinfer_convert.families import find_family
 from jaxinfer_convert.families.base import Family, Origin
+from jaxinfer_convert.parameters import ParameterReader
+from jaxinfer_convert.quantization import PublishedFp8
 from jaxinfer_convert.source import StoredTensor
-from jaxinfer_convert.spec import ModelSpec, Shape
+from jaxinfer_convert.spec import ModelSpec
 
 logger = logging.getLogger(__name__)
 
 Tensors = dict[str, StoredTensor]
-ALIGNMENT = 64
 
 
-def convert_folder(folder: Path, out: Path, name: str, dtype: str = "auto") -> None:
+def convert_folder(
+    folder: Path, out: Path, name: str, dtype: str = "auto", quantization: Any = None
+) -> None:
     """Check everything that can be checked, then write `out`. The caller holds its lock."""
     config = source.read_config(folder)
     family = find_family(config)
@@ -37,8 +41,12 @@ def convert_folder(folder: Path, out: Path, name: str, dtype: str = "auto") -> N
     if spec.tied_head:
         spec, tensors = _settle_tied_head(family, spec, tensors)
     origins = family.origins(spec)
-    _check_tensors(folder, family, origins.values(), tensors)
+    fp8 = PublishedFp8.of(config)
+    reader = ParameterReader(tensors, origins, fp8)
+    _check_tensors(folder, family.unused_tensors(spec), origins.values(), reader.weights)
+    spec = replace(spec, quantization=reader.quantization(spec, quantization))
     stored = {tensors[name].dtype for origin in origins.values() for name in origin.names}
+    stored = {kind for kind in stored if kind.itemsize > 1}
     if dtype == "auto":  # only float32 holds a mix of types without loss
         dtype = stored.pop().name if len(stored) == 1 else "float32"
     checkpoint = store.Checkpoint(
@@ -49,7 +57,8 @@ def convert_folder(folder: Path, out: Path, name: str, dtype: str = "auto") -> N
         generation.read_defaults(folder),
         name,
     )
-    size = sum(map(math.prod, spec.parameter_shapes().values())) * np.dtype(dtype).itemsize
+    shapes, dtypes = spec.parameter_shapes(), spec.parameter_dtypes(dtype)
+    size = sum(math.prod(shapes[path]) * np.dtype(dtypes[path]).itemsize for path in shapes)
     _check_disk(out, size)
 
     columns = "Converting", BarColumn(), DownloadColumn(), TimeRemainingColumn()
@@ -57,9 +66,11 @@ def convert_folder(folder: Path, out: Path, name: str, dtype: str = "auto") -> N
         task = progress.add_task(name, total=size)
 
         def parameters() -> Iterator[tuple[str, np.ndarray]]:
-            for path, shape in spec.parameter_shapes().items():
-                yield path, _read(origins[path], tensors, shape, dtype)
-                progress.advance(task, math.prod(shape) * np.dtype(dtype).itemsize)
+            for path in origins:
+                leaves = reader.read(path, shapes, dtypes)
+                progress.advance(task, sum(array.nbytes for array in leaves.values()))
+                while leaves:  # so that nothing here keeps an array once it is written
+                    yield leaves.popitem()
 
         store.write(checkpoint, parameters(), assets)
 
@@ -73,17 +84,6 @@ def _by_usual_name(family: Family, stored: Tensors) -> Tensors:
                 f"{tensor.file}: {first.name} and {name} are the same parameter. Remove one."
             )
     return tensors
-
-
-def _read(origin: Origin, tensors: Tensors, shape: Shape, dtype: str) -> np.ndarray:
-    # Aligned, so that JAX takes the memory as it is and makes no copy.
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    memory = np.empty(size + ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % ALIGNMENT
-    array = memory[start : start + size].view(dtype).reshape(shape)
-    for name, part in zip(origin.names, array if array.ndim == 3 else [array], strict=True):
-        part[...] = origin.transform(tensors[name].read())
-    return array
 
 
 def _settle_tied_head(
@@ -110,11 +110,11 @@ def _settle_tied_head(
 
 
 def _check_tensors(
-    folder: Path, family: Family, origins: Collection[Origin], tensors: Tensors
+    folder: Path, unused: str, origins: Collection[Origin], tensors: Tensors
 ) -> None:
     cure = "Check that config.json belongs to these weights and that no file is missing."
     wanted = {name for origin in origins for name in origin.names}
-    unknown = {name for name in tensors.keys() - wanted if not re.fullmatch(family.unused, name)}
+    unknown = {name for name in tensors.keys() - wanted if not re.fullmatch(unused, name)}
     for problem, names in [("lacks", wanted - tensors.keys()), ("has the unknown", unknown)]:
         if names:
             more = f" and {len(names) - 1} more" if len(names) > 1 else ""

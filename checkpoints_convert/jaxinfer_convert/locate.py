@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -12,7 +12,8 @@ from jaxinfer_convert import cache, source, store
 from jaxinfer_convert.convert import convert_folder
 from jaxinfer_convert.errors import CheckpointError
 from jaxinfer_convert.families import find_family
-from jaxinfer_convert.spec import ModelSpec
+from jaxinfer_convert.quantization import PublishedFp8
+from jaxinfer_convert.spec import ModelSpec, QuantizationSpec
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +48,12 @@ def open_model(
 
 
 def convert_model(
-    model: str, out: Path, revision: str | None, download_dir: Path | None, dtype: str
+    model: str,
+    out: Path,
+    revision: str | None,
+    download_dir: Path | None,
+    dtype: str,
+    quantization: str | None = None,
 ) -> None:
     if _is_converted(model):
         raise CheckpointError(f"{model} is already converted. Run `jaxinfer serve {model}`.")
@@ -57,7 +63,7 @@ def convert_model(
     folder = found.folder()
     with store.locked(out):
         _refuse_overwrite(out)
-        convert_folder(folder, out, found.name, dtype)
+        convert_folder(folder, out, found.name, dtype, quantization)
 
 
 def read_architecture(
@@ -69,7 +75,11 @@ def read_architecture(
         return checkpoint.spec, checkpoint.dtype
     config = source.read_config(_find(model, revision, download_dir).config_folder)
     is_float32 = config.get("dtype", config.get("torch_dtype")) == "float32"
-    return find_family(config).read_spec(config), "float32" if is_float32 else "bfloat16"
+    spec = find_family(config).read_spec(config)
+    if fp8 := PublishedFp8.of(config):  # only the files say which tensors; this is the usual set
+        paths = tuple(path for path in spec.quantizable() if path.startswith("layers/"))
+        spec = replace(spec, quantization=QuantizationSpec("fp8", paths, *fp8.block[1:]))
+    return spec, "float32" if is_float32 else "bfloat16"
 
 
 def _is_converted(model: str) -> bool:

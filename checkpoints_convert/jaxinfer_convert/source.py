@@ -25,10 +25,18 @@ ASSETS = (
     "chat_template.json",
     "config.json",
     "generation_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
     "special_tokens_map.json",
     "tokenizer_config.json",
 )
-DTYPES = {"BF16": ml_dtypes.bfloat16, "F16": np.float16, "F32": np.float32}
+FP8 = "F8_E4M3"
+DTYPES = {
+    "BF16": ml_dtypes.bfloat16,
+    "F16": np.float16,
+    "F32": np.float32,
+    FP8: ml_dtypes.float8_e4m3fn,
+}
 
 
 @dataclass(frozen=True)

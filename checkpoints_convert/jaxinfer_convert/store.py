@@ -33,7 +33,7 @@ BATCH_BYTES = 128 << 20
 class Checkpoint:
     path: Any  # a Path, or an epath.Path in a bucket
     spec: ModelSpec
-    dtype: str  # of every parameter
+    dtype: str  # of every parameter that is not quantized
     eos_token_ids: tuple[int, ...]
     generation: dict[str, Any]
     source: str
@@ -71,9 +71,9 @@ class Checkpoint:
 
     def restore(self, shardings: dict[str, jax.sharding.Sharding]) -> dict[str, jax.Array]:
         """Read the named parameters, each straight into its sharding."""
-        shapes = self.spec.parameter_shapes()
+        shapes, dtypes = self.spec.parameter_shapes(), self.spec.parameter_dtypes(self.dtype)
         wanted = {
-            name: jax.ShapeDtypeStruct(shapes[name], self.dtype, sharding=sharding)
+            name: jax.ShapeDtypeStruct(shapes[name], dtypes[name], sharding=sharding)
             for name, sharding in shardings.items()
         }
         context = ocp.Context()

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ def choose_kernels(
     page_size: int | None = None,
     shapes: Sequence[AttentionShape] = (),
     run_check: bool = True,
+    fp8_cache: bool = False,
 ) -> Kernels:
     """The platform's tuned kernels if they serve `shapes` correctly, or else the portable ones.
 
@@ -31,7 +33,7 @@ def choose_kernels(
     """
     platform = device.platform
     page_size = page_size or PAGE_SIZES.get(platform, 16)
-    portable = XlaKernels(dtype, page_size, on_cpu=platform == "cpu")
+    portable = XlaKernels(dtype, page_size, on_cpu=platform == "cpu", fp8_cache=fp8_cache)
     if backend == "xla":
         return portable
     if backend not in ("auto", platform):
@@ -39,7 +41,7 @@ def choose_kernels(
             f"--attention-backend {backend} cannot run on a {platform}. Leave it out."
         )
     try:
-        tuned = _tuned(device, dtype, page_size)
+        tuned = replace(_tuned(device, dtype, page_size), fp8_cache=fp8_cache)
         problem = next(filter(None, (tuned.unsupported(*shape) for shape in shapes)), None)
         for shape in shapes if run_check else ():
             problem = problem or self_check.disagreement(tuned, portable, shape, device)

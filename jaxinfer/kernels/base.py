@@ -1,12 +1,14 @@
 """The interface between the model and a platform's kernels. Shapes are those of one device."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+FP8 = np.dtype(jnp.float8_e4m3fn)
 
 
 class Batch(NamedTuple):
@@ -42,8 +44,18 @@ class Kernels(ABC):
     """A backend owns the layouts of its weights and of its KV cache."""
 
     name: ClassVar[str]
-    dtype: np.dtype  # of weights and KV
+    dtype: np.dtype  # of the weights and the KV that do not have 8 bits
     page_size: int
+    fp8_cache: bool = field(default=False, kw_only=True)
+
+    @property
+    def kv_dtype(self) -> np.dtype:
+        return FP8 if self.fp8_cache else self.dtype
+
+    @property
+    def quantizations(self) -> tuple[str, ...]:
+        """The 8-bit types that `linear` reads without a wider copy."""
+        return "int8", "fp8"
 
     @property
     def activation_dtype(self) -> np.dtype:
@@ -59,7 +71,10 @@ class Kernels(ABC):
 
     @abstractmethod
     def pack(self, kernel: jax.Array) -> jax.Array:
-        """An [in, out] matrix in the layout that `linear` and `columns` read."""
+        """An [in, out] matrix in the layout that `linear` and `columns` read.
+
+        One of 8 bits keeps its type. Its scales are the caller's to apply.
+        """
 
     def pack_expert(self, kernel: jax.Array) -> jax.Array:
         """As `pack`, for one matrix of the stack that `grouped_linear` reads."""
@@ -101,6 +116,17 @@ class Kernels(ABC):
         The first three are [tokens, heads, head_dim]. The cost follows the live tokens alone, and
         nothing outside a sequence's own tokens, not even a NaN, may reach its result.
         """
+
+    @abstractmethod
+    def attend_all(self, queries: jax.Array, keys: jax.Array, values: jax.Array) -> jax.Array:
+        """Each of a picture's patches attends to all of them. Nothing is cached."""
+
+    def for_cache(self, array: jax.Array) -> jax.Array:
+        """A cast to fp8 would turn a large value into NaN."""
+        largest = float(jnp.finfo(FP8).max)
+        return (jnp.clip(array, -largest, largest) if self.fp8_cache else array).astype(
+            self.kv_dtype
+        )
 
 
 def pad_to_multiple(array: jax.Array, multiples: tuple[int, ...]) -> jax.Array:

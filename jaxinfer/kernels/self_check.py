@@ -1,11 +1,13 @@
 """Comparing a tuned backend with the portable one, on the real device, in the model's shapes."""
 
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxinfer.executables import compiled
 from jaxinfer.kernels.base import AttentionShape, Batch, Kernels, Scoring
 
 TOKENS = 512
@@ -29,9 +31,14 @@ def disagreement(
         scale=shape.head_dim**-0.5, window=min(shape.scoring.window, 99)
     )
     arguments = jax.device_put((_batches(tuned.page_size, draw), inputs, matrix), device)
-    ours, theirs = (
-        jax.jit(partial(_results, kernels, scoring))(*arguments) for kernels in (tuned, portable)
-    )
+
+    def run(kernels: Kernels) -> Any:
+        identity = "check", kernels, jax.tree.map(lambda leaf: np.asarray(leaf).tolist(), scoring)
+        return compiled(partial(_results, kernels, scoring), arguments, [device], identity)(
+            *arguments
+        )
+
+    ours, theirs = run(tuned), run(portable)
     for name, got, wanted in zip(("attention", "linear"), ours, theirs, strict=True):
         error = np.abs(np.asarray(got) - np.asarray(wanted)).max()
         if not error <= TOLERANCES[tuned.dtype.name]:

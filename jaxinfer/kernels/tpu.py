@@ -33,6 +33,8 @@ class TpuKernels(XlaKernels):
     def grouped_linear(
         self, x: jax.Array, packed: jax.Array, outputs: int, sizes: jax.Array
     ) -> jax.Array:
+        if packed.dtype.itemsize == 1:  # `ragged_dot` would need a wide copy of every expert
+            return super().grouped_linear(x, packed, outputs, sizes)
         return jax.lax.ragged_dot(
             x.astype(self.dtype),
             packed,
@@ -42,13 +44,13 @@ class TpuKernels(XlaKernels):
         )
 
     def pack_expert(self, kernel: jax.Array) -> jax.Array:
-        return kernel.astype(self.dtype)
+        return self.pack(kernel) if kernel.dtype.itemsize == 1 else kernel.astype(self.dtype)
 
     def cache_shape(self, pages: int, kv_heads: int, head_dim: int) -> jax.ShapeDtypeStruct:
         """Each head's key and value lie side by side, packed into 32-bit words."""
-        packing = 4 // self.dtype.itemsize
-        token = 2 * kv_heads // packing, packing, -(-head_dim // LANES) * LANES
-        return jax.ShapeDtypeStruct((pages, self.page_size, *token), self.dtype)
+        packing = 4 // self.kv_dtype.itemsize
+        token = -(-2 * kv_heads // packing), packing, -(-head_dim // LANES) * LANES
+        return jax.ShapeDtypeStruct((pages, self.page_size, *token), self.kv_dtype)
 
     def attend(
         self,
@@ -66,8 +68,8 @@ class TpuKernels(XlaKernels):
         decodes, rows = jnp.sum(batch.counts == 1), jnp.sum(batch.counts > 0)
         return tokamax.ops.ragged_paged_attention(
             queries.astype(self.dtype),
-            keys.astype(self.dtype),
-            values.astype(self.dtype),
+            self.for_cache(keys),
+            self.for_cache(values),
             cache,
             batch.lengths,
             batch.page_table[batch.slots].ravel(),

@@ -26,15 +26,15 @@ class XlaKernels(Kernels):
         return np.dtype(np.float32) if self.on_cpu else self.dtype
 
     def pack(self, kernel: jax.Array) -> jax.Array:
-        return self._to_storage(kernel.T)
+        return kernel.T if kernel.dtype.itemsize == 1 else self._stored(kernel.T.astype(self.dtype))
 
     def columns(self, packed: jax.Array, indices: jax.Array, inputs: int) -> jax.Array:
-        return self._from_storage(packed[indices]).astype(jnp.float32)
+        return self._widened(packed[indices], self.dtype).astype(jnp.float32)
 
     def linear(self, x: jax.Array, packed: jax.Array, outputs: int, live: jax.Array) -> jax.Array:
         # Unless tied to its input, the widening of every layer's weights is hoisted to the start.
         x, packed = jax.lax.optimization_barrier((x, packed)) if self.on_cpu else (x, packed)
-        return _product("ti,oi->to", x, self._from_storage(packed))
+        return _product("ti,oi->to", x, self._widened(packed, self.dtype))
 
     def grouped_linear(
         self, x: jax.Array, packed: jax.Array, outputs: int, sizes: jax.Array
@@ -50,18 +50,26 @@ class XlaKernels(Kernels):
         return _for_tiles(sizes, tile, multiply, jnp.zeros((len(x), outputs), jnp.float32))
 
     def cache_shape(self, pages: int, kv_heads: int, head_dim: int) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((pages, self.page_size, 2, kv_heads, head_dim), self._storage)
+        shape = pages, self.page_size, 2, kv_heads, head_dim
+        return jax.ShapeDtypeStruct(shape, self._storage(self.kv_dtype))
 
-    @property
-    def _storage(self) -> np.dtype:
+    def _storage(self, dtype: np.dtype) -> np.dtype:
         """XLA's CPU backend widens a whole bfloat16 array in order to touch any part of it."""
-        return np.dtype(f"uint{8 * self.dtype.itemsize}") if self.on_cpu else self.dtype
+        return np.dtype(f"uint{8 * dtype.itemsize}") if self.on_cpu else dtype
 
-    def _to_storage(self, array: jax.Array) -> jax.Array:
-        return jax.lax.bitcast_convert_type(array.astype(self.dtype), self._storage)
+    def _stored(self, array: jax.Array) -> jax.Array:
+        return jax.lax.bitcast_convert_type(array, self._storage(array.dtype))
 
-    def _from_storage(self, array: jax.Array) -> jax.Array:
-        return jax.lax.bitcast_convert_type(array, self.dtype).astype(self.activation_dtype)
+    def _widened(self, array: jax.Array, dtype: np.dtype) -> jax.Array:
+        """To the type of activations. Raw bits are read as `dtype`."""
+        if array.dtype.kind == "u":
+            array = jax.lax.bitcast_convert_type(array, dtype)
+        return array.astype(self.activation_dtype)
+
+    def attend_all(self, queries: jax.Array, keys: jax.Array, values: jax.Array) -> jax.Array:
+        keys, values = keys.astype(self.activation_dtype), values.astype(self.activation_dtype)
+        scores = _product("thd,khd->htk", queries, keys) * keys.shape[-1] ** -0.5
+        return _product("htk,khd->thd", jax.nn.softmax(scores), values)
 
     def attend(
         self,
@@ -74,7 +82,7 @@ class XlaKernels(Kernels):
     ) -> tuple[jax.Array, jax.Array]:
         tokens, rows = len(queries), len(batch.slots)
         pages = jnp.where(jnp.arange(tokens) < batch.live, batch.pages, len(cache))
-        fresh = self._to_storage(jnp.stack([keys, values], 1))
+        fresh = self._stored(self.for_cache(jnp.stack([keys, values], 1)))
         cache = cache.at[pages, batch.positions % self.page_size].set(fresh, mode="drop")
         starts = jnp.cumsum(batch.counts) - batch.counts
 
@@ -130,7 +138,8 @@ class XlaKernels(Kernels):
         def add_block(turn: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             largest, total, weighted = carry
             pages = page_table[slots[:, None], turn * block_pages + jnp.arange(block_pages)]
-            kv = self._from_storage(cache[pages]).reshape(sequences, block, 2, kv_heads, head_dim)
+            kv = self._widened(cache[pages], self.kv_dtype)
+            kv = kv.reshape(sequences, block, 2, kv_heads, head_dim)
             places = turn * block + jnp.arange(block)
             kv = jnp.where((places < lengths[:, None])[..., None, None, None], kv, 0)
             scores = _product("shtgd,skhd->shtgk", grouped, kv[:, :, 0])

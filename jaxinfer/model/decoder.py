@@ -25,10 +25,18 @@ class Decoder:
     max_length: int
 
     def hidden_states(
-        self, weights: Weights, tokens: jax.Array, caches: list[jax.Array], batch: Batch
+        self,
+        weights: Weights,
+        tokens: jax.Array,
+        pictures: jax.Array,
+        caches: list[jax.Array],
+        batch: Batch,
     ) -> tuple[jax.Array, list[jax.Array]]:
+        """A token below 0 takes its row of `pictures` in place of an embedding."""
         spec = self.spec
         x = Embedding(weights["embed"], spec, self.shard, self.kernels)(tokens)
+        if spec.vision:
+            x = jnp.where(tokens[:, None] < 0, pictures, x)
         if spec.learned_positions:
             x += weights["positions"][batch.positions]
         rotations = {
@@ -42,6 +50,11 @@ class Decoder:
             written.append(cache)
         return x, written
 
+    def text_weights(self, weights: Weights) -> Weights:
+        """What `hidden_states` reads. Each array that is passed to a program costs host time."""
+        parts = "embed", "positions", "layers/"
+        return {part: own for part, own in weights.items() if part.startswith(parts)}
+
     def head_weights(self, weights: Weights) -> Weights:
         return {
             "final_norm": weights["final_norm"],
@@ -51,7 +64,7 @@ class Decoder:
     def logits(self, head_weights: Weights, hidden: jax.Array, live: jax.Array) -> jax.Array:
         """[rows, this device's slice of the padded vocabulary] float32."""
         normed = norm(head_weights["final_norm"], self.spec)(hidden)
-        own = Linear({"kernel": head_weights["head"]}, self.shard.vocab, self.kernels)(normed, live)
+        own = Linear(head_weights["head"], self.shard.vocab, self.kernels)(normed, live)
         cap = self.spec.logit_soft_cap
         return cap * jnp.tanh(own / cap) if cap else own
 

@@ -41,6 +41,7 @@ class Linear(nnx.Module):
         self, weights: dict[str, jax.Array], outputs: int, kernels: Kernels, summed: bool = False
     ) -> None:
         self.kernel = nnx.Param(weights["kernel"])
+        self.scale = nnx.Param(weights["scale"]) if "scale" in weights else None  # for 8 bits
         self.bias = nnx.Param(weights["bias"]) if "bias" in weights else None
         self.outputs = outputs
         self.kernels = kernels
@@ -48,6 +49,8 @@ class Linear(nnx.Module):
 
     def __call__(self, x: jax.Array, live: jax.Array) -> jax.Array:
         y = self.kernels.linear(x, self.kernel[...], self.outputs, live)
+        if self.scale is not None:
+            y *= self.scale[...]
         if self.summed:
             y = add_up(y, self.kernels)
         return y if self.bias is None else y + self.bias[...]
@@ -56,8 +59,11 @@ class Linear(nnx.Module):
 class Embedding(nnx.Module):
     """Each device holds a slice of the vocabulary, packed as a head is."""
 
-    def __init__(self, table: jax.Array, spec: ModelSpec, shard: Shard, kernels: Kernels) -> None:
-        self.table = nnx.Param(table)
+    def __init__(
+        self, weights: dict[str, jax.Array], spec: ModelSpec, shard: Shard, kernels: Kernels
+    ) -> None:
+        self.table = nnx.Param(weights["kernel"])
+        self.row_scales = nnx.Param(weights["scale"]) if "scale" in weights else None
         self.width = spec.hidden_size
         self.scale = spec.embedding_scale
         self.vocab = shard.vocab
@@ -65,6 +71,8 @@ class Embedding(nnx.Module):
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
         rows = self.kernels.columns(self.table[...], tokens % self.vocab, self.width)
+        if self.row_scales is not None:
+            rows *= self.row_scales[...][tokens % self.vocab, None]
         own = tokens // self.vocab == jax.lax.axis_index(AXIS)
         return add_up(jnp.where(own[:, None], rows, 0), self.kernels) * self.scale
 

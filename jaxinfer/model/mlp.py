@@ -17,6 +17,7 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "silu": jax.nn.silu,
     "gelu": partial(jax.nn.gelu, approximate=False),
     "gelu_tanh": partial(jax.nn.gelu, approximate=True),
+    "quick_gelu": lambda x: x * jax.nn.sigmoid(1.702 * x),
 }
 
 
@@ -56,8 +57,8 @@ class Experts(nnx.Module):
         kernels: Kernels,
     ) -> None:
         self.router = Linear(weights["router"], experts.count, kernels)
-        self.gate_up = nnx.Param(weights["up"]["kernel"])
-        self.down = nnx.Param(weights["down"]["kernel"])
+        self.gate_up = nnx.data(weights["up"])
+        self.down = nnx.data(weights["down"])
         self.width = shard.part_of(experts.intermediate_size)
         self.activation = ACTIVATIONS[spec.activation]
         self.experts = experts
@@ -72,9 +73,13 @@ class Experts(nnx.Module):
         picked = jnp.where(jnp.arange(len(x))[:, None] < live, picked, count).ravel()
         order = jnp.argsort(picked)
         sizes = (picked[:, None] == jnp.arange(count)).sum(0)
-        multiply = partial(self.kernels.grouped_linear, sizes=sizes)
-        inner = multiply(x[order // active], self.gate_up[...], 2 * self.width)
-        rows = multiply(_gated(inner, self.activation), self.down[...], x.shape[1])
+
+        def multiply(rows: jax.Array, stack: dict[str, jax.Array], outputs: int) -> jax.Array:
+            products = self.kernels.grouped_linear(rows, stack["kernel"], outputs, sizes)
+            return products * stack["scale"][picked[order]] if "scale" in stack else products
+
+        inner = multiply(x[order // active], self.gate_up, 2 * self.width)
+        rows = multiply(_gated(inner, self.activation), self.down, x.shape[1])
         by_token = rows[jnp.argsort(order)].reshape(len(x), active, -1)
         return add_up((by_token * shares[..., None]).sum(1), self.kernels)
 

@@ -1,6 +1,5 @@
 """From a checkpoint's plain parameters to each device's fused, padded and packed piece."""
 
-import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,43 +8,47 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxinfer.executables import can_run, compiled
 from jaxinfer.kernels.base import Kernels
 from jaxinfer.model.sharding import AXIS, PIECES, WHOLE, Shard
-from jaxinfer_convert.spec import ModelSpec, Shape
+from jaxinfer_convert.quantization import quantize
+from jaxinfer_convert.spec import ModelSpec, QuantizationSpec, Shape, input_axis
 from jaxinfer_convert.store import BATCH_BYTES, Checkpoint
 
 Parameters = dict[str, jax.Array]
 Weights = dict[str, Any]  # by part: "embed", "layers/0", ..., "final_norm", "head"
+TOWER_PARTS = "patches", "tower", "projector"
 
 
 class WeightLoader:
-    def __init__(self, spec: ModelSpec, kernels: Kernels, mesh: Mesh) -> None:
+    def __init__(
+        self,
+        spec: ModelSpec,
+        stored_dtype: str,
+        kernels: Kernels,
+        mesh: Mesh,
+        served: QuantizationSpec | None = None,
+    ) -> None:
+        """`served` names the matrices to hold in 8 bits, however they are stored."""
         self._spec = spec
         self._kernels = kernels
         self._mesh = mesh
+        self._served = served
         self._shard = Shard.of(spec, mesh.size)
-        self._parts: dict[str, dict[str, Shape]] = {}
+        self._parts: dict[str, dict[str, jax.ShapeDtypeStruct]] = {}
+        self._arrangers: dict[str, Any] = {}
+        dtypes = spec.parameter_dtypes(stored_dtype)
         for path, shape in spec.parameter_shapes().items():
             words = path.split("/")
-            depth = 2 if words[0] == "layers" else 1
-            self._parts.setdefault("/".join(words[:depth]), {})["/".join(words[depth:])] = shape
-        self._arrange = {
-            "embed": self._compiled(lambda part: self._by_vocab(part["embedding"].T)),
-            "positions": self._compiled(lambda part: self._copies(part["embedding"])),
-            "layers": self._compiled(self._layer),
-            "final_norm": self._compiled(self._norm),
-            "head": self._compiled(lambda part: self._by_vocab(part["kernel"])),
-        }
+            depth = 2 if words[1].isdecimal() else 1
+            sharding = NamedSharding(mesh, self._stored_spec(path, shape))
+            leaf = jax.ShapeDtypeStruct(shape, dtypes[path], sharding=sharding)
+            self._parts.setdefault("/".join(words[:depth]), {})["/".join(words[depth:])] = leaf
 
-    def abstract(self, stored_dtype: str) -> Weights:
+    def abstract(self) -> Weights:
         """The shapes that `load` returns, without reading anything."""
         pieces = NamedSharding(self._mesh, PIECES)
-        weights = {
-            part: self._arranger(part).eval_shape(
-                {name: jax.ShapeDtypeStruct(shape, stored_dtype) for name, shape in shapes.items()}
-            )
-            for part, shapes in self._parts.items()
-        }
+        weights = {part: self._arranger(part).out_info for part in self._parts}
         return jax.tree.map(
             lambda w: jax.ShapeDtypeStruct(w.shape, w.dtype, sharding=pieces), weights
         )
@@ -53,12 +56,12 @@ class WeightLoader:
     def load(self, checkpoint: Checkpoint, keep: Callable[[jax.Array], jax.Array]) -> Weights:
         """Only one batch of parts is ever held in both forms. `keep` may move each result."""
         weights = {}
-        for parts in self._batches(np.dtype(checkpoint.dtype).itemsize):
+        for parts in self._batches():
             stored = checkpoint.restore(
                 {
-                    f"{part}/{name}": NamedSharding(self._mesh, self._stored_spec(name, shape))
+                    f"{part}/{name}": leaf.sharding
                     for part in parts
-                    for name, shape in self._parts[part].items()
+                    for name, leaf in self._parts[part].items()
                 }
             )
             for part in parts:
@@ -69,11 +72,11 @@ class WeightLoader:
             jax.block_until_ready(weights)
         return weights
 
-    def _batches(self, itemsize: int) -> Iterator[list[str]]:
+    def _batches(self) -> Iterator[list[str]]:
         batch: list[str] = []
         size = 0
-        for part, shapes in self._parts.items():
-            part_size = sum(map(math.prod, shapes.values())) * itemsize
+        for part, leaves in self._parts.items():
+            part_size = sum(leaf.size * leaf.dtype.itemsize for leaf in leaves.values())
             if batch and size + part_size > BATCH_BYTES:
                 yield batch
                 batch, size = [], 0
@@ -84,20 +87,72 @@ class WeightLoader:
     def _stored_spec(self, name: str, shape: Shape) -> PartitionSpec:
         """Each device reads the slice that it keeps, where that needs no padding."""
         axis = len(shape) - (2 if name.endswith(("embedding", "out/kernel", "down/kernel")) else 1)
-        if len(shape) == 1 or shape[axis] % self._mesh.size:
+        is_whole = len(shape) == 1 or name.startswith(TOWER_PARTS) or name.endswith("_scale")
+        if is_whole or shape[axis] % self._mesh.size:
             return WHOLE
         return PartitionSpec(*[None] * axis, AXIS)
 
     def _arranger(self, part: str) -> Any:
-        return self._arrange[part.partition("/")[0]]
+        """One program serves all the parts that are alike."""
+        kind, leaves = part.partition("/")[0], self._parts[part]
+        paths = self._served.paths if self._served else ()
+        narrow = [name for name in leaves if f"{part}/{name}" in paths]
+        identity = repr((kind, leaves, narrow))
 
-    def _compiled(self, arrange: Callable[[Parameters], Any]) -> Any:
-        """`arrange` stacks the devices' pieces on a new first axis."""
+        def arrange(stored: Parameters) -> Any:
+            stacked = self._stacked(kind, self._as_served(stored, narrow))
+            return jax.tree.map(lambda stack: stack.reshape(-1, *stack.shape[2:]), stacked)
 
-        def joined(part: Parameters) -> Any:
-            return jax.tree.map(lambda stack: stack.reshape(-1, *stack.shape[2:]), arrange(part))
+        if identity not in self._arrangers:
+            devices, pieces = list(self._mesh.devices.flat), NamedSharding(self._mesh, PIECES)
+            facts = identity, self._spec, self._kernels, self._served
+            self._arrangers[identity] = (
+                compiled(arrange, [leaves], devices, facts, out_shardings=pieces)
+                if can_run(devices[0])
+                else jax.jit(arrange).trace(leaves)  # which tells the shapes
+            )
+        return self._arrangers[identity]
 
-        return jax.jit(joined, out_shardings=NamedSharding(self._mesh, PIECES))
+    def _as_served(self, part: Parameters, narrow: list[str]) -> Parameters:
+        """The `narrow` matrices get 8 bits and a scale for each output. The others get no scale."""
+        part, stored, served = dict(part), self._spec.quantization, self._served
+        is_kept = stored and served and (stored.kind, stored.block) == (served.kind, 0)
+        for name in [name for name in part if not name.endswith("_scale")]:
+            axis = input_axis(name)
+            if stored and f"{name}_scale" in part:
+                if is_kept and name in narrow:
+                    continue
+                inputs = part[name].shape[axis]
+                blocks = np.arange(inputs) // (stored.block or inputs)
+                scales = part.pop(f"{name}_scale").take(blocks, axis)
+                part[name] = part[name].astype(jnp.float32) * scales
+            if served and name in narrow:
+                part[name], part[f"{name}_scale"] = quantize(part[name], served.kind, axis)
+        return part
+
+    def _stacked(self, kind: str, part: Parameters) -> Any:
+        """The devices' pieces, on a new first axis."""
+        match kind:
+            case "embed":
+                head = {name.replace("embedding", "kernel"): leaf.T for name, leaf in part.items()}
+                return self._stacked("head", head)
+            case "head":
+                named = {f"head/{name}": leaf for name, leaf in part.items()}
+                return self._by_outputs(named, {"head": self._shard.vocab})
+            case "positions":
+                return self._copies(part["embedding"])
+            case "layers":
+                return self._layer(part)
+            case "final_norm":
+                return self._norm(part)
+        modules: dict[str, Parameters] = {}
+        for name, array in part.items():  # of the vision tower
+            module, leaf = name.split("/")
+            copies = self._copies(array)
+            modules.setdefault(module, {})[leaf] = (
+                self._pack(copies) if leaf == "kernel" else copies
+            )
+        return modules
 
     def _layer(self, layer: Parameters) -> dict[str, Any]:
         layer = self._with_copied_kv_heads(layer)
@@ -133,18 +188,20 @@ class WeightLoader:
             return jnp.concatenate(cuts, -1)
 
         weights = {"kernel": self._pack(fused("kernel"))}
-        if f"{next(iter(widths))}/bias" in layer:
+        first = next(iter(widths))
+        if f"{first}/kernel_scale" in layer:
+            weights["scale"] = fused("kernel_scale")[..., 0, :]
+        if f"{first}/bias" in layer:
             weights["bias"] = fused("bias").astype(jnp.float32)
         return weights
 
     def _by_inputs(self, layer: Parameters, name: str, width: int) -> Parameters:
         weights = {"kernel": self._pack(self._cut(layer[f"{name}/kernel"], -2, width))}
+        if f"{name}/kernel_scale" in layer:
+            weights["scale"] = self._copies(layer[f"{name}/kernel_scale"][..., 0, :])
         if f"{name}/bias" in layer:
             weights["bias"] = self._copies(layer[f"{name}/bias"])
         return weights
-
-    def _by_vocab(self, kernel: jax.Array) -> jax.Array:
-        return self._pack(self._cut(kernel, 1, self._shard.vocab))
 
     def _pack(self, kernels: jax.Array) -> jax.Array:
         """From [devices, in, out], or [devices, experts, in, out]."""

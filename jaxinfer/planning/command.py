@@ -31,7 +31,10 @@ def run(args: argparse.Namespace) -> int:
     from jaxinfer_convert.locate import read_architecture
 
     spec, dtype = read_architecture(args.model, options.revision, options.download_path)
-    result = forecast(spec, dtype, target, options)
+    draft = None
+    if (speculation := options.speculation) and speculation.model:
+        draft = read_architecture(speculation.model, speculation.revision, options.download_path)
+    result = forecast(spec, dtype, target, options, draft)
     if args.json:
         print(json.dumps(asdict(result), indent=1))
     else:

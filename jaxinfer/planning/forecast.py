@@ -34,12 +34,18 @@ class Forecast:
 
 
 def forecast(
-    spec: ModelSpec, stored_dtype: str, target: Target, options: EngineOptions
+    spec: ModelSpec,
+    stored_dtype: str,
+    target: Target,
+    options: EngineOptions,
+    draft: tuple[ModelSpec, str] | None = None,
 ) -> Forecast:
     with target.devices() as stand_ins:
         replicas = options.data_parallel_size
         mesh, *_ = devices.build_meshes(spec, stand_ins, options.tensor_parallel_size, replicas)
-        blueprint = Blueprint(spec, stored_dtype, spec.vocab_size, mesh, options, has_devices=False)
+        common = spec.vocab_size, mesh, options, False
+        guessing = Blueprint.of_draft(draft[0], draft[1], *common) if draft else None
+        blueprint = Blueprint(spec, stored_dtype, *common, guessing)
         limit = int(target.chip.memory_gib * 2**30 * options.gpu_memory_utilization)
         budget = blueprint.budget_without_scratch(limit, devices.fragmentation(limit))
         if compiled := budget.affordable_pages > 0:
@@ -50,14 +56,15 @@ def forecast(
         length, pages = 0, budget.affordable_pages
         needed = options.max_model_len or min(spec.context, MIN_CONTEXT)
         advice = f"{refusal}{_larger_target(spec, target, mesh.size, budget, needed, replicas)}"
-    read = cost_of_a_token(spec, 1, 0)[0] * blueprint.kernels.dtype.itemsize / 2
+    width = {"float32": 4, "bfloat16": 2}.get(blueprint.weight_type, 1)
+    read = cost_of_a_token(spec, 1, 0, weight_bytes=width)[0]
     return Forecast(
         target=str(target),
         devices_used=mesh.size * replicas,
         fits=advice is None,
         compiled=compiled,
         attention=blueprint.kernels.name,
-        dtype=blueprint.kernels.dtype.name,
+        dtype=blueprint.weight_type,
         memory_bytes_per_device=limit,
         weight_bytes_per_device=budget.weights,
         scratch_bytes_per_device=budget.scratch,
@@ -71,11 +78,11 @@ def forecast(
 
 
 def cost_of_a_token(
-    spec: ModelSpec, batch: float, context: float, prefill: bool = False
+    spec: ModelSpec, batch: float, context: float, prefill: bool = False, weight_bytes: int = 2
 ) -> tuple[float, float]:
-    """The least bytes read, at 16 bits, and operations done, in a step of `batch` tokens."""
+    """The least bytes read (KV at 16 bits) and operations done in a step of `batch` tokens."""
     used: float = 0 if prefill else spec.vocab_size * spec.hidden_size
-    for path, shape in spec.parameter_shapes().items():
+    for path, shape in spec.text_shapes().items():
         if path.startswith("layers/"):
             experts = spec.layers[int(path.split("/")[1])].experts if len(shape) == 3 else None
             used += math.prod(shape) * (experts.active / experts.count if experts else 1)
@@ -83,7 +90,7 @@ def cost_of_a_token(
         2 * spec.head_dim * sum(min(context, layer.window or context) for layer in spec.layers)
     )
     kv_read = attended * spec.num_kv_heads / (batch if prefill else 1)
-    return 2 * (used / batch + kv_read), 2 * (used + attended * spec.num_heads)
+    return weight_bytes * used / batch + 2 * kv_read, 2 * (used + attended * spec.num_heads)
 
 
 def _larger_target(

@@ -17,11 +17,12 @@ from jaxinfer.kernels.base import AttentionShape
 from jaxinfer.model.block import scoring
 from jaxinfer.model.decoder import Decoder
 from jaxinfer.model.rope import longest_context
-from jaxinfer.model.sharding import Shard
+from jaxinfer.model.sharding import Shard, possible_degrees
 from jaxinfer.model.weights import WeightLoader, Weights
 from jaxinfer.options import EngineOptions
 from jaxinfer.runtime.budget import CPU_POOL_BYTES, Budget
 from jaxinfer.runtime.huge_pages import HugePages
+from jaxinfer.runtime.precision import served_quantization
 from jaxinfer.runtime.programs import Programs, Sizes
 from jaxinfer_convert.spec import ModelSpec
 from jaxinfer_convert.store import Checkpoint
@@ -36,8 +37,10 @@ class Blueprint:
         mesh: Mesh,
         options: EngineOptions,
         has_devices: bool = True,
+        draft: "Blueprint | None" = None,
     ) -> None:
-        """Without `has_devices`, the mesh can only be compiled for."""
+        """Without `has_devices`, the mesh can only be compiled for. A `draft` model shares the
+        budget, and has as many pages."""
         if (options.max_model_len or 0) > longest_context(spec):
             raise StartupError(
                 f"--max-model-len {options.max_model_len} is beyond the positions that this model "
@@ -45,6 +48,7 @@ class Blueprint:
             )
         self.spec = spec
         self.mesh = mesh
+        self.draft = draft
         self._options = options
         self._usable_vocab = usable_vocab
         self._shard = shard = Shard.of(spec, mesh.size)
@@ -66,10 +70,33 @@ class Blueprint:
             options.block_size,
             shapes,
             has_devices,
+            fp8_cache=options.kv_cache_dtype != "auto",
         )
-        self.loader = WeightLoader(spec, self.kernels, mesh)
-        self._weights = self.loader.abstract(stored_dtype)
+        is_roomy = self._on_cpu or options.dtype == "float32"
+        served = served_quantization(spec, options.quantization, self.kernels, is_roomy)
+        self.weight_type = served.kind if served else dtype
+        self.loader = WeightLoader(spec, stored_dtype, self.kernels, mesh, served)
+        self._weights = self.loader.abstract()
         self._programs: dict[tuple[int, int], Programs] = {}
+
+    @classmethod
+    def of_draft(
+        cls,
+        spec: ModelSpec,
+        stored_dtype: str,
+        usable_vocab: int,
+        mesh: Mesh,
+        options: EngineOptions,
+        has_devices: bool = True,
+    ) -> "Blueprint":
+        if mesh.size not in (degrees := possible_degrees(spec)):
+            raise StartupError(
+                f"The draft model's heads cannot be cut over {mesh.size} devices. Use another "
+                f"draft, or a --tensor-parallel-size of {', '.join(map(str, degrees))}."
+            )
+        quantization = options.speculation and options.speculation.quantization
+        own = replace(options, max_model_len=None, quantization=quantization or None)
+        return cls(spec, stored_dtype, min(usable_vocab, spec.vocab_size), mesh, own, has_devices)
 
     def load(self, checkpoint: Checkpoint) -> Weights:
         if self._on_cpu and self.mesh.size == 1:
@@ -80,6 +107,9 @@ class Blueprint:
         page = self.kernels.cache_shape(1, self._shard.kv_heads, self.spec.head_dim)
         page_bytes = page.size * page.dtype.itemsize * len(self.spec.layers)
         weights = _bytes_on_device(self._weights)
+        if self.draft:
+            more = self.draft.budget_without_scratch(limit, runtime)
+            weights, page_bytes = weights + more.weights, page_bytes + more.page_bytes
         return Budget(limit, runtime, weights, 0, page_bytes, self.kernels.page_size)
 
     def with_scratch(self, budget: Budget) -> Budget:
@@ -92,9 +122,11 @@ class Blueprint:
             length, pages = self.choose(budget)
         except StartupError:  # compile all the same, so that the refusal has the whole sum
             length, pages = self.kernels.page_size, 1
-        programs = self.programs(length, pages if self._on_cpu else max(1, pages // 2))
-        tables = _bytes_on_device(programs.state[1:])
-        return replace(budget, scratch=programs.scratch_bytes() + tables)
+        scratch = 0
+        for model in filter(None, (self, self.draft)):
+            programs = model.programs(length, pages if self._on_cpu else max(1, pages // 2))
+            scratch += programs.scratch_bytes() + _bytes_on_device(programs.state[1:])
+        return replace(budget, scratch=scratch)
 
     def choose(self, budget: Budget) -> tuple[int, int]:
         """The context length and the number of pages."""

@@ -2,10 +2,7 @@
 
 import logging
 import os
-import time
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -93,24 +90,3 @@ def memory(devices: Sequence[Any], share: float) -> tuple[int, int]:
 
 def fragmentation(limit: int) -> int:
     return limit // 50
-
-
-@contextmanager
-def logging_compilation() -> Iterator[None]:
-    events: Counter[str] = Counter()
-
-    def count(event: str, **_: Any) -> None:
-        events[event.rpartition("/")[2]] += 1
-
-    started = time.monotonic()
-    jax.monitoring.register_event_listener(count)
-    try:
-        yield
-    finally:
-        jax.monitoring.unregister_event_listener(count)
-    logger.info(
-        "Loaded and compiled in %.1f s. Compilation cache: %d hits, %d misses",
-        time.monotonic() - started,
-        events["cache_hits"],
-        events["compile_requests_use_cache"] - events["cache_hits"],
-    )

@@ -70,17 +70,18 @@ class LeadingRunner(Runner):
     """The calls that launch programs go to every host. Results are whole on each."""
 
     links: list[Link] = []  # noqa: RUF012 - none while each host warms up on its own
+    number = 0  # among the host's runners
 
     def forward(self, plan: StepPlan, pad_to: int = 0) -> None:
-        self._tell("forward", plan, pad_to)
+        self._tell("forward", self.number, plan, pad_to)
         super().forward(plan, pad_to)
 
     def set_history(self, slot: int, history: History) -> None:
-        self._tell("set_history", slot, history)
+        self._tell("set_history", self.number, slot, history)
         super().set_history(slot, history)
 
     def sample(self, rows: np.ndarray, bans: dict[int, np.ndarray]) -> Launched:
-        self._tell("sample", rows, bans)
+        self._tell("sample", self.number, rows, bans)
         return super().sample(rows, bans)
 
     def watch(self, on_loss: Callable[[], None], on_signal: Callable[[], None]) -> None:
@@ -96,7 +97,20 @@ class LeadingRunner(Runner):
             link.send(*message)
 
 
-def connect() -> list[Link]:
+def lead_or_follow(runners: list[Runner]) -> bool:
+    """Whether this host serves. A follower returns only once the leader has stopped."""
+    if jax.process_count() == 1:
+        return True
+    links = _connect()
+    if not hosts.is_leader():
+        _follow(runners, *links)
+    for number, runner in enumerate(runners):
+        if isinstance(runner, LeadingRunner):
+            runner.links, runner.number = links, number
+    return hosts.is_leader()
+
+
+def _connect() -> list[Link]:
     """On the leader, a link to each follower. On a follower, the one to the leader."""
     name = hosts.leader_name()
     try:
@@ -133,7 +147,7 @@ def _dial(name: str) -> Link:
     return Link(pipe)
 
 
-def follow(runner: Runner, link: Link) -> None:
+def _follow(runners: list[Runner], link: Link) -> None:
     """Replay the leader's calls until it says to stop. If it is lost, the process exits."""
     calls: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
     stopping = threading.Event()
@@ -154,8 +168,8 @@ def follow(runner: Runner, link: Link) -> None:
     link.listen(deliver)
     logger.info("Following the leading host")
     try:
-        for name, *arguments in iter(calls.get, ("stop",)):
-            getattr(runner, name)(*arguments)
+        for name, index, *arguments in iter(calls.get, ("stop",)):
+            getattr(runners[index], name)(*arguments)
     except Exception:
         logger.exception("A step failed")
         os._exit(1)  # an ordinary exit would wait for the other hosts

@@ -13,14 +13,18 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxinfer import host
+from jaxinfer.executables import compiled
 from jaxinfer.kernels.base import Batch
 from jaxinfer.model.decoder import Decoder
 from jaxinfer.model.sharding import PIECES, WHOLE, own_slice
+from jaxinfer.model.tower import Tower
 from jaxinfer.model.weights import Weights
 from jaxinfer.runtime import sampler
 from jaxinfer.runtime.sampling_inputs import ROW, SAMPLE, History, empty_history
 from jaxinfer.sampling_params import MAX_LOGIT_BIASES
 from jaxinfer.scheduling.plan import LAST_SAMPLED, StepPlan
+
+KEPT_TILES = 8  # whose embeddings stay on the device, since a step may end inside one
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,7 @@ class State(NamedTuple):
 
     caches: list[Any]  # for each layer
     page_table: Any  # [slots, pages in a context]
-    hidden: Any  # [tokens, hidden size] of the last forward pass
+    hidden: Any  # [tokens, hidden size] of the last forward pass; before one, its pictures
     last_tokens: Any  # [slots]
     history: Any
 
@@ -66,10 +70,12 @@ class Programs:
         self.decoder = decoder
         self.sizes = sizes
         self._mesh = mesh
+        self._devices = list(mesh.devices.flat)
         self._weights = weights
         self._vocabulary = sampler.Vocabulary(usable_vocab, decoder.spec.vocab_size)
         self._compiled: dict[tuple[str, int], Any] = {}
         spec, shard, kernels = decoder.spec, decoder.shard, decoder.kernels
+        self.tower = Tower(spec.vision, spec.hidden_size, kernels) if spec.vision else None
         cache = kernels.cache_shape(sizes.pages, shard.kv_heads, spec.head_dim)
         self.state = State(
             [self._array((shard.degree * sizes.pages, *cache.shape[1:]), cache.dtype, PIECES)]
@@ -87,7 +93,7 @@ class Programs:
     def forward(self, tokens: int) -> Any:
         """(weights, caches, page_table, hidden, last_tokens, plan) -> the middle three."""
         plan = self._array((7, tokens), np.int32)
-        arguments = self._weights, *self.state[:4], plan
+        arguments = self.decoder.text_weights(self._weights), *self.state[:4], plan
         return self._compile(self._forward, tokens, arguments, updated=(1, 2, 3))
 
     def sample(self, rows: int) -> Any:
@@ -116,6 +122,32 @@ class Programs:
         arguments = self.state.history, self._array((), np.int32), values
         return self._compile(_set_history, 0, arguments, updated=(0,))
 
+    def embed_tile(self, tower: Tower) -> Any:
+        """(tower weights, pixels, colours) -> (embeddings,)."""
+
+        def embed_tile(*arguments: Any) -> tuple[jax.Array]:
+            return (tower.embed(*arguments),)
+
+        pixels = self._array((tower.spec.tile_size, tower.spec.tile_size, 3), np.uint8)
+        arguments = tower.own_weights(self._weights), pixels, self._array((2, 3), np.float32)
+        return self._compile(embed_tile, 0, arguments, updated=(), results=1)
+
+    def place_tile(self, tower: Tower) -> Any:
+        """(hidden, embeddings, the numbers of a Placement) -> (hidden,)."""
+        embeddings = self._array((tower.spec.tile_tokens, tower.text_size), np.float32)
+        arguments = self.state.hidden, embeddings, self._array((3,), np.int32)
+        return self._compile(_place_tile, 0, arguments, updated=(0,))
+
+    def zeros(self) -> Any:
+        """() -> a State, and empty bans for each bucket of rows."""
+        like = self.state, {rows: self.bans(rows) for rows in self.sizes.row_buckets}
+
+        def zeros() -> Any:
+            return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), like)
+
+        shardings = jax.tree.map(lambda leaf: leaf.sharding, like)
+        return compiled(zeros, (), self._devices, ("zeros", like), out_shardings=shardings)
+
     def compile_all(self) -> None:
         """Tracing takes turns for the GIL, but compiling runs on every core."""
         jobs = [partial(self.forward, tokens) for tokens in self.sizes.token_buckets]
@@ -126,11 +158,15 @@ class Programs:
     def scratch_bytes(self) -> int:
         """On each device, for the largest step. The next one's forward pass may be launched before
         sampling has ended, so both count."""
-        programs = (
+        programs = [
             self.forward(self.sizes.token_buckets[-1]),
             self.sample(self.sizes.row_buckets[-1]),
-        )
-        return sum(
+        ]
+        tiles = 0
+        if tower := self.tower:
+            programs.append(self.embed_tile(tower))
+            tiles = KEPT_TILES * tower.spec.tile_tokens * tower.text_size * 4
+        return tiles + sum(
             use.temp_size_in_bytes + use.output_size_in_bytes - use.alias_size_in_bytes
             for use in (program.memory_analysis() for program in programs)
         )
@@ -151,7 +187,9 @@ class Programs:
         page_table = page_table.at[token_slots, columns].set(pages, mode="drop")
         tokens = jnp.where(tokens == LAST_SAMPLED, last_tokens[token_slots], tokens)
         batch = Batch(counts.sum(), positions, pages, slots, counts, lengths, page_table)
-        states, caches = self.decoder.hidden_states(weights, tokens, caches, batch)
+        states, caches = self.decoder.hidden_states(
+            weights, tokens, hidden[: len(tokens)], caches, batch
+        )
         return caches, page_table, jax.lax.dynamic_update_slice(hidden, states, (0, 0))
 
     def _sample(
@@ -195,13 +233,26 @@ class Programs:
                 check_vma=False,
             )
             with jax.sharding.use_abstract_mesh(self._mesh.abstract_mesh):  # names the chip
-                lowered = jax.jit(sharded, donate_argnums=updated).lower(*arguments)
-            self._compiled[key] = lowered.compile(dict(self.decoder.kernels.compiler_options))
+                self._compiled[key] = compiled(
+                    sharded,
+                    arguments,
+                    self._devices,
+                    (key, self.decoder, self._vocabulary),
+                    self.decoder.kernels.compiler_options,
+                    donate_argnums=updated,
+                )
         return self._compiled[key]
 
 
 def _set_slot(tables: Any, slot: jax.Array, values: Any) -> tuple[Any]:
     return (jax.tree.map(lambda table, value: table.at[slot].set(value), tables, values),)
+
+
+def _place_tile(hidden: jax.Array, embeddings: jax.Array, numbers: jax.Array) -> tuple[jax.Array]:
+    first, count, offset = numbers
+    rows = jnp.arange(len(embeddings)) - first
+    places = jnp.where((rows >= 0) & (rows < count), offset + rows, len(hidden))
+    return (hidden.at[places].set(embeddings, mode="drop"),)
 
 
 def _set_history(history: History, slot: jax.Array, values: Any) -> tuple[Any]:

@@ -1,17 +1,19 @@
 """Owns the device's state and launches the programs. Only `read` waits for the device."""
 
 from bisect import bisect_left
+from collections import OrderedDict
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
+from jaxinfer.model.tower import Tower
 from jaxinfer.model.weights import Weights
 from jaxinfer.runtime import sampler
-from jaxinfer.runtime.programs import Programs, pack_plan
+from jaxinfer.runtime.programs import KEPT_TILES, Programs, pack_plan
 from jaxinfer.runtime.sampling_inputs import ROW, History, empty_history
-from jaxinfer.scheduling.plan import StepPlan
+from jaxinfer.scheduling.plan import Placement, StepPlan
+from jaxinfer.scheduling.sequence import Tile
 
 Launched = list[tuple[Any, int]]  # padded results, and how many are real
 
@@ -26,19 +28,20 @@ class Runner:
         self._sample = {rows: programs.sample(rows) for rows in sizes.row_buckets}
         self._set_pages = programs.set_pages()
         self._set_history = programs.set_history()
-        self._weights = weights
+        self._weights = programs.decoder.text_weights(weights)
         self._head_weights = programs.decoder.head_weights(weights)
-        self._no_bans = {rows: _zeros(programs.bans(rows)) for rows in sizes.row_buckets}
+        self._tiles = _Tiles(programs, programs.tower, weights) if programs.tower else None
         # Zeroing touches every page, so memory that is not really there fails now.
-        self._caches, self._page_table, self._hidden, self._last_tokens, self._history = (
-            jax.tree.map(_zeros, programs.state)
-        )
+        state, self._no_bans = programs.zeros()()
+        self._caches, self._page_table, self._hidden, self._last_tokens, self._history = state
 
     def forward(self, plan: StepPlan, pad_to: int = 0) -> None:
         for slot, pages in plan.shared_pages:
             row = np.zeros(self._page_table.shape[1], np.int32)
             row[: len(pages)] = pages
             (self._page_table,) = self._set_pages(self._page_table, np.int32(slot), row)
+        if self._tiles:
+            self._hidden = self._tiles.place(self._hidden, plan.placements)
         tokens = _bucket(self.sizes.token_buckets, max(len(plan.tokens), pad_to))
         self._caches, self._page_table, self._hidden = self._forward[tokens](
             self._weights,
@@ -88,6 +91,8 @@ class Runner:
     def warm_up(self) -> None:
         """Run every program at its full size, so that none can first fail under traffic."""
         sizes = self.sizes
+        if self._tiles:
+            self._hidden = self._tiles.place(self._hidden, [Placement(self._tiles.blank, 0, 1, 0)])
         for tokens in sizes.token_buckets:
             # Scratch memory is set by the bucket. A few live tokens run the same program sooner.
             count = min(tokens, sizes.max_length, 8)
@@ -102,9 +107,28 @@ class Runner:
             self.read(self.sample(rows, {0: np.zeros(self.padded_vocab // 8, np.uint8)}))
 
 
+class _Tiles:
+    """Runs the vision tower, one tile at a time, as steps reach them."""
+
+    def __init__(self, programs: Programs, tower: Tower, weights: Weights) -> None:
+        pixels = np.zeros((tower.spec.tile_size, tower.spec.tile_size, 3), np.uint8)
+        self.blank = Tile(0, 0, b"", pixels, np.zeros((2, 3), np.float32))
+        self._weights = tower.own_weights(weights)
+        self._embed, self._place = programs.embed_tile(tower), programs.place_tile(tower)
+        self._recent: OrderedDict[bytes, jax.Array] = OrderedDict()
+
+    def place(self, hidden: jax.Array, placements: list[Placement]) -> jax.Array:
+        for tile, *numbers in placements:
+            embeddings = self._recent.pop(tile.key, None)
+            if embeddings is None:
+                if len(self._recent) == KEPT_TILES:
+                    # Launches do not wait, so their results could pile up past the budget.
+                    self._recent.popitem(last=False)[1].block_until_ready()
+                (embeddings,) = self._embed(self._weights, tile.pixels, tile.colours)
+            self._recent[tile.key] = embeddings
+            (hidden,) = self._place(hidden, embeddings, np.array(numbers, np.int32))
+        return hidden
+
+
 def _bucket(buckets: tuple[int, ...], size: int) -> int:
     return buckets[bisect_left(buckets, size)]
-
-
-def _zeros(like: jax.ShapeDtypeStruct) -> jax.Array:
-    return jnp.zeros(like.shape, like.dtype, device=like.sharding)

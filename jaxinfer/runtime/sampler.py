@@ -18,10 +18,10 @@ from jaxinfer.model.sharding import (
     own_slice,
     sum_over_devices,
 )
-from jaxinfer.runtime.sampling_inputs import MAX_COUNT, ROW, SAMPLE, History
+from jaxinfer.runtime.sampling_inputs import MAX_COUNT, ROW, History
 from jaxinfer.sampling_params import MAX_TOP_LOGPROBS
 
-Rows = dict[str, jax.Array]  # the fields of ROW, each [rows, 1]
+Rows = dict[str, jax.Array]  # the fields of ROW, each [rows, its words]
 
 RESULT = np.dtype(
     [
@@ -41,10 +41,11 @@ class Vocabulary(NamedTuple):
 
 
 def unpack_rows(words: jax.Array) -> Rows:
-    return {
-        name: jax.lax.bitcast_convert_type(words[:, column, None], ROW[name])
-        for column, name in enumerate(ROW.names or ())
-    }
+    rows, column = {}, 0
+    for name in ROW.names or ():
+        own = words[:, column : (column := column + ROW[name].itemsize // 4)]
+        rows[name] = jax.lax.bitcast_convert_type(own, ROW[name].base)
+    return rows
 
 
 def sample(
@@ -55,13 +56,16 @@ def sample(
     logits = jnp.where(ids < vocabulary.modelled, logits, -jnp.inf)
     finite = jnp.isfinite(_row_sums(jnp.where(ids < vocabulary.modelled, logits, 0)))
     usable = jnp.where(ids < vocabulary.usable, logits, -jnp.inf)
-    weights = jax.lax.cond(
-        jnp.any(rows["has_history"] | rows["has_bans"]),
-        lambda: _weights(_adjusted(usable, rows, bans, history), rows),
-        lambda: _weights(usable, rows),
+    weights = jax.lax.switch(
+        jnp.maximum(rows["has_bans"], 2 * rows["has_history"]).max(),
+        [
+            lambda: _weights(usable, rows),
+            lambda: _weights(_without(usable, bans), rows),
+            lambda: _weights(_without(_adjusted(usable, rows, history), bans), rows),
+        ],
     )
     drawn = _draw_within_top_p(weights, _top_k_floor(weights, rows["top_k"]), rows)
-    token = jnp.where(rows["target"] == SAMPLE, drawn, rows["target"])
+    token = jnp.where(rows["target"] < 0, drawn, rows["target"])
     scores = jax.lax.cond(
         jnp.any(rows["scored"]),
         lambda: _scores(logits, usable, token),
@@ -78,15 +82,20 @@ def count_tokens(history: Any, slots: jax.Array, tokens: jax.Array) -> Any:
     return History(history.counts.at[slots, tokens].set(after, mode="drop"), *history[1:])
 
 
-def _adjusted(logits: jax.Array, rows: Rows, bans: jax.Array, history: Any) -> jax.Array:
+def _adjusted(logits: jax.Array, rows: Rows, history: Any) -> jax.Array:
     counts, bias_ids, biases = (table[rows["slot"][:, 0]] for table in history)
+    every_row, width = jnp.arange(len(logits))[:, None], logits.shape[1]
+    counts = counts.astype(jnp.int32)
+    counts = counts.at[every_row, own_index(rows["assumed"], width)].add(2, mode="drop")
     counts, biases = (jnp.where(rows["has_history"], table, 0) for table in (counts, biases))
-    places = jnp.arange(len(logits))[:, None], own_index(bias_ids, logits.shape[1])
-    logits = logits.at[places].add(biases, mode="drop")
+    logits = logits.at[every_row, own_index(bias_ids, width)].add(biases, mode="drop")
     penalty = jnp.where(counts > 0, rows["repetition_penalty"], 1)
     logits = jnp.where(logits > 0, logits / penalty, logits * penalty)
     in_reply = (counts >> 1).astype(jnp.float32)
-    logits -= rows["frequency_penalty"] * in_reply + rows["presence_penalty"] * (in_reply > 0)
+    return logits - rows["frequency_penalty"] * in_reply - rows["presence_penalty"] * (in_reply > 0)
+
+
+def _without(logits: jax.Array, bans: jax.Array) -> jax.Array:
     return jnp.where(jnp.unpackbits(own_slice(bans), axis=-1, bitorder="little"), -jnp.inf, logits)
 
 

@@ -5,8 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxinfer.options import MAX_GUESSES
 from jaxinfer.request import Request
 from jaxinfer.sampling_params import MAX_LOGIT_BIASES, SamplingParams
+from jaxinfer.scheduling.plan import Guesses, Readout
 
 # One row of logits. Every field has 32 bits, so that a batch travels as one array.
 ROW = np.dtype(
@@ -14,7 +16,7 @@ ROW = np.dtype(
         ("offset", "i4"),  # of the hidden state in the step
         ("slot", "i4"),
         ("position", "i4"),  # of the token to choose; 0 in an unused row
-        ("target", "i4"),  # a token to score instead of sampling, or SAMPLE
+        ("target", "i4"),  # a token to score instead of sampling, or SAMPLE or CHECK
         ("scored", "i4"),  # logprobs are wanted
         ("has_history", "i4"),  # the slot's History applies
         ("has_bans", "i4"),
@@ -28,9 +30,11 @@ ROW = np.dtype(
         ("presence_penalty", "f4"),
         ("frequency_penalty", "f4"),
         ("repetition_penalty", "f4"),
+        ("assumed", "i4", MAX_GUESSES),  # guessed tokens that the History lacks; -1 where unused
     ]
 )
 SAMPLE = -1
+CHECK = -2  # sample, but leave the slot as it is: only the host will know which rows count
 GREEDY_BELOW = 1e-5
 # `History.counts` holds twice a token's count in the reply, plus 1 if it is in the prompt.
 MAX_COUNT = 2**15 - 1
@@ -54,6 +58,7 @@ def settings_row(params: SamplingParams, seed: int, choice: int, vocab_size: int
     row["top_k"] = params.top_k if 0 < params.top_k < vocab_size and not greedy else 0
     row["seed_high"], row["seed_low"] = divmod(int(seed) % 2**64, 2**32)
     row["choice"] = choice
+    row["assumed"] = -1
     row["scored"] = params.scores_reply
     row["has_history"] = bool(
         params.logit_bias
@@ -62,6 +67,22 @@ def settings_row(params: SamplingParams, seed: int, choice: int, vocab_size: int
         or params.repetition_penalty != 1
     )
     return row
+
+
+def rows_for(readouts: list[Readout], settings: np.ndarray, guesses: Guesses) -> np.ndarray:
+    """`settings` has a ROW for each slot."""
+    slots = [readout.sequence.slot for readout in readouts]
+    rows = settings[slots]
+    rows["slot"] = slots
+    rows["offset"] = [readout.offset for readout in readouts]
+    rows["position"] = [readout.position for readout in readouts]
+    rows["target"] = [SAMPLE if r.target is None else r.target for r in readouts]
+    rows["scored"] |= rows["target"] != SAMPLE
+    for row, readout in enumerate(readouts if guesses else ()):
+        if readout.sequence in guesses and readout.target is None:
+            rows["target"][row] = CHECK
+            rows["assumed"][row, : len(readout.assumed)] = readout.assumed
+    return rows
 
 
 def empty_history(padded_vocab: int) -> History:

@@ -6,8 +6,9 @@ from dataclasses import asdict
 from typing import Any
 
 import jax
+from jax.sharding import Mesh
 
-from jaxinfer import __version__, host
+from jaxinfer import __version__, executables, host
 from jaxinfer.errors import StartupError
 from jaxinfer.options import EngineOptions, flag
 from jaxinfer.runtime import devices, hosts
@@ -18,39 +19,56 @@ from jaxinfer_convert.store import Checkpoint
 
 logger = logging.getLogger(__name__)
 
-_LOCAL = ("download_dir", "revision")  # hosts may find the same model in different places
+# Hosts may find the same model in different places, and only the leader takes requests.
+_LOCAL = ("download_dir", "revision", "profile", "allowed_media_domains")
 
 
 def start_runners(
-    checkpoint: Checkpoint, options: EngineOptions, usable_vocab: int
-) -> list[Runner]:
-    """One for each replica. Every host runs this, in step with the others."""
+    checkpoint: Checkpoint, options: EngineOptions, usable_vocab: int, draft: Checkpoint | None
+) -> list[list[Runner]]:
+    """For each replica, the model's and then the draft's. Every host runs this, in step."""
     devices.refuse_idle_accelerator()
     flags = {flag(name): value for name, value in asdict(options).items() if name not in _LOCAL}
-    model = checkpoint.digest, hashlib.sha256(repr(checkpoint.spec).encode()).hexdigest()[:8]
-    versions = __version__, jax.__version__
-    hosts.require_same({"the model": (*model, usable_vocab), "versions": versions, **flags})
+    hosts.require_same(
+        {
+            "the model": (*_identity(checkpoint), usable_vocab),
+            "the draft model": draft and _identity(draft),
+            "versions": (__version__, jax.__version__),
+            **flags,
+        }
+    )
     meshes = devices.build_meshes(
         checkpoint.spec, jax.devices(), options.tensor_parallel_size, options.data_parallel_size
     )
+
+    def blueprint_on(mesh: Mesh) -> Blueprint:
+        common = usable_vocab, mesh, options
+        guessing = Blueprint.of_draft(draft.spec, draft.dtype, *common) if draft else None
+        return Blueprint(checkpoint.spec, checkpoint.dtype, *common, draft=guessing)
+
     runners = []
     try:
-        with devices.logging_compilation():
-            blueprints = [
-                Blueprint(checkpoint.spec, checkpoint.dtype, usable_vocab, mesh, options)
-                for mesh in meshes
-            ]
+        with executables.logging_use():
+            blueprints = list(map(blueprint_on, meshes))
             kernels, kind = blueprints[0].kernels, jax.devices()[0].device_kind
             hosts.require_same({"the kernels that they can run": kernels.name})
             logger.info(
-                "Running %s weights in %s on %d x %s%s, with the %s kernels",
-                *(checkpoint.dtype, kernels.dtype, meshes[0].size, kind),
+                "Running %s weights as %s, with %s KV, on %d x %s%s, with the %s kernels",
+                *(
+                    checkpoint.dtype,
+                    blueprints[0].weight_type,
+                    kernels.kv_dtype,
+                    meshes[0].size,
+                    kind,
+                ),
                 *(f" for each of {len(meshes)} replicas" * (len(meshes) > 1), kernels.name),
             )
             own_devices = [device for mesh in meshes for device in mesh.local_devices]
             sizes = _fit(blueprints[0], own_devices, options)
             for blueprint in blueprints:
-                runners.append(_start(blueprint, sizes, checkpoint))
+                runners.append([_start(blueprint, sizes, checkpoint)])
+                if blueprint.draft and draft:
+                    runners[-1].append(_start(blueprint.draft, sizes, draft))
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
@@ -60,6 +78,10 @@ def start_runners(
         ) from None
     host.release_freed_memory()
     return runners
+
+
+def _identity(checkpoint: Checkpoint) -> tuple[str, str]:
+    return checkpoint.digest, hashlib.sha256(repr(checkpoint.spec).encode()).hexdigest()[:8]
 
 
 def _start(blueprint: Blueprint, sizes: tuple[int, int], checkpoint: Checkpoint) -> Runner:

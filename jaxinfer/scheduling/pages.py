@@ -6,9 +6,9 @@ from collections import OrderedDict
 from collections.abc import Sequence
 
 
-def page_key(parent: bytes, tokens: Sequence[int]) -> bytes:
+def page_key(parent: bytes, tokens: Sequence[int], pictures: bytes = b"") -> bytes:
     """Names a full page by everything before it. A collision would serve another's context."""
-    return hashlib.sha256(parent + array("i", tokens).tobytes()).digest()
+    return hashlib.sha256(parent + array("i", tokens).tobytes() + pictures).digest()
 
 
 def root_key(salt: str) -> bytes:

@@ -1,13 +1,27 @@
 """One step's work, as plain arrays."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxinfer.scheduling.sequence import Sequence
+from jaxinfer.scheduling.sequence import Sequence, Tile
 
-LAST_SAMPLED = -1  # in place of a token that only the device knows yet
+# In place of a token:
+LAST_SAMPLED = -1  # one that only the device knows yet
+PICTURE = -2  # a row of a tile's embeddings
+
+Guesses = Mapping[Sequence, list[int]]  # of the tokens that follow each sequence's own
+
+
+class Placement(NamedTuple):
+    """Rows of a tile's embeddings, and where they go among a plan's tokens."""
+
+    tile: Tile
+    first: int
+    rows: int
+    offset: int
 
 
 @dataclass(frozen=True)
@@ -20,60 +34,86 @@ class StepPlan:
     counts: np.ndarray  # [rows] tokens in this step
     lengths: np.ndarray  # [rows] tokens in the sequence after this step
     shared_pages: list[tuple[int, list[int]]]  # slots that start on pages of the prefix cache
+    placements: list[Placement] = field(default_factory=list)
 
 
-class Readout(NamedTuple):
+@dataclass(slots=True)
+class Readout:
     """A token of the step whose logits are wanted."""
 
     sequence: Sequence
     offset: int  # in the plan's tokens
     position: int  # of the token that follows
-    target: int | None  # the prompt token to score, or None to sample
+    target: int | None = None  # the prompt token to score, or None to sample
+    assumed: tuple[int, ...] = ()  # the guesses that must all be right for this one to count
 
 
 class Step(NamedTuple):
     plan: StepPlan
     admitted: list[Sequence]
     readouts: list[Readout]
+    guesses: Guesses
 
 
 def build_step(
-    rows: list[tuple[Sequence, int]], admitted: list[Sequence], shared: list[int], page_size: int
+    rows: list[tuple[Sequence, int]],
+    admitted: dict[Sequence, int],
+    guesses: Guesses,
+    page_size: int,
 ) -> Step:
-    """Lay out `rows` of (sequence, token count), and move each sequence past them.
-
-    `shared` gives the number of cached pages that each admitted sequence starts on.
-    """
-    rows = sorted(rows, key=lambda row: row[1] > 1)
+    """Lay out `rows` of (sequence, token count) with their guesses, and move each sequence past
+    its own tokens. `admitted` gives the number of cached pages that each new one starts on."""
+    rows = sorted(rows, key=lambda row: row[1] > 1 or row[0] in guesses)
     tokens: list[int] = []
     pages: list[int] = []
-    readouts = []
+    readouts, placements, lengths = [], [], []
     for sequence, count in rows:
         start, end = sequence.computed, sequence.computed + count
         first = len(tokens) - start  # where position 0 would lie
         tokens += sequence.tokens[start:end]
         if end > len(sequence.tokens):
             tokens.append(LAST_SAMPLED)
-        pages += [sequence.pages[position // page_size] for position in range(start, end)]
-        if sequence.next_scored is not None:
-            stop = min(end, sequence.prompt_length - 1)
-            readouts += [
-                Readout(sequence, first + position, position + 1, sequence.tokens[position + 1])
-                for position in range(sequence.next_scored, stop)
-            ]
-            sequence.next_scored = max(sequence.next_scored, stop)
-            if stop == sequence.prompt_length - 1:
-                sequence.next_scored = None
+        if start < sequence.prompt_length:
+            placements += _placements(sequence, start, end, first)
+            readouts += _prompt_readouts(sequence, end, first)
         sequence.computed = end
         if end == len(sequence.tokens) + sequence.pending:
-            readouts.append(Readout(sequence, first + end - 1, end, None))
+            readouts.append(Readout(sequence, first + end - 1, end))
             sequence.pending += 1
+        for guess in guesses.get(sequence, ()):
+            tokens.append(guess)
+            end += 1
+            readouts.append(
+                Readout(sequence, first + end - 1, end, None, (*readouts[-1].assumed, guess))
+            )
+        for position in range(start, end):
+            pages.append(sequence.pages[position // page_size])
+        lengths.append((start, end))
+    for _, _, count, offset in placements:
+        tokens[offset : offset + count] = [PICTURE] * count
+    starts, ends = np.array(lengths, np.int32).T
     plan = StepPlan(
         np.array(tokens, np.int32),
         np.array(pages, np.int32),
         np.array([sequence.slot for sequence, _ in rows], np.int32),
-        np.array([count for _, count in rows], np.int32),
-        np.array([sequence.computed for sequence, _ in rows], np.int32),
-        [(s.slot, s.pages[:count]) for s, count in zip(admitted, shared, strict=True) if count],
+        ends - starts,
+        ends,
+        [(s.slot, s.pages[:count]) for s, count in admitted.items() if count],
+        placements,
     )
-    return Step(plan, admitted, readouts)
+    return Step(plan, list(admitted), readouts, guesses)
+
+
+def _placements(sequence: Sequence, start: int, end: int, first: int) -> list[Placement]:
+    overlaps = [(tile, max(start, tile.start), min(end, tile.end)) for tile in sequence.tiles]
+    return [Placement(t, a - t.start, b - a, first + a) for t, a, b in overlaps if a < b]
+
+
+def _prompt_readouts(sequence: Sequence, end: int, first: int) -> list[Readout]:
+    """The logprobs that the prompt still owes, up to `end`."""
+    if sequence.next_scored is None:
+        return []
+    last = sequence.prompt_length - 1
+    positions = range(sequence.next_scored, min(end, last))
+    sequence.next_scored = None if end >= last else max(sequence.next_scored, end)
+    return [Readout(sequence, first + p, p + 1, sequence.tokens[p + 1]) for p in positions]

@@ -7,7 +7,7 @@ arrival, and only the newest is ever preempted, so the oldest always advances.
 from collections import OrderedDict
 
 from jaxinfer.scheduling.pages import PagePool, page_key
-from jaxinfer.scheduling.plan import Step, build_step
+from jaxinfer.scheduling.plan import Guesses, Step, build_step
 from jaxinfer.scheduling.sequence import Sequence
 
 
@@ -34,10 +34,14 @@ class Scheduler:
             raise ValueError(f"{sequence.max_length} tokens can never fit in the page pool")
         self.waiting[sequence] = None
 
-    def confirm(self, sequence: Sequence, token: int) -> None:
-        """Record a sampled token. Each step's tokens are confirmed before the next but one."""
+    def confirm(self, sequence: Sequence, token: int, follows_guess: bool = False) -> None:
+        """Record a sampled token. Each step's tokens are confirmed before the next but one, or
+        before the very next if the step had guesses."""
         sequence.tokens.append(token)
-        sequence.pending -= 1
+        if follows_guess:  # which was right, so its keys and values stand
+            sequence.computed += 1
+        else:
+            sequence.pending -= 1
         self._publish(sequence)
 
     def remove(self, sequence: Sequence, spoiled: bool = False) -> None:
@@ -50,14 +54,16 @@ class Scheduler:
         else:
             self._evict(sequence)
 
-    def schedule(self) -> Step | None:
+    def schedule(self, guesses: Guesses | None = None) -> Step | None:
         preemptions = self.preemptions
         self._extend_running()
-        admitted, shared = self._admit() if preemptions == self.preemptions else ([], [])
+        admitted = self._admit() if preemptions == self.preemptions else {}
         rows = self._share_tokens()
         if not rows:
             return None
-        step = build_step(rows, admitted, shared, self.page_size)
+        step = build_step(
+            rows, admitted, self._fit(guesses, rows) if guesses else {}, self.page_size
+        )
         # Steps run in order, so a later one may read a page that this one has yet to write.
         for sequence, _ in rows:
             self._publish(sequence)
@@ -66,6 +72,8 @@ class Scheduler:
     def _extend_running(self) -> None:
         """Find a page for each sequence that has grown past its own, at the newest one's cost."""
         for sequence in self.running:  # preemption shortens the list from its end
+            if len(sequence.tokens) + sequence.pending <= len(sequence.pages) * self.page_size:
+                continue
             needed = self._pages_for(sequence.computed + sequence.uncomputed)
             while sequence.slot >= 0 and len(sequence.pages) < needed:
                 if self.pool.free:
@@ -85,9 +93,12 @@ class Scheduler:
         self._free_slots.append(sequence.slot)
         sequence.slot, sequence.pages, sequence.computed, sequence.published = -1, [], 0, 0
 
-    def _admit(self) -> tuple[list[Sequence], list[int]]:
-        """Give the oldest waiting sequences a slot and the pages for all of their tokens."""
-        admitted, shared = [], []
+    def _admit(self) -> dict[Sequence, int]:
+        """Give the oldest waiting sequences a slot and the pages for all of their tokens.
+
+        Returns how many of each one's pages came from the cache.
+        """
+        admitted = {}
         places = len(self._free_slots)
         for sequence in self.waiting:
             if not places:
@@ -108,11 +119,10 @@ class Scheduler:
             if sequence.cached_tokens is None:
                 sequence.cached_tokens = sequence.computed
             self.running.append(sequence)
-            admitted.append(sequence)
-            shared.append(len(cached))
+            admitted[sequence] = len(cached)
         for sequence in admitted:
             del self.waiting[sequence]
-        return admitted, shared
+        return admitted
 
     def _shareable(self, sequence: Sequence) -> int:
         """How many pages may come from the cache: logits need their own token to be computed."""
@@ -161,8 +171,23 @@ class Scheduler:
             budget -= counts[sequence] - given
         return decodes + [row for row in counts.items() if row[1]]
 
+    def _fit(self, guesses: Guesses, rows: list[tuple[Sequence, int]]) -> Guesses:
+        """Guesses get only the tokens and the pages that nothing else wants."""
+        fitted, budget = {}, self._max_step_tokens - sum(count for _, count in rows)
+        for sequence, count in rows:
+            known = len(sequence.tokens)
+            if sequence not in guesses or sequence.computed + count != known:
+                continue
+            free = 0 if self.waiting else self.pool.free
+            room = min((len(sequence.pages) + free) * self.page_size, sequence.max_length - 1)
+            if kept := guesses[sequence][: min(budget, room - known)]:
+                fitted[sequence], budget = kept, budget - len(kept)
+                while len(sequence.pages) < self._pages_for(known + len(kept)):
+                    sequence.pages.append(self.pool.allocate())
+        return fitted
+
     def _publish(self, sequence: Sequence) -> None:
-        if not self._prefix_caching:
+        if not self._prefix_caching or sequence.computed // self.page_size == sequence.published:
             return
         full = min(sequence.computed, len(sequence.tokens)) // self.page_size
         for index in range(sequence.published, full):
@@ -173,7 +198,10 @@ class Scheduler:
         keys, size = sequence.keys, self.page_size
         for start in range(len(keys) * size, (index + 1) * size, size):
             parent = keys[-1] if keys else sequence.root_key
-            keys.append(page_key(parent, sequence.tokens[start : start + size]))
+            tiles = [
+                b"%d%b" % (t.start, t.key) for t in sequence.tiles if 0 <= t.start - start < size
+            ]
+            keys.append(page_key(parent, sequence.tokens[start : start + size], b"".join(tiles)))
         return keys[index]
 
     def _pages_for(self, tokens: int) -> int:

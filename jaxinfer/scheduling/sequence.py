@@ -1,6 +1,19 @@
 """The scheduler's record of one reply."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Tile(NamedTuple):
+    """A square of a picture, whose embeddings take the place of a run of the prompt's tokens."""
+
+    start: int
+    end: int
+    key: bytes  # a hash of the pixels
+    pixels: np.ndarray  # [size, size, 3] uint8
+    colours: np.ndarray  # [2, 3] float32: the gain and the bias that normalise them
 
 
 @dataclass(eq=False, slots=True)
@@ -10,6 +23,7 @@ class Sequence:
     root_key: bytes = b""
     # Prompt positions from here to the last but one still owe the logprob of their successor.
     next_scored: int | None = None
+    tiles: tuple[Tile, ...] = ()
 
     prompt_length: int = field(init=False)
     pending: int = 0  # tokens sampled on the device that the host has not read

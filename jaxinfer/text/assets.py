@@ -54,10 +54,12 @@ def _content(token: Any) -> str | None:
 
 
 def load_chat_template(
-    folder: Path, override: str | None, tokenizer: Tokenizer
+    folder: Path, override: str | None, tokenizer: Tokenizer, picture: str | None = None
 ) -> ChatTemplate | None:
-    source = _own_template(folder) if override is None else resolve_template(override)
-    return None if source is None else ChatTemplate(source, tokenizer)
+    source = (
+        _own_template(folder, bool(picture)) if override is None else resolve_template(override)
+    )
+    return None if source is None else ChatTemplate(source, tokenizer, picture)
 
 
 def resolve_template(choice: str) -> str:
@@ -76,10 +78,11 @@ def resolve_template(choice: str) -> str:
     return source
 
 
-def _own_template(folder: Path) -> str | None:
+def _own_template(folder: Path, is_vision: bool) -> str | None:
     if (folder / "chat_template.jinja").exists():
         return read_text(folder / "chat_template.jinja") or None
-    for name in ("tokenizer_config.json", "chat_template.json"):
+    names = "tokenizer_config.json", "chat_template.json"
+    for name in reversed(names) if is_vision else names:  # the second is the processor's
         found = read_optional_json(folder / name).get("chat_template")
         if isinstance(found, list):
             found = {e.get("name"): e.get("template") for e in found if isinstance(e, dict)}

@@ -12,7 +12,7 @@ import jinja2.parser
 import jinja2.sandbox
 
 from jaxinfer.errors import RequestError, StartupError
-from jaxinfer.text.messages import normalize_messages
+from jaxinfer.text.messages import Turn, turn_of
 from jaxinfer.text.tokenizer import Tokenizer
 
 BUILT_IN = {
@@ -23,11 +23,13 @@ BUILT_IN = {
         "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
     )
 }
+PROBE = "zyzzyva"  # a word that no template holds
 _RESERVED = ("messages", "add_generation_prompt", "continue_final_message", "tools")
 
 
 class ChatTemplate:
-    def __init__(self, source: str, tokenizer: Tokenizer) -> None:
+    def __init__(self, source: str, tokenizer: Tokenizer, picture: str | None = None) -> None:
+        """`picture` is the text that stands for one in a turn's content."""
         self.source = source
         self._tokenizer = tokenizer
         environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
@@ -43,15 +45,33 @@ class ChatTemplate:
                 f"The chat template is not valid Jinja (line {error.lineno}: {error.message}) "
                 "Mend it, or give another with --chat-template."
             ) from None
+        # Templates of vision models want a list of parts, and some pass over a plain string.
+        self._picture, self._in_parts = picture, False
+        reads_strings = self.shows(PROBE, [turn_of(PROBE)])
+        self._in_parts = True
+        listed = self.try_render([turn_of(f"{picture or ''}{PROBE}")])
+        reads_parts = PROBE in listed and f"'{PROBE}'" not in listed  # not the list's repr
+        self._in_parts = reads_parts and (picture in listed if picture else not reads_strings)
+
+    def shows(self, text: str, turns: Sequence[Turn], **options: Any) -> bool:
+        return text in self.try_render(turns, **options)
+
+    def try_render(self, turns: Sequence[Turn], **options: Any) -> str:
+        """For finding out what the template knows. Its refusal is an empty text."""
+        try:
+            return self.render(turns, **options)
+        except RequestError:
+            return ""
 
     def render(
         self,
-        messages: Sequence[Mapping[str, Any]],
+        turns: Sequence[Turn],
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         variables: Mapping[str, Any] | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
     ) -> str:
-        """The prompt, with the control tokens of user and tool turns escaped."""
+        """The prompt for normalized turns."""
         if add_generation_prompt and continue_final_message:
             raise RequestError(
                 "continue_final_message needs add_generation_prompt to be false.",
@@ -62,9 +82,8 @@ class ChatTemplate:
                 f"chat_template_kwargs cannot set {clash[0]}. Send it as a field of the request.",
                 "chat_template_kwargs",
             )
-        turns = normalize_messages(messages, self._tokenizer.escape)
         context = {
-            "tools": None,
+            "tools": tools,
             "documents": None,
             **self._tokenizer.named_tokens,
             **(variables or {}),
@@ -74,7 +93,7 @@ class ChatTemplate:
             return self._run(turns, context)
         # The space after the mark shows whether the template trims the turn.
         mark = secrets.token_hex(16)
-        turns[-1]["content"] += mark + " "
+        turns = [*turns[:-1], turns[-1] | {"content": turns[-1]["content"] + mark + " "}]
         prompt, found, rest = self._run(turns, context).rpartition(mark)
         if not found:
             raise RequestError(
@@ -83,7 +102,9 @@ class ChatTemplate:
             )
         return prompt if rest.startswith(" ") else prompt.rstrip()
 
-    def _run(self, turns: list[dict[str, Any]], context: dict[str, Any]) -> str:
+    def _run(self, turns: Sequence[Turn], context: dict[str, Any]) -> str:
+        if self._in_parts:
+            turns = [turn | {"content": self._parts(turn["content"])} for turn in turns]
         try:
             return self._template.render(context, messages=turns)
         except Exception as error:  # a template is a program, and can raise anything
@@ -91,6 +112,14 @@ class ChatTemplate:
             raise RequestError(
                 f"The chat template refused these messages: {reason}", "messages"
             ) from None
+
+    def _parts(self, content: str) -> list[dict[str, str]]:
+        parts = []
+        for index, text in enumerate(content.split(self._picture) if self._picture else [content]):
+            parts += [{"type": "image"}] * bool(index) + [{"type": "text", "text": text}] * bool(
+                text
+            )
+        return parts or [{"type": "text", "text": ""}]
 
 
 class _Generation(jinja2.ext.Extension):

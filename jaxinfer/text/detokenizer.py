@@ -17,9 +17,10 @@ class Detokenizer:
         prompt_ids: Sequence[int] = (),
         skip_special_tokens: bool = True,
         spaces_between_special_tokens: bool = False,
+        shown_ids: frozenset[int] = frozenset(),
     ) -> None:
         self._bytes = tokenizer.token_bytes
-        self._special = tokenizer.special_ids
+        self._special = tokenizer.special_ids - shown_ids if shown_ids else tokenizer.special_ids
         self._skip_special = skip_special_tokens
         self._space_specials = spaces_between_special_tokens
         self._after_special = False
@@ -37,7 +38,7 @@ class Detokenizer:
     def for_reply(cls, tokenizer: Tokenizer, request: Request) -> "Detokenizer":
         params = request.params
         skip, space = params.skip_special_tokens, params.spaces_between_special_tokens
-        return cls(tokenizer, request.prompt_ids, skip, space)
+        return cls(tokenizer, request.prompt_ids, skip, space, request.shown_ids)
 
     def add(self, token: int) -> str:
         data = self._bytes[token]

@@ -55,7 +55,7 @@ class JsonTokenizer(Tokenizer):
         if self._nonce not in text:
             return _ids(self._backend, text)
         backend, marked = self._marker_backend
-        text = self.unescape(self._controls.sub(lambda m: self._marker(m[0]), text))
+        text = self.unescape(self.controls.sub(lambda m: self._marker(m[0]), text))
         return [
             part
             for token in _ids(backend, text)

@@ -17,7 +17,11 @@ class Reply:
         self._prompt_scores: list[Scored] = []
         self._count = 0
         self._detokenizer = Detokenizer.for_reply(tokenizer, request)
-        self._stand_ins = stops.stand_ins if params.skip_special_tokens else {}
+        self._stand_ins = {
+            t: s
+            for t, s in stops.stand_ins.items()
+            if params.skip_special_tokens and t not in request.shown_ids
+        }
         self._matcher = StopMatcher(stops, params.include_stop_str_in_output)
         self._loops: LoopDetector | None = None
 

@@ -35,9 +35,14 @@ class Tokenizer(ABC):
         # A prompt that was rendered from a template brings its own BOS.
         return (ids if ids[: len(before)] == before else before + ids) + after
 
+    def encode_continuation(self, text: str) -> list[int]:
+        """As in the middle of a text. At the start, SentencePiece would put a space before it."""
+        before, ids = self.encode("\n"), self.encode("\n" + text)
+        return ids[len(before) :] if ids[: len(before)] == before else self.encode(text)
+
     def escape(self, text: str) -> str:
         """Hide the control tokens in `text`, so that `encode` reads them as plain text."""
-        return self._controls.sub(lambda m: f"{self._nonce}{self.control_ids[m[0]]}x", text)
+        return self.controls.sub(lambda m: f"{self._nonce}{self.control_ids[m[0]]}x", text)
 
     def unescape(self, text: str) -> str:
         return re.sub(rf"{self._nonce}(\d+)x", lambda m: self.token_bytes[int(m[1])].decode(), text)
@@ -55,7 +60,7 @@ class Tokenizer(ABC):
         return frozenset(self.control_ids.values())
 
     @cached_property
-    def _controls(self) -> re.Pattern[str]:
+    def controls(self) -> re.Pattern[str]:
         return any_of(self.control_ids)
 
     @property

@@ -6,6 +6,7 @@ import logging
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
+from pathlib import Path
 
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST
@@ -13,9 +14,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from jaxinfer import __version__
 from jaxinfer.errors import RequestError
 from jaxinfer_server import wire
-from jaxinfer_server.dialects import openai, tokenization, triton
-from jaxinfer_server.dialects.openai_chat import ChatExchange
-from jaxinfer_server.dialects.openai_completions import CompletionExchange
+from jaxinfer_server.dialects import EXCHANGES, anthropic, openai, tokenization, triton
 from jaxinfer_server.errors import ApiError
 from jaxinfer_server.metrics import Metrics
 from jaxinfer_server.service import GENERATION, Service
@@ -24,10 +23,15 @@ logger = logging.getLogger(__name__)
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 CLIENT_LEFT = 499  # nginx's status for it; only ever logged
+PAGE = Path(__file__).with_name("page.html")
+PAGE_POLICY = (
+    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; "
+    "connect-src 'self'; img-src data:; frame-ancestors 'none'"
+)
 
 
 class Gate:
-    """Every request passes through here. Routes named health-* or metrics are open and unlogged."""
+    """Every request passes through here. Health, metrics and the page are open and unlogged."""
 
     def __init__(self, api_keys: list[str], client_timeout: float) -> None:
         self.idle = asyncio.Event()
@@ -38,7 +42,7 @@ class Gate:
 
     async def handle(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         route = request.match_info.route
-        if (route.name or "").startswith(("health", "metrics")):
+        if (route.name or "").startswith(("health", "metrics", "page")):
             return await self._respond(request, handler)
         started, status = time.monotonic(), CLIENT_LEFT
         self._open_requests += 1
@@ -100,8 +104,7 @@ def _as_api_error(exception: Exception) -> ApiError:
         case web.RequestPayloadError():
             return ApiError(400, "The body cannot be decoded. Check its Content-Encoding.")
         case web.HTTPRequestEntityTooLarge():
-            limit = wire.MAX_BODY_BYTES >> 20
-            return ApiError(413, f"The body is over {limit} MiB. Split it.", "request_too_large")
+            return ApiError(413, f"{exception.text} Send less at once.", "request_too_large")
         case web.HTTPException():
             return ApiError(exception.status, f"{exception.reason}. Check the path and the method.")
     logger.error("A request failed", exc_info=exception)
@@ -113,11 +116,12 @@ def create_app(service: Service, metrics: Metrics, gate: Gate) -> web.Applicatio
     async def through_gate(request: web.Request, handler: Handler) -> web.StreamResponse:
         return await gate.handle(request, handler)
 
-    async def chat(request: web.Request) -> web.StreamResponse:
-        return await service.answer(request, partial(ChatExchange, service))
+    async def generate(request: web.Request) -> web.StreamResponse:
+        return await service.answer(request, partial(EXCHANGES[request.path], service))
 
-    async def complete(request: web.Request) -> web.StreamResponse:
-        return await service.answer(request, partial(CompletionExchange, service))
+    async def page(_: web.Request) -> web.Response:
+        headers = {"Content-Security-Policy": PAGE_POLICY}
+        return web.Response(text=PAGE.read_text("utf-8"), content_type="text/html", headers=headers)
 
     async def health(request: web.Request) -> web.Response:
         if refusal := service.bridge.refusal:
@@ -130,15 +134,16 @@ def create_app(service: Service, metrics: Metrics, gate: Gate) -> web.Applicatio
     async def prometheus(_: web.Request) -> web.Response:
         return web.Response(body=metrics.render(), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
-    app = web.Application(middlewares=[through_gate], client_max_size=wire.MAX_BODY_BYTES + 1)
+    app = web.Application(middlewares=[through_gate], client_max_size=service.max_body_bytes + 1)
     app.add_routes(
         [
-            web.post("/v1/chat/completions", chat),
-            web.post("/v1/completions", complete),
+            *(web.post(path, generate) for path in EXCHANGES),
+            web.get("/", page, name="page"),
             web.get("/health", health, name="health"),
             web.route("*", "/ping", health, name="health-ping"),
             web.get("/metrics", prometheus, name="metrics"),
             web.get("/version", version),
+            *anthropic.routes(service),
             *openai.routes(service),
             *tokenization.routes(service),
             *triton.routes(service),

@@ -17,6 +17,8 @@ from jaxinfer_server.metrics import Metrics
 
 logger = logging.getLogger(__name__)
 
+MAX_PICTURE_BYTES = 1 << 30  # of the tiles of open requests: a small file can make large ones
+
 
 class Bridge:
     def __init__(self, engine: Replicas, metrics: Metrics, max_queued: int) -> None:
@@ -27,6 +29,7 @@ class Bridge:
         self._max_queued = max_queued
         self._capacity = engine.slots + max_queued
         self._unfinished = 0
+        self._picture_bytes = 0
         self._generations: dict[Request, Generation] = {}
         self._inbox: queue.SimpleQueue[tuple[Callable[[Request], None], Request] | None]
         self._inbox = queue.SimpleQueue()
@@ -49,6 +52,10 @@ class Bridge:
     def generate(self, requests: list[Request], arrived_at: float) -> Iterator[Generation]:
         """Whatever is unfinished when the block is left is aborted, and its pages are freed."""
         self.check_open()
+        pixels = sum(tile.pixels.nbytes for request in requests for tile in request.tiles)
+        if pixels and self._picture_bytes > MAX_PICTURE_BYTES:
+            raise ApiError(429, "Too many pictures are waiting. Try again shortly.", "queue_full")
+        self._picture_bytes += pixels
         generation = Generation(requests, arrived_at, self._metrics)
         self._unfinished += generation.unfinished
         for request in requests:
@@ -58,6 +65,7 @@ class Bridge:
             yield generation
         finally:
             self._unfinished -= generation.unfinished
+            self._picture_bytes -= pixels
             self._metrics.cut_short(generation.unfinished, "error" if generation.error else "abort")
             for request in requests:
                 del self._generations[request]

@@ -12,6 +12,7 @@ from jaxinfer.errors import StartupError
 from jaxinfer.options import MODEL_HELP, EngineOptions
 
 KEY_VARIABLES = ("JAXINFER_API_KEY", "VLLM_API_KEY")
+STEP_TIMEOUT = 300
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="replies that may wait for a slot before a 429 (default: %(default)s)",
     )
     for name, default, meaning in [
-        ("--step-timeout", 300, "after which a step counts as hung"),
+        ("--step-timeout", STEP_TIMEOUT, "after which a step counts as hung"),
         ("--shutdown-timeout", 25, "that open requests get after SIGTERM"),
         ("--client-timeout", 60, "that a client may take to send its body or to accept a write"),
     ]:
@@ -79,11 +80,7 @@ def run(args: argparse.Namespace) -> int:
 
         cluster = hosts.Cluster.find(*cluster_flags)
         engine, intake = load_engine(args.model, engine_options, cluster)
-        first = engine.engines[0].runner
-        if isinstance(first, lockstep.LeadingRunner):
-            first.links = lockstep.connect()
-        elif not hosts.is_leader():
-            lockstep.follow(first, *lockstep.connect())
+        if not lockstep.lead_or_follow(engine.runners):
             return 0
         gc.freeze()  # a full collection would otherwise pause every stream to scan JAX's objects
         options = ServerOptions(

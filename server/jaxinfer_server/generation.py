@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 from jaxinfer.request import Deltas, Output, Request
@@ -33,7 +32,8 @@ class Generation:
         self._progress: dict[tuple[Request, int], _Progress] = {}
         self._endings: Counter[str] = Counter()
         self._unread = Deltas()
-        self._changed = asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+        self._waiter: asyncio.Future[None] | None = None
 
     def push(self, output: Output, now: float) -> None:
         progress = self._progress.get((output.request, output.index))
@@ -54,28 +54,33 @@ class Generation:
             self.fail(ApiError(500, str(output.stop_reason), "generation_failed"))
         else:
             self._unread.add(output)
-            self._changed.set()
+            self._wake()
 
     def fail(self, error: ApiError) -> None:
         self.error = self.error or error
-        self._changed.set()
+        self._wake()
 
-    async def __aiter__(self) -> AsyncIterator[list[Output]]:
-        """Ends only when every choice has a finish reason. Otherwise it raises."""
-        while self.unfinished or self._unread or self.error:
-            if not self._unread and self.error:
+    async def take(self) -> list[Output]:
+        """What is unread. That is nothing only once every choice has a finish reason."""
+        while not self._unread:
+            if self.error:
                 raise self.error
-            if not self._unread:
-                self._changed.clear()
-                await self._changed.wait()
-                continue
-            outputs, self._unread = list(self._unread.values()), Deltas()
-            yield outputs
+            if not self.unfinished:
+                return []
+            self._waiter = self._loop.create_future()
+            await self._waiter
+        outputs = list(self._unread.values())
+        self._unread.clear()
+        return outputs
+
+    def _wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
 
     async def whole(self) -> list[Output]:
         """The choices of each request in turn."""
         joined = Deltas()
-        async for outputs in self:
+        while outputs := await self.take():
             for output in outputs:
                 joined.add(output)
         return [choice for request in self.requests for choice in joined.choices(request)]

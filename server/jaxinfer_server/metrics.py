@@ -46,6 +46,8 @@ class Metrics:
         self._preemptions = self._metric(Counter, "num_preemptions", "Requests that lost pages")
         self._queries = self._metric(Counter, "prefix_cache_queries", "Tokens looked up")
         self._hits = self._metric(Counter, "prefix_cache_hits", "Tokens found")
+        self._guessed = self._metric(Counter, "spec_decode_num_draft_tokens", "Tokens guessed")
+        self._accepted = self._metric(Counter, "spec_decode_num_accepted_tokens", "Right guesses")
         endings = Counter(
             "vllm:request_success",
             "Requests that have ended",
@@ -81,6 +83,8 @@ class Metrics:
         self._generated.inc(generated)
         self._recent_generated_tokens += generated
         self._preemptions.inc(load.preemptions - self._load.preemptions)
+        self._guessed.inc(load.guessed - self._load.guessed)
+        self._accepted.inc(load.accepted - self._load.accepted)
         self._load = load
 
     def started(self, output: Output, arrived_at: float, now: float) -> None:

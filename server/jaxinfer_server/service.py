@@ -1,9 +1,10 @@
 """The one path from an HTTP request to its answer, which every dialect shares."""
 
 import asyncio
+import re
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -24,6 +25,8 @@ SMALL_BYTES = 2 << 10
 # Work on more than this takes turns on one thread, which bounds its memory and delays no other.
 HUGE_BYTES = 1 << 20
 BYTES_FOR_A_LOGPROB = 50
+# A small body with one of these may still take long, to compile a grammar.
+SLOW_FIELDS = re.compile("tools|format|structured|guided|output_config|^text$|parameters")
 
 
 class Exchange(ABC):
@@ -37,12 +40,16 @@ class Exchange(ABC):
         """The body of an answer that is not streamed."""
 
     @abstractmethod
-    def events(self, output: Output) -> Iterator[Any]:
-        """The events for a delta. There are none if it shows nothing."""
+    def delta(self, output: Output) -> bytes:
+        """Its events. There are none if it shows nothing."""
 
     def closing(self, generation: Generation) -> bytes:
         """What follows the last delta of a whole answer."""
         return b""
+
+    def failure(self, error: ApiError, path: str) -> bytes:
+        """The end of a stream that is not whole."""
+        return wire.events([error.body(path)])
 
 
 class Service:
@@ -56,6 +63,10 @@ class Service:
         self.client_timeout = client_timeout
         self.started = int(time.time())
         self._ordinary = ThreadPoolExecutor(4, "intake")
+        self.max_body_bytes = (
+            wire.MAX_BODY_BYTES_WITH_PICTURES if intake.chats.gallery else wire.MAX_BODY_BYTES
+        )
+        self._slow = ThreadPoolExecutor(32, "intake-slow")  # which also wait for remote pictures
         self._huge = ThreadPoolExecutor(1, "intake-huge")
 
     def model_name(self, asked: Any, also: tuple[str, ...] = ()) -> str:
@@ -72,11 +83,20 @@ class Service:
 
     async def read(self, request: web.Request, interpret: Callable[[dict[str, Any]], T]) -> T:
         """`interpret` gets the JSON body, and may run on another thread."""
-        if (request.content_length or 0) > wire.MAX_BODY_BYTES:
-            raise web.HTTPRequestEntityTooLarge(wire.MAX_BODY_BYTES, request.content_length or 0)
+        if (request.content_length or 0) > self.max_body_bytes:
+            raise web.HTTPRequestEntityTooLarge(self.max_body_bytes, request.content_length or 0)
         async with wire.client_deadline(request, self.client_timeout):
             body = await request.read()
-        return await self._compute(len(body), lambda: interpret(wire.parse_object(body)))
+        fields = await self._compute(len(body), wire.parse_object, body)
+        return await self.interpret(fields, len(body), interpret)
+
+    async def interpret(
+        self, fields: dict[str, Any], size: int, interpret: Callable[[dict[str, Any]], T]
+    ) -> T:
+        has_pictures = self.intake.chats.gallery and not {"messages", "input"}.isdisjoint(fields)
+        if has_pictures or (size <= HUGE_BYTES and any(map(SLOW_FIELDS.search, fields))):
+            return await asyncio.get_running_loop().run_in_executor(self._slow, interpret, fields)
+        return await self._compute(size, interpret, fields)
 
     async def answer(
         self, request: web.Request, interpret: Callable[[dict[str, Any]], Exchange]
@@ -100,19 +120,30 @@ class Service:
         await response.prepare(request)
 
         async def send(data: bytes) -> None:
+            transport = request.transport
+            if len(data) < SMALL_BYTES and transport and not transport.get_write_buffer_size():
+                return await response.write(data)  # which cannot wait, and a timer is costly
             async with wire.client_deadline(request, self.client_timeout):
-                await response.write(data)
+                return await response.write(data)
 
         def encode(outputs: list[Output]) -> bytes:
-            return wire.events(event for output in outputs for event in exchange.events(output))
+            return b"".join(map(exchange.delta, outputs))
 
+        is_scored = any(
+            r.params.scores_reply or r.params.prompt_logprobs is not None for r in exchange.requests
+        )
         try:
-            async for outputs in generation:
-                if data := await self._compute(_size(outputs), encode, outputs):
+            while outputs := await generation.take():
+                data = (
+                    await self._compute(_size(outputs), encode, outputs)
+                    if is_scored
+                    else encode(outputs)
+                )
+                if data:
                     await send(data)
             await send(exchange.closing(generation))
         except ApiError as error:
-            await send(wire.events([error.body(request.path)]))
+            await send(exchange.failure(error, request.path))
         return response
 
     async def _compute(self, size: int, work: Callable[..., T], *arguments: Any) -> T:

@@ -13,6 +13,7 @@ from aiohttp import web
 from jaxinfer.errors import RequestError
 
 MAX_BODY_BYTES = 16 << 20
+MAX_BODY_BYTES_WITH_PICTURES = 64 << 20
 MAX_NESTING = 64
 
 T = TypeVar("T")
@@ -62,7 +63,13 @@ def json_response(value: Any, status: int = 200, headers: Any = None) -> web.Res
 
 
 def events(values: Iterable[Any]) -> bytes:
-    return b"".join(b"data: %b\n\n" % msgspec.json.encode(value) for value in values)
+    return b"".join([b"data: %b\n\n" % msgspec.json.encode(value) for value in values])
+
+
+def named_events(values: Iterable[dict[str, Any]]) -> bytes:
+    return b"".join(
+        b"event: %b\n%b" % (value["type"].encode(), events([value])) for value in values
+    )
 
 
 def event_stream() -> web.StreamResponse:

@@ -82,7 +82,7 @@ def check_step(name, config, deep):
 
     pool = on_device(programs.state.caches[0])
     assert forward.memory_analysis().alias_size_in_bytes >= 2 * pool * layers
-    weights = jax.tree.leaves(blueprint.loader.abstract("bfloat16"))
+    weights = jax.tree.leaves(blueprint.loader.abstract())
     smallest = min(pool, *(on_device(leaf) for leaf in weights if leaf.ndim > 1))
     assert forward.memory_analysis().temp_size_in_bytes < 2 * pool
     for program in (forward, sample):

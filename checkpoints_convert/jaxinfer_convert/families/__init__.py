@@ -1,16 +1,30 @@
 """The model families, by the `model_type` of their config."""
 
 from jaxinfer_convert.config import Config
-from jaxinfer_convert.families import gemma, gpt2, internlm2, llama, mixtral, mpt, phi3, qwen
+from jaxinfer_convert.families import (
+    gemma,
+    gpt2,
+    idefics3,
+    internlm2,
+    llama,
+    llava,
+    mixtral,
+    mpt,
+    phi3,
+    qwen,
+)
 from jaxinfer_convert.families.base import Family
+from jaxinfer_convert.quantization import PublishedFp8
 
 FAMILIES = {
     "gemma2": gemma.GEMMA2,
     "gemma3": gemma.GEMMA3,
     "gemma3_text": gemma.GEMMA3,
     "gpt2": gpt2.GPT2,
+    "idefics3": idefics3.IDEFICS3,
     "internlm2": internlm2.INTERNLM2,
     "llama": llama.LLAMA,
+    "llava": llava.LLAVA,
     "mistral": llama.MISTRAL,
     "mixtral": mixtral.MIXTRAL,
     "mpt": mpt.MPT,
@@ -25,6 +39,5 @@ def find_family(config: Config) -> Family:
     family = config.choice("model_type", FAMILIES)
     if config.get("architectures"):
         config.require("architectures", *([name] for name in family.architectures))
-    if config.get("quantization_config"):
-        config.refuse("quantization_config", "use the model's unquantized weights")
+    PublishedFp8.of(config)  # which refuses any other quantization
     return family

@@ -1,21 +1,38 @@
 """What a family of models must say about itself, and the pieces that families share."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
 
 import numpy as np
 
 from jaxinfer_convert.config import Config
-from jaxinfer_convert.spec import ExpertsSpec, ModelSpec, Shape
+from jaxinfer_convert.spec import Activation, ExpertsSpec, ModelSpec, Shape, VisionSpec
 
-ACTIVATIONS: dict[str, Literal["silu", "gelu", "gelu_tanh"]] = {
+ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
     "gelu": "gelu",
     "gelu_new": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
+    "quick_gelu": "quick_gelu",
+}
+_TOWER_LAYER = "encoder.layers.{layer}"
+TOWER_MODULES = {
+    "patches/project": "embeddings.patch_embedding",
+    "patches/positions": "embeddings.position_embedding",
+    "patches/class": "embeddings.class_embedding",
+    "patches/norm": "pre_layrnorm",
+    "tower/{layer}/attention_norm": f"{_TOWER_LAYER}.layer_norm1",
+    "tower/{layer}/query": f"{_TOWER_LAYER}.self_attn.q_proj",
+    "tower/{layer}/key": f"{_TOWER_LAYER}.self_attn.k_proj",
+    "tower/{layer}/value": f"{_TOWER_LAYER}.self_attn.v_proj",
+    "tower/{layer}/out": f"{_TOWER_LAYER}.self_attn.out_proj",
+    "tower/{layer}/mlp_norm": f"{_TOWER_LAYER}.layer_norm2",
+    "tower/{layer}/up": f"{_TOWER_LAYER}.mlp.fc1",
+    "tower/{layer}/down": f"{_TOWER_LAYER}.mlp.fc2",
+    "projector/norm": "post_layernorm",
 }
 
 
@@ -42,10 +59,42 @@ class Family:
     usual_name: Callable[[str], str] = str  # for a tensor that is published under several
     inputs_first: tuple[str, ...] = ()  # modules stored as [in, out], unlike torch's Linear
     interleaves: Callable[[ModelSpec], int] = lambda _: 1  # repeats of a fused module's order
+    tower: str = ""  # the module of a vision tower, whose parts CLIP and SigLIP name alike
+
+    def unused_tensors(self, spec: ModelSpec) -> str:
+        """A pattern. A tower's layers after the one whose output is used are never run."""
+        if not spec.vision:
+            return self.unused
+        used = "|".join(map(str, range(spec.vision.num_layers)))
+        return rf"{self.unused}|{re.escape(self.tower)}\.encoder\.layers\.(?!({used})\.).*"
 
     def origins(self, spec: ModelSpec) -> dict[str, Origin]:
         """By parameter path."""
-        shapes, origins = spec.parameter_shapes(), {}
+        origins = self._text_origins(spec)
+        if spec.vision:
+            origins |= self._vision_origins(spec.vision, spec.hidden_size)
+        return origins
+
+    def _vision_origins(self, vision: VisionSpec, text_size: int) -> dict[str, Origin]:
+        modules = {ours: f"{self.tower}.{theirs}" for ours, theirs in TOWER_MODULES.items()}
+        modules |= self.modules
+        origins = {}
+        for path, shape in vision.parameter_shapes(text_size).items():
+            module, _, leaf = path.rpartition("/")
+            layer = module.split("/")[1]
+            name = modules[re.sub(r"/\d+/", "/{layer}/", module)].format(layer=layer)
+            if module != "patches/class":
+                name += ".bias" if leaf == "bias" else ".weight"
+            if leaf != "kernel":
+                origins[path] = Origin((name,), shape, np.asarray)
+                continue
+            is_convolution = module == "patches/project"
+            inputs = (3, vision.patch_size, vision.patch_size) if is_convolution else shape[:1]
+            origins[path] = Origin((name,), (shape[1], *inputs), lambda t: t.reshape(len(t), -1).T)
+        return origins
+
+    def _text_origins(self, spec: ModelSpec) -> dict[str, Origin]:
+        shapes, origins = spec.text_shapes(), {}
         for path, shape in shapes.items():
             module, _, leaf = path.rpartition("/")
             layer = module.split("/")[1] if module.startswith("layers/") else ""

@@ -1,12 +1,11 @@
 // Causal attention over a paged KV cache, for a ragged batch, with the write of the new tokens.
 //
 // A page holds, for each KV head, tiles of 16 tokens: the keys as [dim / kPack][16] words, then the
-// values as [16 / kPack][dim] words. Both are then right-hand matrices for `accumulate`.
+// values as [16 / kPack][dim] words. Both are then right-hand matrices for `accumulate`. A float8
+// cache has a byte in place of each value, and is widened a block at a time.
 #pragma once
 
-#include <cmath>
-
-#include "simd.h"
+#include "formats.h"
 #include "threads.h"
 
 namespace jaxinfer {
@@ -25,6 +24,8 @@ struct Attention {
   float scale, soft_cap;  // these four are `Scoring` in base.py
   const float* slopes;
   int64_t window;
+  bool float8;
+  bool sees_ahead;  // a token attends to its whole sequence, as in a vision tower
 };
 
 template <class Format>
@@ -35,6 +36,7 @@ class PagedAttention {
         group_(p_.heads / p_.kv_heads),
         dim_(divide_up(p_.head_dim, kPanel) * kPanel),
         tile_words_(dim_ * kPanel / Format::kPack),
+        stored_words_(p_.float8 ? dim_ * kPanel / 4 : tile_words_),
         page_tiles_(divide_up(p_.page_size, kPanel)),
         query_words_(dim_ / Format::kPack * Format::kLeftWords),
         partial_floats_(dim_ + kPanel) {}
@@ -46,28 +48,35 @@ class PagedAttention {
     for (int64_t row = 0; row < p_.rows; token += p_.counts[row++]) {
       const int64_t count = p_.counts[row], position = p_.lengths[row] - count;
       for (int64_t head = 0; count && head < p_.kv_heads; ++head) {
-        const Task all{p_.page_table + p_.slots[row] * p_.table_width, head, token, position, count};
+        const int32_t* const pages = p_.page_table + p_.slots[row] * p_.table_width;
+        const Task all{pages, head, token, position, count, p_.lengths[row]};
         rows.push_back(all);
-        if (count > 1) {
+        if (count > span) {
           for (int64_t i = 0; i < count; i += span)
-            tasks.push_back({all.pages, head, token + i, position + i, std::min(span, count - i)});
+            tasks.push_back(
+                {pages, head, token + i, position + i, std::min(span, count - i), all.length});
           continue;
         }
-        // One token alone is split along its context, so that a few streams fill every thread.
+        // A few tokens are split along their context, so that a few streams fill every thread.
         merges.push_back(all);
         merges.back().partial = partials;
-        for (int64_t block = first_block(all); block < end_block(all); ++block, partials += group_)
-          tasks.push_back({all.pages, head, token, position, 1, block, partials});
+        for (int64_t block = first_block(all); block < end_block(all); ++block) {
+          tasks.push_back({pages, head, token, position, count, all.length, block, partials});
+          partials += count * group_;
+        }
       }
     }
     thread_local Scratch scratch;
     float* const split = scratch.get<float>(partials * partial_floats_);
-    pool.run(rows.size(), [&](int64_t i) { write(rows[i]); });
+    pool.run(rows.size(), [&](int64_t i) {
+      p_.float8 ? write<Float8>(rows[i]) : write<Format>(rows[i]);
+    });
     pool.run(tasks.size(), [&](int64_t i) { attend(tasks[i], split); });
     pool.run(merges.size(), [&](int64_t i) {
       float* const total = split + merges[i].partial * partial_floats_;
+      const int64_t queries = merges[i].count * group_;
       for (int64_t block = 1; block < end_block(merges[i]) - first_block(merges[i]); ++block)
-        merge(total, total + block * group_ * partial_floats_, group_);
+        merge(total, total + block * queries * partial_floats_, queries);
       emit(merges[i], total);
     });
     const int64_t width = p_.heads * p_.head_dim;
@@ -85,7 +94,7 @@ class PagedAttention {
   // Neighbouring tokens of one sequence, for the query heads that share one KV head.
   struct Task {
     const int32_t* pages;
-    int64_t head, token, position, count;
+    int64_t head, token, position, count, length;
     int64_t block = -1;   // the only block to read, if the context is split
     int64_t partial = 0;  // where its result goes then
   };
@@ -97,7 +106,10 @@ class PagedAttention {
   int64_t tile_of(int64_t position) const {
     return position / p_.page_size * page_tiles_ + position % p_.page_size / kPanel;
   }
-  int64_t tiles(const Task& t) const { return tile_of(t.position + t.count - 1) + 1; }
+  int64_t newest_seen(const Task& t, int64_t token) const {
+    return p_.sees_ahead ? t.length - 1 : t.position + token;
+  }
+  int64_t tiles(const Task& t) const { return tile_of(newest_seen(t, t.count - 1)) + 1; }
   int64_t oldest_seen(int64_t position) const {
     return p_.window ? std::max<int64_t>(0, position + 1 - p_.window) : 0;
   }
@@ -106,27 +118,28 @@ class PagedAttention {
   Word* tile_address(const Task& t, int64_t tile) const {
     const int64_t page = t.pages[tile / page_tiles_];
     return p_.cache +
-           ((page * p_.kv_heads + t.head) * page_tiles_ + tile % page_tiles_) * 2 * tile_words_;
+           ((page * p_.kv_heads + t.head) * page_tiles_ + tile % page_tiles_) * 2 * stored_words_;
   }
   int64_t query_offset(const Task& t, int64_t query) const {
     return ((t.token + query / group_) * p_.heads + t.head * group_ + query % group_) * p_.head_dim;
   }
 
+  template <class Storage>
   void write(const Task& t) const {
-    using Stored = typename Format::Stored;
+    using Stored = decltype(Storage::narrow(0));
     constexpr int kPack = Format::kPack;
     for (int64_t i = 0; i < t.count; ++i) {
       const int64_t position = t.position + i, place = position % p_.page_size % kPanel;
       Word* const tile = tile_address(t, tile_of(position));
       // A weight of zero would not cancel a NaN that the tile's last owner left.
-      if (place == 0) std::memset(tile, 0, 2 * tile_words_ * sizeof(Word));
+      if (place == 0) std::memset(tile, 0, 2 * stored_words_ * sizeof(Word));
       Stored* const keys = reinterpret_cast<Stored*>(tile) + place * kPack;
-      Stored* const values = reinterpret_cast<Stored*>(tile + tile_words_) +
+      Stored* const values = reinterpret_cast<Stored*>(tile + stored_words_) +
                              place / kPack * dim_ * kPack + place % kPack;
       const int64_t from = ((t.token + i) * p_.kv_heads + t.head) * p_.head_dim;
       for (int64_t d = 0; d < p_.head_dim; ++d) {
-        store(keys + d / kPack * kPanel * kPack + d % kPack, Format::narrow(p_.keys[from + d]));
-        store(values + d * kPack, Format::narrow(p_.values[from + d]));
+        store(keys + d / kPack * kPanel * kPack + d % kPack, Storage::narrow(p_.keys[from + d]));
+        store(values + d * kPack, Storage::narrow(p_.values[from + d]));
       }
     }
   }
@@ -161,14 +174,15 @@ class PagedAttention {
       list[i] = {tile_address(t, tile), int32_t(tile / page_tiles_ * p_.page_size + offset),
                  int32_t(p_.page_size - offset)};
     }
+    if (p_.float8) widen(list, live);
     for_row_passes(t.count * group_, [&](auto rows, int first, int pass) {
       constexpr int kRows = decltype(rows)::value;
       alignas(64) float scores[kRows][kBlock];
       alignas(64) Word weights[kRows][kWeightWords];
       float* const out = partials + first * partial_floats_;
-      score(queries + first * query_words_, list, live, pass == 0, scores);
+      score(queries + first * query_words_, list, live, pass == 0 && !p_.float8, scores);
       for (int r = 0; r < kRows; ++r) {
-        const int32_t position = t.position + (first + r) / group_;
+        const int32_t position = newest_seen(t, (first + r) / group_);
         const float slope = p_.slopes ? p_.slopes[t.head * group_ + (first + r) % group_] : 0;
         soften(scores[r], list, live, position, slope, out + r * partial_floats_ + dim_);
         Format::prepare(scores[r], weights[r], live * kPanel);
@@ -179,6 +193,20 @@ class PagedAttention {
         weigh<kRows, kVectors>(weights, list, live, d, out);
       for (; d < dim_; d += kLanes) weigh<kRows, 1>(weights, list, live, d, out);
     });
+  }
+
+  void widen(Tile* list, int live) const {
+    using Stored = typename Format::Stored;
+    thread_local Scratch scratch;
+    Word* const wide = scratch.get<Word>(kBlockTiles * 2 * tile_words_);
+    const int64_t count = 2 * dim_ * kPanel;
+    for (int i = 0; i < live; ++i) {
+      const uint8_t* __restrict from = reinterpret_cast<const uint8_t*>(list[i].keys);
+      Stored* __restrict to = reinterpret_cast<Stored*>(wide) + i * count;
+      for (int64_t j = 0; j < count; ++j) to[j] = Format::truncate(Float8::widen(from[j]));
+    }
+    for (int i = 0; i < kBlockTiles; ++i)
+      list[i].keys = wide + std::min(i, live - 1) * 2 * tile_words_;
   }
 
   template <int kRows>
@@ -270,7 +298,8 @@ class PagedAttention {
   static constexpr float kNoScore = -1e30f;
 
   const Attention p_;
-  const int64_t group_, dim_, tile_words_, page_tiles_, query_words_, partial_floats_;
+  const int64_t group_, dim_, tile_words_, stored_words_, page_tiles_, query_words_,
+      partial_floats_;
 };
 
 }  // namespace jaxinfer

@@ -14,23 +14,26 @@ using U32 = ffi::Buffer<ffi::U32>;
 
 ThreadPool* pool;
 
-ffi::Error run_linear(F32 x, U32 weights, S32 sizes, ffi::Result<F32> out, bool bfloat16) {
+ffi::Error run_linear(F32 x, ffi::AnyBuffer weights, S32 sizes, ffi::Result<F32> out, bool bfloat16) {
   const Linear problem{x.typed_data(),
-                       weights.typed_data(),
+                       static_cast<const Word*>(weights.untyped_data()),
                        out->typed_data(),
                        sizes.typed_data(),
                        int64_t(sizes.element_count()),
                        x.dimensions()[0],
                        x.dimensions()[1],
                        out->dimensions()[1]};
-  bfloat16 ? linear<BFloat16>(problem, *pool) : linear<Float32>(problem, *pool);
+  if (weights.element_type() == ffi::S8)
+    linear<Int8>(problem, *pool);
+  else
+    bfloat16 ? linear<BFloat16>(problem, *pool) : linear<Float32>(problem, *pool);
   return ffi::Error::Success();
 }
 
 ffi::Error run_attention(F32 queries, F32 keys, F32 values, U32, S32 page_table, S32 slots,
                          S32 counts, S32 lengths, F32 slopes, ffi::Result<F32> out,
                          ffi::Result<U32> cache, bool bfloat16, int64_t page_size, float scale,
-                         float soft_cap, int64_t window) {
+                         float soft_cap, int64_t window, bool float8, bool sees_ahead) {
   const auto shape = queries.dimensions();
   const Attention problem{queries.typed_data(),
                           keys.typed_data(),
@@ -51,7 +54,9 @@ ffi::Error run_attention(F32 queries, F32 keys, F32 values, U32, S32 page_table,
                           scale,
                           soft_cap,
                           slopes.element_count() ? slopes.typed_data() : nullptr,
-                          window};
+                          window,
+                          float8,
+                          sees_ahead};
   bfloat16 ? PagedAttention<BFloat16>(problem).run(*pool)
            : PagedAttention<Float32>(problem).run(*pool);
   return ffi::Error::Success();
@@ -67,7 +72,7 @@ extern "C" void jaxinfer_start(int threads) {
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     jaxinfer_linear, run_linear,
-    ffi::Ffi::Bind().Arg<F32>().Arg<U32>().Arg<S32>().Ret<F32>().Attr<bool>("bfloat16"));
+    ffi::Ffi::Bind().Arg<F32>().Arg<ffi::AnyBuffer>().Arg<S32>().Ret<F32>().Attr<bool>("bfloat16"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxinfer_attention, run_attention,
                               ffi::Ffi::Bind()
@@ -86,6 +91,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxinfer_attention, run_attention,
                                   .Attr<int64_t>("page_size")
                                   .Attr<float>("scale")
                                   .Attr<float>("soft_cap")
-                                  .Attr<int64_t>("window"));
+                                  .Attr<int64_t>("window")
+                                  .Attr<bool>("float8")
+                                  .Attr<bool>("sees_ahead"));
 
 #pragma GCC visibility pop

@@ -1,6 +1,6 @@
 """The C++ kernels behind the common interface. Activations are float32; storage is 32-bit words."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,10 @@ class CpuKernels(Kernels):
         return np.dtype(np.float32)
 
     @property
+    def quantizations(self) -> tuple[str, ...]:
+        return ("int8",)
+
+    @property
     def compiler_options(self) -> dict[str, str]:
         # XLA's threads would compete with the kernels' for the cores.
         return {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
@@ -31,6 +35,10 @@ class CpuKernels(Kernels):
 
     def pack(self, kernel: jax.Array) -> jax.Array:
         """To [out / 16, in / pack, 16] words, each of `pack` neighbours along the input."""
+        if kernel.dtype == jnp.int8:  # as bytes, in the order that formats.h gives
+            kernel = pad_to_multiple(kernel, (4, GROUP))
+            parts = kernel.reshape(-1, 2, 2, kernel.shape[1] // PANEL, PANEL)
+            return parts.transpose(3, 0, 4, 2, 1).reshape(parts.shape[3], -1, 4 * PANEL)
         kernel = pad_to_multiple(kernel.astype(self.dtype), (self._pack, GROUP))
         parts = kernel.reshape(-1, self._pack, kernel.shape[1] // PANEL, PANEL)
         if self._pack == 1:
@@ -39,6 +47,11 @@ class CpuKernels(Kernels):
         return (halves[:, 0] | halves[:, 1] << 16).swapaxes(0, 1)
 
     def columns(self, packed: jax.Array, indices: jax.Array, inputs: int) -> jax.Array:
+        if packed.dtype == jnp.int8:
+            parts = packed.reshape(len(packed), -1, PANEL, 2, 2)[
+                indices // PANEL, :, indices % PANEL
+            ]
+            return parts.swapaxes(2, 3).reshape(len(indices), -1)[:, :inputs].astype(jnp.float32)
         words = packed[indices // PANEL, :, indices % PANEL]
         if self._pack == 2:
             words = jnp.stack([words << 16, words >> 16 << 16], -1).reshape(len(indices), -1)
@@ -55,7 +68,7 @@ class CpuKernels(Kernels):
         return call(x, packed, sizes, bfloat16=self._pack == 2)[:, :outputs]
 
     def cache_shape(self, pages: int, kv_heads: int, head_dim: int) -> jax.ShapeDtypeStruct:
-        words = -(-head_dim // PANEL) * PANEL * PANEL // self._pack
+        words = -(-head_dim // PANEL) * PANEL * PANEL * self.kv_dtype.itemsize // 4
         tiles = -(-self.page_size // PANEL)
         return jax.ShapeDtypeStruct((pages, kv_heads, tiles, 2, words), jnp.uint32)
 
@@ -67,6 +80,7 @@ class CpuKernels(Kernels):
         cache: jax.Array,
         batch: Batch,
         scoring: Scoring,
+        sees_ahead: bool = False,
     ) -> tuple[jax.Array, jax.Array]:
         results = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in (queries, cache)]
         out, cache = jax.ffi.ffi_call("jaxinfer_attention", results, input_output_aliases={3: 1})(
@@ -84,5 +98,16 @@ class CpuKernels(Kernels):
             scale=np.float32(scoring.scale),
             soft_cap=np.float32(scoring.soft_cap),
             window=np.int64(scoring.window),
+            float8=self.fp8_cache,
+            sees_ahead=sees_ahead,
         )
         return out, cache
+
+    def attend_all(self, queries: jax.Array, keys: jax.Array, values: jax.Array) -> jax.Array:
+        """As one sequence, in a cache of one page that lasts for this call."""
+        tokens, heads, head_dim = keys.shape
+        kernels = replace(self, page_size=tokens, fp8_cache=False)
+        cache = jnp.zeros(kernels.cache_shape(1, heads, head_dim).shape, jnp.uint32)
+        zero, count = jnp.zeros(1, jnp.int32), jnp.full(1, tokens, jnp.int32)
+        batch = Batch(count[0], zero, zero, zero, count, count, zero[None])
+        return kernels.attend(queries, keys, values, cache, batch, Scoring(head_dim**-0.5), True)[0]

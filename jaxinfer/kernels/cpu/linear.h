@@ -1,7 +1,7 @@
 // out = x · weights, streaming packed weights once for each block of rows.
 #pragma once
 
-#include "simd.h"
+#include "formats.h"
 #include "threads.h"
 
 namespace jaxinfer {
@@ -19,10 +19,11 @@ constexpr int kGroup = 4 * kPanel;  // columns in one task
 constexpr int kBlockRows = 96;
 constexpr int kBlockSteps = 768;
 
-// One pass: a few rows times a group's columns, over `steps` of the sum.
+// One pass: a few rows times a group's columns, over `steps` of the sum. The last has `units`.
 template <class Format, int kRows>
 void multiply_pass(const Word* left, int64_t left_stride, const Word* group, int64_t panel_words,
-                   int64_t steps, float* out, int64_t out_stride, bool resume, Lookahead ahead) {
+                   int64_t steps, float* out, int64_t out_stride, bool resume,
+                   const float* units, Lookahead ahead) {
   constexpr int kVectors = vectors_for(kRows), kWidth = kVectors * kLanes;
   ahead.stride /= kGroup / kWidth;
   ahead.lines = divide_up(ahead.stride, 64);
@@ -36,7 +37,9 @@ void multiply_pass(const Word* left, int64_t left_stride, const Word* group, int
       sum = resume ? load<Floats>(place(r, v)) : Floats{};
     });
     accumulate<Format>(sums, left, left_stride, right, kPanel, steps, ahead);
-    for_each_sum(sums, [&](Floats& sum, int r, int v) { store(place(r, v), sum); });
+    for_each_sum(sums, [&](Floats& sum, int r, int v) {
+      store(place(r, v), units ? Format::finish(sum, units[r]) : sum);
+    });
   }
 }
 
@@ -55,7 +58,8 @@ void linear(const Linear& p, ThreadPool& pool) {
       blocks.push_back({matrix, live_rows, divide_up(left, divide_up(left, kBlockRows))});
       live_rows += blocks.back().rows;
     }
-  thread_local Scratch scratch;
+  thread_local Scratch scratch, unit_scratch;
+  float* const units = unit_scratch.get<float>(live_rows);
   Word* const left = scratch.get<Word>(live_rows * left_stride);
 
   constexpr int kRowsInTask = 16;
@@ -63,10 +67,13 @@ void linear(const Linear& p, ThreadPool& pool) {
     const int64_t whole = p.inputs / Format::kPack * Format::kPack;
     for (int64_t r = task * kRowsInTask; r < std::min(live_rows, (task + 1) * kRowsInTask); ++r) {
       const float* row = p.x + r * p.inputs;
-      Format::prepare(row, left + r * left_stride, whole);
+      units[r] = Format::unit_of(row, p.inputs);
+      Format::prepare(row, left + r * left_stride, whole, units[r]);
       if (whole == p.inputs) continue;
-      const float last[2] = {row[whole], 0};
-      Format::prepare(last, left + r * left_stride + (steps - 1) * Format::kLeftWords, 2);
+      float last[Format::kPack] = {};
+      std::copy(row + whole, row + p.inputs, last);
+      Word* const end = left + r * left_stride + (steps - 1) * Format::kLeftWords;
+      Format::prepare(last, end, Format::kPack, units[r]);
     }
   });
 
@@ -84,7 +91,8 @@ void linear(const Linear& p, ThreadPool& pool) {
         multiply_pass<Format, decltype(count)::value>(
             left + (top + first) * left_stride + k * Format::kLeftWords, left_stride,
             weights + k * kPanel, panel_words, depth,
-            p.out + (top + first) * p.outputs + group * kGroup, p.outputs, k > 0, ahead);
+            p.out + (top + first) * p.outputs + group * kGroup, p.outputs, k > 0,
+            k + depth == steps ? units + top + first : nullptr, ahead);
         ahead.next += depth * ahead.stride;
       });
     }

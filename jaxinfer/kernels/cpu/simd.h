@@ -32,7 +32,7 @@ constexpr int kLanes = 4, kRegisters = 16;
 constexpr int kPanel = 16;
 constexpr int kMaxRows = 6;
 
-using Word = uint32_t;  // one float32, or two bfloat16 that are neighbours along the sum
+using Word = uint32_t;  // one float32, or two bfloat16 or four int8 that are neighbours in the sum
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Words = Word __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
@@ -95,47 +95,6 @@ JAXINFER_INLINE float reduce(Floats values, Combine combine) {
     for (int i = 0; i < width; ++i) lanes[i] = combine(lanes[i], lanes[i + width]);
   return lanes[0];
 }
-
-// A format says how the stored, right-hand matrix is packed, and how the left-hand one is prepared.
-struct Float32 {
-  using Stored = float;
-  static constexpr int kPack = 1;      // values in a stored word
-  static constexpr int kLeftWords = 1;  // prepared words that meet one stored word
-  static Stored narrow(float value) { return value; }
-  // `count` is a multiple of kPack.
-  static JAXINFER_INLINE void prepare(const float* from, Word* to, int64_t count) {
-    std::memcpy(to, from, count * sizeof(float));
-  }
-  static JAXINFER_INLINE Words operand(Words stored, int) { return stored; }
-  static JAXINFER_INLINE Floats step(Floats sum, const Word* left, Words right) {
-    return multiply_add(splat(load<float>(left)), (Floats)right, sum);
-  }
-};
-
-struct BFloat16 : Float32 {
-  using Stored = uint16_t;
-  static constexpr int kPack = 2;
-  static Stored narrow(float value) {
-    const Word bits = load<Word>(&value);
-    return value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-  }
-#if defined(__AVX512BF16__)
-  static JAXINFER_INLINE void prepare(const float* from, Word* to, int64_t count) {
-    int64_t i = 0;
-    for (; i + 32 <= count; i += 32)
-      store(to + i / 2, _mm512_cvtne2ps_pbh(load<Floats>(from + i + 16), load<Floats>(from + i)));
-    for (; i < count; i += 2) to[i / 2] = narrow(from[i]) | Word{narrow(from[i + 1])} << 16;
-  }
-  static JAXINFER_INLINE Floats step(Floats sum, const Word* left, Words right) {
-    return _mm512_dpbf16_ps(sum, (__m512bh)right, (__m512bh)_mm512_set1_epi32(load<Word>(left)));
-  }
-#else
-  static constexpr int kLeftWords = 2;
-  static JAXINFER_INLINE Words operand(Words stored, int half) {
-    return half ? stored & 0xffff0000 : stored << 16;
-  }
-#endif
-};
 
 // The most vectors of columns whose sums fit in registers, within a group of four panels.
 constexpr int vectors_for(int rows) {

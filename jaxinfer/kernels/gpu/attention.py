@@ -35,6 +35,12 @@ class Config:
     scale: float
     soft_cap: float
     window: int
+    kv_dtype: np.dtype
+
+    @property
+    def widens(self) -> bool:
+        """Whether a block goes from the ring into a buffer of `dtype` before it is multiplied."""
+        return self.kv_dtype != self.dtype
 
     @property
     def has_tma(self) -> bool:
@@ -72,13 +78,15 @@ class Config:
     def strip_layout(self) -> Any:
         return plgpu.Layout.SMEM_GMEM_COPY((STRIP, self.head_dim), self.dtype, self.swizzle)
 
-    def shared(self, *shape: int) -> Any:
+    def shared(self, *shape: int, dtype: np.dtype | None = None) -> Any:
+        """Tiles have the same columns in every type, so that one layout moves them all."""
+        dtype = dtype or self.dtype
         columns = self.swizzle // self.dtype.itemsize
         transforms = (
             plgpu.TilingTransform((8, columns)),
-            plgpu.SwizzleTransform(self.swizzle),
+            plgpu.SwizzleTransform(columns * dtype.itemsize),
         )
-        return plgpu.SMEM((*shape, self.head_dim), self.dtype, transforms=transforms)
+        return plgpu.SMEM((*shape, self.head_dim), dtype, transforms=transforms)
 
 
 class Inputs(NamedTuple):
@@ -103,11 +111,13 @@ def run_jobs(config: Config, inputs: Inputs) -> tuple[jax.Array, jax.Array]:
     job's lines.
     """
     grid = len(inputs.jobs.slot), len(inputs.queries)
-    ring = config.shared(config.stages, config.block)
+    ring = config.shared(config.stages, config.block, dtype=config.kv_dtype)
     scratch = [config.shared(TILE), ring, ring]
     if config.has_tma:
         copies = 2 * config.block // config.piece
         scratch.append(plgpu.Barrier(num_arrivals=copies, num_barriers=config.stages))
+    if config.widens:
+        scratch.append(config.shared(2, config.block))
     leaves, structure = jax.tree.flatten(
         inputs._replace(pool=inputs.pool.reshape(-1, config.piece, config.head_dim))
     )
@@ -154,6 +164,7 @@ class _Ring:
     keys: Ref  # [stages, block, head_dim]
     values: Ref
     barriers: Ref = None  # [stages], with TMA
+    wide: Ref = None  # [2, block, head_dim], for an fp8 cache
 
     def start(self, turn: jax.Array) -> jax.Array:
         """The position of the first token of a turn's block."""
@@ -194,7 +205,10 @@ class _Ring:
                 lambda: plgpu.wait_gmem_to_smem(later),
                 lambda: plgpu.wait_gmem_to_smem(0),
             )
-        values, start = self.values.at[stage], self.start(turn)
+        keys, values, start = self.keys.at[stage], self.values.at[stage], self.start(turn)
+        if config.widens:
+            keys, values = self._widened(keys, 0), self._widened(values, 1)
+            plgpu.commit_smem()
 
         # A weight of zero would not stop a stale NaN. Stale keys are masked with their scores.
         @pl.when((start < job.oldest) | (start + config.block - 1 > job.newest))
@@ -208,7 +222,16 @@ class _Ring:
             if config.has_tma:
                 plgpu.commit_smem()
 
-        return self.keys.at[stage], values
+        return keys, values
+
+    def _widened(self, narrow: Ref, half: int) -> Ref:
+        wide = self.wide.at[half]
+        for offset in range(0, self.config.block, STRIP):
+            strip = plgpu.load(
+                narrow.at[pl.ds(offset, STRIP)], layout=self.config.strip_layout, optimized=False
+            )
+            wide[pl.ds(offset, STRIP)] = strip.astype(jnp.float32).astype(self.config.dtype)
+        return wide
 
     def refill(self, turn: jax.Array) -> None:
         """Hands the stage of a finished turn to the next block that needs it."""

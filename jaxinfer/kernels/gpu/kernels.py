@@ -11,6 +11,7 @@ from jaxinfer.kernels.gpu.schedule import TILE, merge, schedule
 from jaxinfer.kernels.xla import XlaKernels
 
 HEAD_DIMS = 64, 128, 256
+FP8_CAPABILITY = 8.9  # the first cards that convert fp8 in hardware
 THREAD_BLOCKS = 512  # to aim for: about two waves, at two for each SM of an A100 or H100
 
 
@@ -19,12 +20,18 @@ class GpuKernels(XlaKernels):
     name = "gpu"
     compute_capability: float = 9.0
 
+    @property
+    def quantizations(self) -> tuple[str, ...]:
+        return ("int8", "fp8") if self.compute_capability >= FP8_CAPABILITY else ("int8",)
+
     def unsupported(self, heads: int, kv_heads: int, head_dim: int, scoring: Scoring) -> str | None:
         """Why `attend` cannot serve such a layer, if it cannot."""
         if self.compute_capability < 8:
             return f"it needs compute capability 8.0 or later, not {self.compute_capability}"
         if self.dtype not in (jnp.bfloat16, jnp.float16):
             return f"it needs bfloat16 or float16, not {self.dtype}"
+        if self.fp8_cache and self.compute_capability < 9:
+            return "it reads an fp8 KV cache only from compute capability 9.0 on"
         if head_dim not in HEAD_DIMS:
             return f"it needs heads of 64, 128 or 256, not {head_dim}"
         if self.page_size % STRIP:
@@ -33,7 +40,7 @@ class GpuKernels(XlaKernels):
 
     def cache_shape(self, pages: int, kv_heads: int, head_dim: int) -> jax.ShapeDtypeStruct:
         # A head's keys and values in a page are one run of memory.
-        return jax.ShapeDtypeStruct((pages, kv_heads, 2, self.page_size, head_dim), self.dtype)
+        return jax.ShapeDtypeStruct((pages, kv_heads, 2, self.page_size, head_dim), self.kv_dtype)
 
     def attend(
         self,
@@ -56,6 +63,7 @@ class GpuKernels(XlaKernels):
             scoring.scale,
             scoring.soft_cap,
             scoring.window,
+            self.kv_dtype,
         )
 
         def by_line(per_head: jax.Array) -> jax.Array:
@@ -90,6 +98,6 @@ class GpuKernels(XlaKernels):
         pages = jnp.where(jnp.arange(tokens) < batch.live, batch.pages, len(cache))
         runs = pages[:, None] * 2 * kv_heads + jnp.arange(2 * kv_heads)
         rows = runs * self.page_size + batch.positions[:, None] % self.page_size
-        fresh = jnp.stack([keys, values], 2).astype(self.dtype).reshape(-1, head_dim)
+        fresh = self.for_cache(jnp.stack([keys, values], 2)).reshape(-1, head_dim)
         flat = cache.reshape(-1, head_dim).at[rows.ravel()].set(fresh, mode="drop")
         return flat.reshape(cache.shape)

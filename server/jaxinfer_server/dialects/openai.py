@@ -3,7 +3,6 @@
 import secrets
 import time
 from abc import abstractmethod
-from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import msgspec
@@ -65,7 +64,7 @@ class OpenAIExchange(Exchange):
 
     @abstractmethod
     def content(self, output: Output, index: int, first: bool) -> dict[str, Any]:
-        """A choice's text and logprobs."""
+        """A choice's text and logprobs, and a finish reason if it has its own."""
 
     def label(self, token: int) -> str:
         if self.envelope.return_tokens_as_token_ids:
@@ -76,15 +75,16 @@ class OpenAIExchange(Exchange):
         listed = [self._choice(output, index) for index, output in enumerate(choices)]
         return {**self._head, "choices": listed, "usage": _final_usage(generation)}
 
-    def events(self, output: Output) -> Iterator[Any]:
+    def delta(self, output: Output) -> bytes:
         index = self._first_index[output.request] + output.index
-        first = index not in self._begun
+        first, chunks = index not in self._begun, []
         if first and self.opening:
-            yield self._chunk({"index": index, **self.opening, "finish_reason": None})
+            chunks.append(self._chunk({"index": index, **self.opening, "finish_reason": None}))
         self._sent_tokens += len(output.token_ids)
         shows = output.text or output.logprobs or output.finish_reason
         if first or shows or self.envelope.return_token_ids:
-            yield self._chunk(self._choice(output, index))
+            chunks.append(self._chunk(self._choice(output, index)))
+        return wire.events(chunks)
 
     def _chunk(self, choice: dict[str, Any]) -> dict[str, Any]:
         chunk = {**self._head, "choices": [choice]}
@@ -104,9 +104,9 @@ class OpenAIExchange(Exchange):
         self._begun.add(index)
         choice = {
             "index": index,
-            **self.content(output, index, first),
             "finish_reason": output.finish_reason,
             "stop_reason": output.stop_reason,
+            **self.content(output, index, first),
         }
         if self.envelope.return_token_ids:
             choice["token_ids"] = output.token_ids

@@ -1,45 +1,28 @@
 """/v1/chat/completions."""
 
+from collections import defaultdict
 from typing import Annotated, Any, ClassVar
 
 import msgspec
 
+from jaxinfer.chat.parser import Layout
 from jaxinfer.errors import RequestError
-from jaxinfer.intake import Intake
 from jaxinfer.request import Output, Request, Scored
 from jaxinfer.sampling_params import MAX_TOP_LOGPROBS
-from jaxinfer.text.loops import with_loop_detection
 from jaxinfer_server import wire
+from jaxinfer_server.dialects.conversation import Blocks, chat_request
 from jaxinfer_server.dialects.openai import LOWEST_LOGPROB, OpenAIExchange
-from jaxinfer_server.dialects.sampling import refuse_unsupported, sampling_params
+from jaxinfer_server.dialects.sampling import refuse_unsupported
 from jaxinfer_server.generation import Generation
 from jaxinfer_server.service import Service
 
-
-class Conversation(msgspec.Struct):
-    messages: list[dict[str, Any]]
-    add_generation_prompt: bool | None = None
-    continue_final_message: bool = False
-    add_special_tokens: bool = False
-    chat_template_kwargs: dict[str, Any] = {}
-    reasoning_effort: str | None = None
-
-    def render(self, intake: Intake) -> str:
-        effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
-        opens_turn = self.add_generation_prompt
-        return intake.render_chat(
-            self.messages,
-            add_generation_prompt=not self.continue_final_message
-            if opens_turn is None
-            else opens_turn,
-            continue_final_message=self.continue_final_message,
-            variables=effort | self.chat_template_kwargs,
-        )
+_UNSUPPORTED = {
+    "echo": ((False,), "Use /v1/completions to echo a prompt"),
+    "include_reasoning": ((True,), "Pass over the reply's `reasoning`"),
+}
 
 
-class _Chat(Conversation):
-    max_completion_tokens: Annotated[int, msgspec.Meta(ge=1)] | None = None
-    max_tokens: Annotated[int, msgspec.Meta(ge=1)] | None = None
+class _Logprobs(msgspec.Struct):
     logprobs: bool = False
     top_logprobs: Annotated[int, msgspec.Meta(ge=0, le=MAX_TOP_LOGPROBS)] = 0
 
@@ -52,27 +35,49 @@ class ChatExchange(OpenAIExchange):
     opening: ClassVar = {"delta": {"role": "assistant", "content": ""}, "logprobs": None}
 
     def read_requests(self, service: Service, fields: dict[str, Any]) -> list[Request]:
-        intake, chat = service.intake, wire.typed(fields, _Chat)
-        refuse_unsupported(fields, {"echo": ((False,), "Use /v1/completions to echo a prompt")})
-        if chat.top_logprobs and not chat.logprobs:
+        wanted = wire.typed(fields, _Logprobs)
+        refuse_unsupported(fields, _UNSUPPORTED)
+        if wanted.top_logprobs and not wanted.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
-        params = sampling_params(
-            fields | {"max_tokens": chat.max_completion_tokens or chat.max_tokens},
-            {"max_tokens": None, **intake.defaults},
-            chat.top_logprobs if chat.logprobs else None,
-        )
-        unlimited = not (chat.max_completion_tokens or chat.max_tokens)
-        params = with_loop_detection(params) if unlimited else params
-        prompt = chat.render(intake)
-        return [intake.request(prompt, params, chat.add_special_tokens, self.envelope.cache_salt)]
+        top = wanted.top_logprobs if wanted.logprobs else None
+        request, layout = chat_request(service.intake, fields, top)
+        self._is_plain = layout == Layout()
+        self._replies: defaultdict[int, Blocks] = defaultdict(lambda: Blocks(layout))
+        return [request]
 
     def content(self, output: Output, index: int, first: bool) -> dict[str, Any]:
-        logprobs = None
+        choice: dict[str, Any] = {"logprobs": None}
         if output.request.params.logprobs is not None:
-            logprobs = {"content": list(map(self._entry, output.logprobs))}
+            choice["logprobs"] = {"content": list(map(self._entry, output.logprobs))}
+        message: dict[str, Any] = {"content": output.text}
+        if not self._is_plain:
+            message = self._parsed(output, self._replies[index])
+            if output.finish_reason and self._replies[index].ends_in_calls(output):
+                choice["finish_reason"] = "tool_calls"
         if self.streamed:
-            return {"delta": {"content": output.text}, "logprobs": logprobs}
-        return {"message": {"role": "assistant", "content": output.text}, "logprobs": logprobs}
+            return choice | {"delta": message}
+        nothing = None if "tool_calls" in message else ""
+        return choice | {"message": {"role": "assistant", "content": nothing, **message}}
+
+    def _parsed(self, output: Output, reply: Blocks) -> dict[str, Any]:
+        """A call's id and name are sent once, because clients join whatever is repeated."""
+        message: dict[str, Any] = {}
+        calls: dict[int, dict[str, Any]] = {}
+        for block, text in reply.feed(output):
+            if block.kind == "call":
+                call = calls.setdefault(block.index, {"function": {"arguments": ""}})
+                call["function"]["arguments"] += text or ""
+                if self.streamed:
+                    call["index"] = len(reply.calls) - 1
+                if text is None:
+                    call |= {"id": f"call_{block.key}", "type": "function"}
+                    call["function"]["name"] = block.name
+            elif text:  # clients know reasoning by either name
+                for name in (
+                    ["content"] if block.kind == "text" else ["reasoning", "reasoning_content"]
+                ):
+                    message[name] = message.get(name, "") + text
+        return message | {"tool_calls": list(calls.values())} if calls else message
 
     def whole(self, choices: list[Output], generation: Generation) -> Any:
         body = super().whole(choices, generation)

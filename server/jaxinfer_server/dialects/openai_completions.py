@@ -9,8 +9,9 @@ from jaxinfer.errors import RequestError
 from jaxinfer.request import Output, Request, Scored
 from jaxinfer.text.detokenizer import Detokenizer, decode
 from jaxinfer_server import wire
+from jaxinfer_server.dialects.forms import form_param
 from jaxinfer_server.dialects.openai import LOWEST_LOGPROB, OpenAIExchange
-from jaxinfer_server.dialects.sampling import sampling_params
+from jaxinfer_server.dialects.sampling import NO_TOOLS, refuse_unsupported, sampling_params
 from jaxinfer_server.service import Service
 
 DEFAULT_MAX_TOKENS = 16
@@ -47,6 +48,7 @@ class CompletionExchange(OpenAIExchange):
         intake = service.intake
         if fields.get("logprobs") is False:
             fields = fields | {"logprobs": None}
+        refuse_unsupported(fields, NO_TOOLS)
         completion = wire.typed(fields, _Completion)
         defaults = {**intake.defaults, "max_tokens": DEFAULT_MAX_TOKENS}
         params = sampling_params(fields, defaults, completion.logprobs)
@@ -66,7 +68,9 @@ class CompletionExchange(OpenAIExchange):
         requests = []
         for prompt in prompts:
             salt = self.envelope.cache_salt
-            request = intake.request(prompt, params, completion.add_special_tokens, salt)
+            request = intake.request(
+                prompt, params, completion.add_special_tokens, salt, form_param(fields)
+            )
             requests.append(request)
             if completion.echo:
                 as_sent = isinstance(prompt, str) and not params.truncate_prompt_tokens

@@ -8,6 +8,7 @@ import msgspec
 from jaxinfer.errors import RequestError
 from jaxinfer.sampling_params import RepetitionDetectionParams, SamplingParams
 from jaxinfer.text.loops import DEFAULT_DETECTION
+from jaxinfer_server.dialects.forms import answer_form
 from jaxinfer_server.wire import typed, without_nulls
 
 
@@ -45,26 +46,19 @@ class _Sampling(msgspec.Struct):
     prompt_logprobs: int | None = None
 
 
-_FREE_TEXT = "Replies are free text; describe the format in the prompt"
-_NO_TOOLS = "Describe the tools in a message"
-_ONLY_TEXT = "This server reads and writes only text"
+_ONLY_TEXT = "This server writes only text"
 _NO_BEAMS = "There is no beam search; best_of picks among sampled replies"
 # Options that would change the result: the values that ask for nothing, and what to do instead.
-UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
-    "response_format": (({"type": "text"}, {}), _FREE_TEXT),
-    "structured_outputs": (({},), _FREE_TEXT),
-    "structural_tag": (("",), _FREE_TEXT),
-    "guided_json": (({}, ""), _FREE_TEXT),
-    "guided_regex": (("",), _FREE_TEXT),
-    "guided_choice": (([],), _FREE_TEXT),
-    "guided_grammar": (("",), _FREE_TEXT),
-    "tools": (([],), _NO_TOOLS),
-    "tool_choice": (("none", "auto"), _NO_TOOLS),
-    "functions": (([],), _NO_TOOLS),
-    "function_call": (("none", "auto"), _NO_TOOLS),
+Refusals = Mapping[str, tuple[tuple[Any, ...], str]]
+NO_TOOLS: Refusals = {"tools": (([],), "Use a chat route")}
+UNSUPPORTED: Refusals = {
+    "structural_tag": (("",), "Use tools or a grammar"),
+    "guided_whitespace_pattern": (("",), "Use a grammar"),
+    "functions": (([],), "Use tools"),
+    "function_call": (("none", "auto"), "Use tool_choice"),
     "audio": ((), _ONLY_TEXT),
     "modalities": ((["text"], []), _ONLY_TEXT),
-    "prompt_embeds": ((), _ONLY_TEXT),
+    "prompt_embeds": ((), "Send text or token ids"),
     "web_search_options": ((), "Search first, and put the results in a message"),
     "documents": (([],), "Put the documents in a message"),
     "moderation": ((), "Moderate before or after this server"),
@@ -75,6 +69,7 @@ UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
     "chat_template": (("",), "Start the server with --chat-template"),
     "thinking_token_budget": ((-1,), "Use max_tokens"),
     "truncation_side": (("left",), "truncate_prompt_tokens keeps the end of the prompt"),
+    "mm_processor_kwargs": (({},), "Use a picture's detail"),
     "logits_processors": (([],), "Use logit_bias, bad_words or allowed_token_ids"),
     "logprob_token_ids": (([],), "Ask for the top logprobs, or score with echo"),
     "priority": ((0,), "Requests are admitted in order of arrival"),
@@ -82,9 +77,7 @@ UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
 }
 
 
-def refuse_unsupported(
-    fields: Mapping[str, Any], unsupported: Mapping[str, tuple[tuple[Any, ...], str]]
-) -> None:
+def refuse_unsupported(fields: Mapping[str, Any], unsupported: Refusals) -> None:
     for name, (neutral, advice) in unsupported.items():
         value = fields.get(name)
         value = without_nulls(value) if isinstance(value, dict) else value
@@ -99,8 +92,6 @@ def refuse_unsupported(
 def sampling_params(
     fields: dict[str, Any], defaults: Mapping[str, Any], logprobs: int | None
 ) -> SamplingParams:
-    if fields.get("tool_choice") == "none":  # the reply must then be plain text, as ours is
-        fields = fields | {"tools": []}
     refuse_unsupported(fields, UNSUPPORTED)
     given = without_nulls(msgspec.structs.asdict(typed(fields, _Sampling)))
     match given.get("repetition_detection"):
@@ -114,4 +105,4 @@ def sampling_params(
     merged = {**defaults, **given}
     if "max_tokens" not in given and merged["max_tokens"] is not None:
         merged["max_tokens"] = max(merged["max_tokens"], given.get("min_tokens", 0))
-    return SamplingParams(**merged, logprobs=logprobs)
+    return SamplingParams(**merged, logprobs=logprobs, structured_outputs=answer_form(fields))

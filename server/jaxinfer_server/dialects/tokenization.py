@@ -6,9 +6,10 @@ import msgspec
 from aiohttp import web
 
 from jaxinfer.errors import RequestError
+from jaxinfer.intake import Intake
 from jaxinfer.text.detokenizer import decode
 from jaxinfer_server import wire
-from jaxinfer_server.dialects.openai_chat import Conversation
+from jaxinfer_server.dialects.conversation import read_chat
 from jaxinfer_server.dialects.sampling import UNSUPPORTED, refuse_unsupported
 from jaxinfer_server.service import Service
 
@@ -25,22 +26,26 @@ class _Tokens(msgspec.Struct):
     tokens: list[int]
 
 
+def prompt_tokens(intake: Intake, fields: dict[str, Any]) -> list[int]:
+    """Of a chat or a text, whether or not it fits the context."""
+    if "messages" in fields:
+        text, add_special_tokens, *_ = intake.chats.render(read_chat(fields))
+    else:
+        text, add_special_tokens = msgspec.structs.astuple(wire.typed(fields, _Text))
+    if len(text) > MAX_CHARACTERS:
+        raise RequestError(
+            f"Counting tokens takes at most {MAX_CHARACTERS} characters. Split the text.", "prompt"
+        )
+    return intake.tokenizer.encode(text, add_special_tokens)
+
+
 def routes(service: Service) -> list[web.RouteDef]:
     intake, tokenizer = service.intake, service.intake.tokenizer
 
     def to_tokens(fields: dict[str, Any]) -> web.Response:
         service.model_name(fields.get("model"))
         refuse_unsupported(fields, UNSUPPORTED)
-        source: Conversation | _Text
-        source = (
-            wire.typed(fields, Conversation) if "messages" in fields else wire.typed(fields, _Text)
-        )
-        text = source.prompt if isinstance(source, _Text) else source.render(intake)
-        if len(text) > MAX_CHARACTERS:
-            raise RequestError(
-                f"/tokenize takes at most {MAX_CHARACTERS} characters. Split the text.", "prompt"
-            )
-        tokens = tokenizer.encode(text, source.add_special_tokens)
+        tokens = prompt_tokens(intake, fields)
         labels = list(map(tokenizer.label, tokens)) if fields.get("return_token_strs") else None
         return wire.json_response(
             {
@@ -64,7 +69,7 @@ def routes(service: Service) -> list[web.RouteDef]:
         return await service.read(request, to_text)
 
     async def info(_: web.Request) -> web.Response:
-        template = intake.template.source if intake.template else None
+        template = intake.chats.template.source if intake.chats.template else None
         return wire.json_response({**tokenizer.named_tokens, "chat_template": template})
 
     return [

@@ -11,8 +11,9 @@ from jaxinfer import __version__
 from jaxinfer.errors import RequestError
 from jaxinfer.request import Output
 from jaxinfer_server import wire
+from jaxinfer_server.dialects.forms import form_param
 from jaxinfer_server.dialects.openai_completions import DEFAULT_MAX_TOKENS
-from jaxinfer_server.dialects.sampling import refuse_unsupported, sampling_params
+from jaxinfer_server.dialects.sampling import NO_TOOLS, refuse_unsupported, sampling_params
 from jaxinfer_server.errors import ApiError
 from jaxinfer_server.generation import Generation
 from jaxinfer_server.service import Exchange, Service
@@ -29,12 +30,13 @@ _RENAMED = {
 }
 _LISTS = ("stop", "bad_words", "stop_token_ids", "allowed_token_ids")
 _UNSUPPORTED = {
+    **NO_TOOLS,
     "n": ((1,), "Send one request for each reply"),
     "prompt_logprobs": ((), "Use /v1/completions"),
     "return_context_logits": ((False,), "Use return_log_probs"),
     "return_generation_logits": ((False,), "Use return_log_probs"),
     "embedding_bias_words": (("", [], [""]), "Use logit_bias"),
-    "guided_decoding_guide_type": (("",), "Describe the format in the prompt"),
+    "guided_decoding_guide_type": (("",), "Use structured_outputs"),
     "no_repeat_ngram_size": ((0,), "Use repetition_penalty"),
     "lora_task_id": ((), "Merge the adapter into the model"),
 }
@@ -69,16 +71,25 @@ class TritonExchange(Exchange):
             params.stop_token_ids = [*(params.stop_token_ids or ()), call.end_id]
         self.streamed = streamed
         self.requests = [
-            intake.request(call.text_input, params, call.add_special_tokens, call.cache_salt)
+            intake.request(
+                call.text_input,
+                params,
+                call.add_special_tokens,
+                call.cache_salt,
+                form_param(fields),
+            )
         ]
         self._model = model
         self._unsent_input = "" if call.exclude_input_in_output else call.text_input
         self._total_logprob = 0.0
 
     def whole(self, choices: list[Output], generation: Generation) -> Any:
-        return next(self.events(choices[0]))
+        return next(self._events(choices[0]))
 
-    def events(self, output: Output) -> Iterator[Any]:
+    def delta(self, output: Output) -> bytes:
+        return wire.events(self._events(output))
+
+    def _events(self, output: Output) -> Iterator[Any]:
         text, self._unsent_input = self._unsent_input + output.text, ""
         if not (text or output.logprobs or output.finish_reason):
             return

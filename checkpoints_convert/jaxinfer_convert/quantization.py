@@ -1,0 +1,90 @@
+"""Weights of 8 bits: making them, and reading the scales of published FP8 checkpoints."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxinfer_convert.config import Config
+from jaxinfer_convert.errors import CheckpointError
+from jaxinfer_convert.source import FP8, StoredTensor
+from jaxinfer_convert.spec import QUANTIZED_DTYPES
+
+LARGEST = {"int8": 127, "fp8": 448}
+# For engines that quantize activations and KV pages by stored scales. We need neither.
+OTHER_SCALES = re.compile(
+    r".*\.(input_scale|input_scale_ub|activation_scale|k_scale|v_scale|kv_scale)"
+)
+
+
+def quantize(matrix: Any, kind: str, axis: int) -> tuple[Any, Any]:
+    """The values, and a scale for each output. It takes NumPy's arrays and JAX's."""
+    xp = matrix.__array_namespace__()
+    matrix = matrix.astype("float32")
+    scale = xp.maximum(abs(matrix).max(axis, keepdims=True) * (1 / LARGEST[kind]), 1e-30)
+    values = matrix / scale
+    values = xp.round(values) if kind == "int8" else values
+    # A NaN has no int8, but it lives on in the scale.
+    return xp.nan_to_num(values).astype(QUANTIZED_DTYPES[kind]), scale
+
+
+@dataclass(frozen=True)
+class PublishedFp8:
+    """A source's `quantization_config`. Its scales are for a tensor, an output or a block."""
+
+    block: tuple[int, ...] = ()  # outputs and inputs
+
+    @classmethod
+    def of(cls, config: Config) -> "PublishedFp8 | None":
+        if not config.get("quantization_config"):
+            return None
+        section = config.section("quantization_config")
+        method, key = section.get("quant_method"), "weight_block_size"
+        is_fp8 = method in ("fp8", "fbgemm_fp8") or section.get("quant_algo") == "FP8"
+        if method == "compressed-tensors":
+            groups = section.section("config_groups")
+            schemes = [groups.section(name).section("weights") for name in groups.names()]
+            kinds = {repr([s.get(k) for k in ("type", "num_bits", "group_size")]) for s in schemes}
+            is_fp8 = kinds == {repr(["float", 8, None])} and not section.get("transform_config")
+            section, key = (schemes or [section])[0], "block_structure"
+        if not is_fp8:
+            config.refuse("quantization_config", "use the model's unquantized or FP8 weights")
+        block = tuple(map(int, section.numbers(key, 2))) if section.get(key) else ()
+        if 0 in block:
+            section.refuse(key, "both sizes must be above 0")
+        return cls(block)
+
+    def scale_name(self, tensors: Mapping[str, StoredTensor], name: str) -> str | None:
+        """Where the scales of a weight are, if it is FP8. Either name holds multipliers."""
+        weight = tensors.get(name)
+        if weight is None or weight.stored_dtype != FP8:
+            return None
+        found = [f"{name}_{end}" for end in ("scale", "scale_inv") if f"{name}_{end}" in tensors]
+        if len(found) != 1:
+            raise CheckpointError(
+                f"{weight.file}: the FP8 tensor {weight.name} needs one of {weight.name}_scale "
+                f"and {weight.name}_scale_inv. Check that no file is missing."
+            )
+        return found[0]
+
+    def outputs_in_a_scale(self, weight: StoredTensor, scale: StoredTensor) -> int:
+        outputs = weight.shape[0]
+        layouts = {(): outputs, (1,): outputs, (1, 1): outputs, (outputs,): 1, (outputs, 1): 1}
+        if self.block:
+            blocks = tuple(
+                -(-size // side) for size, side in zip(weight.shape, self.block, strict=True)
+            )
+            layouts[blocks] = self.block[0]
+        if scale.shape not in layouts:
+            raise CheckpointError(
+                f"{scale.file}: {scale.name} has the shape {scale.shape}, which does not fit a "
+                f"weight of {weight.shape}. Check that config.json belongs to these weights."
+            )
+        return layouts[scale.shape]
+
+    def read_scales(self, weight: StoredTensor, scale: StoredTensor) -> np.ndarray:
+        """[outputs, blocks of inputs or 1], so that they can be cut as the weight is."""
+        values = scale.read().reshape(*scale.shape[:1] or [1], -1)
+        return np.repeat(values, self.outputs_in_a_scale(weight, scale), 0)[: weight.shape[0]]

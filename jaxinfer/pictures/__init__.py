@@ -1,0 +1,1 @@
+"""From the pictures of a chat to tiles for the vision tower. No JAX."""

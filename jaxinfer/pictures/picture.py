@@ -1,0 +1,91 @@
+"""One picture: its size from its header, and only later its pixels."""
+
+import io
+import warnings
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from PIL import ExifTags, Image
+
+from jaxinfer.errors import RequestError
+from jaxinfer.pictures.sources import PictureError, read_url
+
+MAX_PIXELS = 64_000_000
+FORMATS = "PNG", "JPEG", "WEBP", "GIF", "BMP"
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_TOO_MANY = f"is over the limit of {MAX_PIXELS:,} pixels. Send a smaller one"
+
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # our limit is lower
+
+
+@dataclass(frozen=True)
+class Picture:
+    place: str  # in the request
+    source: bytes | Image.Image
+    orientation: Any  # EXIF's
+    size: tuple[int, int]  # width and height, once it is upright
+    is_low_detail: bool
+
+    @classmethod
+    def open(cls, part: Mapping[str, Any], place: str, allowed_hosts: Collection[str]) -> "Picture":
+        given = next(
+            (part[key] for key in ("image_url", "image_pil", "image", "url") if key in part), None
+        )
+        settings = given if isinstance(given, Mapping) else part | {"url": given}  # type: ignore[operator]
+        source, detail = settings.get("url"), settings.get("detail")
+        with _explained(place):
+            if detail not in (None, "auto", "low", "high", "original"):
+                raise PictureError("has an unknown detail. Use low, high or auto")
+            if not isinstance(source, str | Image.Image):
+                raise PictureError("has no URL. Send a data URL")
+            source = read_url(source, allowed_hosts) if isinstance(source, str) else source
+            image = _opened(source)
+            if not 0 < image.width * image.height <= MAX_PIXELS:
+                raise PictureError(f"has {image.width} x {image.height} pixels, and {_TOO_MANY}")
+            # PNG's own method would decode the picture, in search of a chunk after the pixels.
+            orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
+        size = image.size[::-1] if orientation in (5, 6, 7, 8) else image.size
+        return cls(place, source, orientation, size, detail == "low")
+
+    def decode(self) -> Image.Image:
+        """Upright and RGB, over white. Of an animation, the first frame."""
+        with _explained(self.place):
+            image = _opened(self.source)
+            if image.mode.startswith("I"):  # 16 bits of grey, which Pillow would clip
+                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+            if image.has_transparency_data:
+                white = Image.new("RGBA", image.size, "white")
+                image = Image.alpha_composite(white, image.convert("RGBA"))
+            image = image.convert("RGB")
+        return image.transpose(_TURNS[self.orientation]) if self.orientation in _TURNS else image
+
+
+def _opened(source: bytes | Image.Image) -> Image.Image:
+    return Image.open(io.BytesIO(source), formats=FORMATS) if isinstance(source, bytes) else source
+
+
+@contextmanager
+def _explained(place: str) -> Iterator[None]:
+    try:
+        yield
+        return
+    except PictureError as error:
+        problem = str(error)
+    except Image.DecompressionBombError:
+        problem = _TOO_MANY
+    except Image.UnidentifiedImageError:
+        problem = f"is corrupt, or is none of {', '.join(FORMATS)}. Save it as one of these"
+    except Exception as error:  # a decoder can raise anything
+        problem = f"is corrupt or cut off ({error!s:.100}). Save it again"
+    raise RequestError(f"The picture at {place} {problem}.", "messages", "invalid_image")

@@ -1,0 +1,174 @@
+"""What the chat dialects share. Each is translated to the fields of OpenAI's chat."""
+
+import secrets
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+import msgspec
+
+from jaxinfer.chat.parser import Layout, ReplyParser
+from jaxinfer.chat.preparation import Chat
+from jaxinfer.chat.scanner import Kind, parsed_object
+from jaxinfer.chat.tools import Offer
+from jaxinfer.intake import Intake
+from jaxinfer.request import Output, Request
+from jaxinfer.text.loops import with_loop_detection
+from jaxinfer_server import wire
+from jaxinfer_server.dialects.forms import form_param
+from jaxinfer_server.dialects.sampling import refuse_unsupported, sampling_params
+from jaxinfer_server.generation import Generation
+from jaxinfer_server.service import Exchange, Service
+
+Event = dict[str, Any]
+TokenLimit = Annotated[int, msgspec.Meta(ge=1)]
+
+_ONE_PLAIN_REPLY = {
+    "n": ((1,), "Use /v1/chat/completions"),
+    "best_of": ((1,), "Use /v1/chat/completions"),
+    "prompt_logprobs": ((), "Use /v1/chat/completions"),
+    "top_logprobs": ((0,), "Use /v1/chat/completions"),
+}
+
+
+class _Conversation(msgspec.Struct):
+    messages: list[dict[str, Any]]
+    tools: list[Any] = []
+    tool_choice: Any = None
+    parallel_tool_calls: bool = True
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    add_special_tokens: bool | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: str | None = None
+
+
+class _Limits(msgspec.Struct):
+    max_completion_tokens: TokenLimit | None = None
+    max_tokens: TokenLimit | None = None
+    cache_salt: str = ""
+
+
+def read_chat(fields: dict[str, Any]) -> Chat:
+    given = wire.typed(fields, _Conversation)
+    effort, opens_turn = given.reasoning_effort, given.add_generation_prompt
+    variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
+    return Chat(
+        given.messages,
+        Offer.of(given.tools, given.tool_choice, given.parallel_tool_calls),
+        not given.continue_final_message if opens_turn is None else opens_turn,
+        given.continue_final_message,
+        given.add_special_tokens,
+        variables | given.chat_template_kwargs,
+    )
+
+
+def chat_request(
+    intake: Intake, fields: dict[str, Any], logprobs: int | None = None
+) -> tuple[Request, Layout]:
+    limits = wire.typed(fields, _Limits)
+    limit = limits.max_completion_tokens or limits.max_tokens
+    defaults = {"max_tokens": None, **intake.defaults}
+    params = sampling_params(fields | {"max_tokens": limit}, defaults, logprobs)
+    params = params if limit else with_loop_detection(params)
+    request, rendered = intake.chat_request(
+        read_chat(fields), params, limits.cache_salt, form_param(fields)
+    )
+    return request, rendered.layout
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)
+
+
+@dataclass(slots=True)
+class Block:
+    """A stretch of reasoning or of text, or a call with its arguments as `parts`."""
+
+    kind: Kind
+    index: int
+    name: str = ""
+    key: str = field(default_factory=lambda: new_id(""))  # for its ids
+    parts: list[str] = field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        return "".join(self.parts)
+
+
+class Blocks(list[Block]):
+    """One reply, parsed as it arrives."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        self._parser = ReplyParser(layout)
+
+    def feed(self, output: Output) -> Iterator[tuple[Block, str | None]]:
+        """Each block as it begins, with None, and then with each text that it gains."""
+        for piece in self._parser.feed(output.text, bool(output.finish_reason)):
+            if piece.kind == "call":
+                self.append(Block("call", len(self), piece.text))
+                yield self[-1], None
+                continue
+            if piece.kind != "arguments" and (not self or self[-1].kind != piece.kind):
+                self.append(Block(piece.kind, len(self)))
+                yield self[-1], None
+            self[-1].parts.append(piece.text)
+            yield self[-1], piece.text
+
+    @property
+    def calls(self) -> list[Block]:
+        return [block for block in self if block.kind == "call"]
+
+    def ends_in_calls(self, output: Output) -> bool:
+        """Calls that a client can act on: none is cut off or malformed."""
+        return output.finish_reason == "stop" and {
+            parsed_object(call.text) is None for call in self.calls
+        } == {False}
+
+
+class BlockExchange(Exchange):
+    """One reply as a list of blocks, each with events for its start, its deltas and its end."""
+
+    def __init__(self, service: Service, fields: dict[str, Any]) -> None:
+        """`fields` are those of OpenAI's chat."""
+        refuse_unsupported(fields, _ONE_PLAIN_REPLY)
+        self.model = service.model_name(fields.get("model"))
+        request, layout = chat_request(service.intake, fields)
+        self.requests = [request]
+        self.blocks = Blocks(layout)
+        self.last: Output | None = None
+
+    @abstractmethod
+    def begun(self) -> Iterator[Event]: ...
+
+    @abstractmethod
+    def opened(self, block: Block) -> Iterator[Event]: ...
+
+    @abstractmethod
+    def extended(self, block: Block, text: str) -> Iterator[Event]: ...
+
+    @abstractmethod
+    def closed(self, block: Block) -> Iterator[Event]: ...
+
+    @abstractmethod
+    def body(self, last: Output, generation: Generation) -> dict[str, Any]: ...
+
+    def frame(self, events: list[Event]) -> bytes:
+        return wire.named_events(events)
+
+    def delta(self, output: Output) -> bytes:
+        events = [] if self.last else list(self.begun())
+        self.last = output
+        for block, text in self.blocks.feed(output):
+            if text is None and block.index:
+                events += self.closed(self.blocks[block.index - 1])
+            events += self.opened(block) if text is None else self.extended(block, text)
+        if output.finish_reason and self.blocks:
+            events += self.closed(self.blocks[-1])
+        return self.frame(events)
+
+    def whole(self, choices: list[Output], generation: Generation) -> Any:
+        self.delta(choices[0])
+        return self.body(choices[0], generation)
