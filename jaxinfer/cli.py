@@ -5,12 +5,14 @@ import importlib
 import logging
 import sys
 
-from jaxinfer import CheckpointError, StartupError, __version__
+from jaxinfer import CheckpointError, EngineError, StartupError, __version__
 
 COMMANDS = {
     "serve": ("jaxinfer_server.command", "serve a model over HTTP"),
     "convert": ("jaxinfer_convert.command", "turn a Hugging Face model into a checkpoint"),
     "plan": ("jaxinfer.planning.command", "see whether a model fits a TPU or GPU, without one"),
+    "run-batch": ("jaxinfer_server.batch.command", "answer a file of requests"),
+    "chat": ("jaxinfer.terminal", "chat with a model in the terminal"),
 }
 
 
@@ -32,7 +34,7 @@ def main(argv: list[str] | None = None) -> int:
         logging.getLogger(package).setLevel(logging.INFO)
     try:
         return args.run(args)
-    except (CheckpointError, StartupError) as error:
+    except (CheckpointError, EngineError, StartupError) as error:
         print(f"jaxinfer: error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
