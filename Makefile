@@ -20,12 +20,12 @@ test: $(VENV)/has-dev
 	$(BIN)/pytest $(PARALLEL) $(ARGS)
 
 test-oracle: $(VENV)/has-dev $(VENV)/has-oracle
-	$(BIN)/pytest -m oracle $(ARGS)
+	$(BIN)/pytest -m 'oracle and not slow' $(ARGS)
 
 test-accelerators: .venv-accelerators/has-compilers
 	.venv-accelerators/bin/pytest $(PARALLEL) -m 'accelerators and not slow' $(ARGS)
 
-test-slow: $(VENV)/has-dev .venv-clients/has-clients .venv-accelerators/has-compilers
+test-slow: $(VENV)/has-dev $(VENV)/has-oracle .venv-clients/has-clients .venv-accelerators/has-compilers
 	JAXINFER_TEST_CLIENTS=$(abspath .venv-clients/bin) $(BIN)/pytest -m 'slow and not accelerators' $(ARGS)
 	.venv-accelerators/bin/pytest --numprocesses 2 -m 'slow and accelerators' $(ARGS)
 
@@ -39,7 +39,7 @@ format: $(VENV)/has-dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
-bench: $(VENV)/has-dev
+bench: $(VENV)/has-dev $(VENV)/has-bench
 	$(BIN)/pytest benchmarks $(ARGS)
 
 # Installs nothing and needs no network: it uses the machine's own JAX.

@@ -1,10 +1,13 @@
 import socket
 import subprocess
 import urllib.request
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+import cases
 from jaxinfer import host
 from jaxinfer.kernels.cpu import build
 from serving import SMOLLM, Server, wait_for
@@ -19,6 +22,7 @@ def pytest_addoption(parser):
     parser.addoption("--peer-model", help="the same weights as GGUF, if --peer is a path")
     parser.addoption("--peer-flags", default="", help="more flags for llama-server")
     parser.addoption("--rounds", type=int, default=5)
+    parser.addoption("--chart", help="where to draw throughput against latency")
 
 
 def pytest_terminal_summary(terminalreporter, config):
@@ -30,6 +34,26 @@ def pytest_terminal_summary(terminalreporter, config):
 @pytest.fixture(scope="session")
 def report(pytestconfig):
     return pytestconfig.stash.setdefault(REPORT, []).append
+
+
+@pytest.fixture
+def alternate(benchmark, pytestconfig):
+    """Calls each contender with the round's number, in turn, and returns their median results.
+
+    Round 0 only warms up.
+    """
+
+    def run(*contenders):
+        rounds = []
+
+        def one_round():
+            rounds.append([contender(len(rounds)) for contender in contenders])
+
+        benchmark.pedantic(one_round, rounds=pytestconfig.getoption("rounds"), warmup_rounds=1)
+        benchmark.extra_info["rounds"] = rounds[1:]
+        return np.median(rounds[1:], 0).tolist()
+
+    return run
 
 
 @pytest.fixture(scope="session")
@@ -47,11 +71,21 @@ def machine(tmp_path_factory, report):
     return bandwidth, flops
 
 
-@pytest.fixture(scope="module")
-def ours(pytestconfig):
+@pytest.fixture(scope="session")
+def serve(pytestconfig):
     flags = pytestconfig.getoption("serve_flags").split()
-    with Server(pytestconfig.getoption("model"), *flags) as server:
+    return partial(Server, pytestconfig.getoption("model"), *flags)
+
+
+@pytest.fixture(scope="session")
+def ours(serve):
+    with serve() as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def corpus(ours):
+    return ours.call("/tokenize", {"prompt": cases.real_text()})[1]["tokens"]
 
 
 @pytest.fixture(scope="module")

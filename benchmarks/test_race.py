@@ -1,39 +1,56 @@
 """jaxinfer against llama.cpp, over HTTP, turn and turn about."""
 
-from statistics import median
+from functools import partial
 
 import pytest
 
-import cases
 from jaxinfer.planning.forecast import cost_of_a_token
 from jaxinfer_convert.locate import open_model
-from workloads import WORKLOADS
+from workloads import WORKLOADS, Workload
+
+
+def rate(workload, corpus, url, round_number):
+    return workload.tokens_a_second(url, workload.rounds(corpus)[round_number])
 
 
 @pytest.mark.parametrize("workload", WORKLOADS, ids=lambda workload: workload.name)
-def test_race(benchmark, pytestconfig, report, machine, peer_url, ours, workload):
-    batches = workload.rounds(ours.call("/tokenize", {"prompt": cases.real_text()})[1]["tokens"])
-    our_rates, peer_rates = [], []
-
-    def peer_turn():
-        prompts = batches[len(peer_rates)]
-        peer_rates.append(workload.tokens_a_second(peer_url, prompts))
-        return (prompts,), {}
-
-    def our_turn(prompts):
-        our_rates.append(workload.tokens_a_second(ours.url, prompts))
-
-    rounds = pytestconfig.getoption("rounds")
-    benchmark.pedantic(our_turn, setup=peer_turn, rounds=rounds, warmup_rounds=1)
-    rate, peer_rate = median(our_rates[1:]), median(peer_rates[1:])
-    spec, prompt = open_model(ours.model).spec, workload.prompt_tokens
+def test_race(alternate, report, machine, peer_url, ours, corpus, workload):
+    peer, own = alternate(*(partial(rate, workload, corpus, url) for url in (peer_url, ours.url)))
+    prompt, width = workload.prompt_tokens, 1 if "as int8" in ours.log else 2
+    cost = partial(cost_of_a_token, open_model(ours.model).spec, weight_bytes=width)
     if workload.is_prefill:
-        costs = cost_of_a_token(spec, prompt, prompt / 2, prefill=True)
+        costs = cost(prompt, prompt / 2, prefill=True)
     else:
-        costs = cost_of_a_token(spec, workload.streams, prompt + workload.reply_tokens / 2)
-    bandwidth, flops = (rate * cost / limit for cost, limit in zip(costs, machine, strict=True))
-    benchmark.extra_info.update(ours=our_rates[1:], peer=peer_rates[1:])
+        costs = cost(workload.streams, prompt + workload.reply_tokens / 2)
+    bandwidth, flops = (own * cost / limit for cost, limit in zip(costs, machine, strict=True))
     report(
-        f"{workload.name:<20} {rate:7.1f} against {peer_rate:7.1f} tokens/s: "
-        f"{rate / peer_rate:.2f} times; {bandwidth:.0%} of bandwidth, {flops:.0%} of FLOPs"
+        f"{workload.name:<20} {own:7.1f} against {peer:7.1f} tokens/s: "
+        f"{own / peer:.2f} times; {bandwidth:.0%} of bandwidth, {flops:.0%} of FLOPs"
     )
+
+
+def test_throughput_against_latency(alternate, pytestconfig, peer_url, ours, corpus):
+    if not (path := pytestconfig.getoption("chart")):
+        pytest.skip("give --chart=FILE")
+    from matplotlib.figure import Figure
+
+    counts, servers = [1, 2, 4, 8, 16], {"jaxinfer": ours.url, "llama.cpp": peer_url}
+    loads = [Workload(f"curve {count}", count, 16, 64) for count in counts]
+    rates = alternate(
+        *(partial(rate, load, corpus, url) for load in loads for url in servers.values())
+    )
+    figure = Figure((7, 4), layout="constrained")
+    axes = figure.add_subplot(
+        xlabel="Latency: ms for each token of a stream", ylabel="Throughput: tokens a second"
+    )
+    for offset, name in enumerate(servers):
+        points = [
+            (1000 * count / own, own) for count, own in zip(counts, rates[offset::2], strict=True)
+        ]
+        axes.plot(*zip(*points, strict=True), marker="o", label=name)
+        for count, point in zip(counts, points, strict=True):
+            axes.annotate(count, point, (5, -11), textcoords="offset points")
+    axes.set(xlim=0, ylim=0, title=f"{ours.model.rpartition('/')[2]}, from 1 to 16 streams")
+    axes.grid(alpha=0.3)
+    axes.legend(loc="lower right")
+    figure.savefig(path, dpi=110)

@@ -4,7 +4,7 @@ import asyncio
 import json
 import time
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import aiohttp
 import grain
@@ -18,6 +18,7 @@ class Workload:
     streams: int
     prompt_tokens: int
     reply_tokens: int
+    fields: dict = field(default_factory=dict)  # more of each request
 
     @property
     def is_prefill(self):
@@ -54,7 +55,7 @@ class Workload:
 
     async def _stream(self, session, prompt):
         body = {"prompt": prompt, "max_tokens": self.reply_tokens, "stream": True, **SAMPLING}
-        body["stream_options"] = {"include_usage": True}
+        body |= {"stream_options": {"include_usage": True}, **self.fields}
         async with session.post("/v1/completions", json=body) as response:
             response.raise_for_status()
             chunks, first = [], None

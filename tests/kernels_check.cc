@@ -45,6 +45,22 @@ void check_linear(ThreadPool& pool, int rows, int inputs, int outputs) {
     }
 }
 
+void check_int8(ThreadPool& pool, int rows, int inputs) {
+  const auto x = random_values(rows * inputs), w = random_values(inputs * 64);
+  const int steps = divide_up(inputs, 4), order[] = {0, 2, 1, 3};
+  std::vector<int8_t> packed(steps * 4 * 64);
+  for (int k = 0; k < inputs; ++k)
+    for (int n = 0; n < 64; ++n)
+      packed[((n / 16 * steps + k / 4) * 16 + n % 16) * 4 + order[k % 4]] = w[k * 64 + n] * 64;
+  std::vector<float> out(rows * 64);
+  linear<Int8>({x.data(), (const Word*)packed.data(), out.data(), &rows, 1, rows, inputs, 64}, pool);
+  for (int i = 0; i < rows * 64; ++i) {
+    double sum = 0;
+    for (int k = 0; k < inputs; ++k) sum += x[i / 64 * inputs + k] * w[k * 64 + i % 64];
+    expect_near("int8", out[i] / 64, sum, 1e-2);
+  }
+}
+
 template <class Format>
 void check_attention(ThreadPool& pool, int heads, int dim, int page_size) {
   const int length = 300, pages = divide_up(length, page_size), slot = 0;
@@ -89,5 +105,6 @@ int main() {
   ThreadPool& pool = *new ThreadPool(3);
   check<Float32>(pool);
   check<BFloat16>(pool);
+  for (int rows : {1, 6, 11}) check_int8(pool, rows, 3203);
   return failures > 0;
 }

@@ -10,6 +10,7 @@ import transformers
 from safetensors.numpy import load_file
 
 import cases
+import drawing
 import tiny
 from serving import SMOLLM
 
@@ -65,6 +66,45 @@ def real_outputs(folder):
     return {str(len(p)): greedy(model, p, cases.REAL_REPLY) for p in cases.real_prompts(folder)}
 
 
+def tiny_vision_outputs(name):
+    """The tensors that transformers saves, and its scores of a prompt with two pictures."""
+    models = transformers.AutoModelForImageTextToText
+    config = transformers.AutoConfig.for_model(**copy.deepcopy(drawing.CONFIGS[name]))
+    with tempfile.TemporaryDirectory() as folder:
+        models.from_config(config).save_pretrained(folder)
+        shapes = {
+            key: list(t.shape) for key, t in load_file(Path(folder) / "model.safetensors").items()
+        }
+        model = models.from_pretrained(
+            drawing.write_model(Path(folder), name, shapes), dtype=torch.float32
+        )
+        tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+    settings = drawing.PROCESSORS[name]
+    if name == "llava":
+        pixels = transformers.CLIPImageProcessorPil(**settings)
+        processor = transformers.LlavaProcessor(
+            pixels, tokenizer, 4, "default", num_additional_image_tokens=1
+        )
+    else:
+        processor = transformers.Idefics3Processor(
+            transformers.Idefics3ImageProcessorPil(**settings), tokenizer, 16
+        )
+    inputs = processor(
+        images=[drawing.tiny_pictures()],
+        text="user: <image><image>What is it?</s>",
+        return_tensors="pt",
+    )
+    with torch.no_grad():
+        scores = model(**inputs).logits[0].log_softmax(-1)
+    ids = inputs["input_ids"][0].tolist()
+    chosen = scores[range(len(ids) - 1), ids[1:]].tolist()
+    return {
+        "shapes": dict(sorted(shapes.items())),
+        "tokens": ids,
+        "logprobs": [round(value, 5) for value in chosen],
+    }
+
+
 def _write(name, outputs):
     lines = [f"{json.dumps(key)}: {json.dumps(value)}" for key, value in outputs.items()]
     (cases.EXPECTED / f"{name}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
@@ -73,6 +113,7 @@ def _write(name, outputs):
 if __name__ == "__main__":
     from jaxinfer_convert import hub
 
+    _write("vision", {name: tiny_vision_outputs(name) for name in drawing.CONFIGS})
     _write("tensors", {name: saved_shapes(name) for name in cases.FAMILIES})
     _write("tiny", {name: tiny_outputs(name) for name in cases.TINY_MODELS | cases.FAMILIES})
     _write(

@@ -11,7 +11,7 @@ import pytest
 
 from attention_oracle import dense_attention, exact, paged_attention, random_sequences
 from jaxinfer.kernels import choose_kernels
-from jaxinfer.kernels.base import Scoring
+from jaxinfer.kernels.base import FP8, Scoring
 from jaxinfer.kernels.cpu import build
 
 CPU = jax.devices()[0]
@@ -98,3 +98,49 @@ def test_other_instruction_sets(tmp_path, compiler, target, emulator):
     subprocess.run(command, check=True)
     result = subprocess.run([*emulator, program], capture_output=True, text=True)
     assert (result.returncode, result.stdout) == (0, "")
+
+
+@each_backend
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 1, 1), (7, 35, 65), (100, 5003, 70)])
+def test_int8_linear(backend, rows, inputs, outputs):
+    kernels, draw = choose_kernels(backend, CPU, np.dtype("bfloat16")), np.random.RandomState(0)
+    x, w = np.float32(draw.randn(rows, inputs)), np.int8(draw.randint(-127, 128, (inputs, outputs)))
+    x[0], w[:, 0] = 3e4, 127  # the largest sum that there can be
+    x[-1, 0] *= 300  # an outlier
+    packed = jax.jit(kernels.pack)(w)
+    assert packed.dtype == np.int8
+    linear = jax.jit(kernels.linear, static_argnums=2)
+    expected = x.astype(float) @ w
+    error = np.abs(linear(x, packed, outputs, np.int32(rows)) - expected)
+    assert (error.max(1) < 5e-3 * np.abs(expected).max(1)).all()
+    np.testing.assert_array_equal(kernels.columns(packed, np.arange(outputs), inputs), w.T)
+    x[0, -1] = np.nan
+    assert np.isnan(linear(x, packed, outputs, np.int32(rows))[0]).all()
+
+
+@each_backend
+@each_dtype
+def test_attention_over_an_fp8_cache(backend, dtype):
+    kernels = choose_kernels(backend, CPU, np.dtype(dtype), 23, fp8_cache=True)
+    page = kernels.cache_shape(1, 1, 64)
+    assert page.size * page.dtype.itemsize <= 32 * 2 * 64
+    sequences, scoring = random_sequences(dtype, 6, 2, 40), Scoring(0.125, window=300)
+    sizes = np.float32([300, 1 / 300] + [1] * 38)  # past the range, and below the normal one
+    sequences = [(queries, keys, values * sizes) for queries, keys, values in sequences]
+    outs = paged_attention(kernels, sequences, 0, scoring)
+    for (queries, *cached), out in zip(sequences, outs, strict=True):
+        rounded = (np.float32(np.clip(array, -448, 448).astype(FP8)) for array in cached)
+        expected = dense_attention(queries, *rounded, scoring)
+        error = np.abs(out - expected).max((0, 1)) / np.abs(expected).max((0, 1))
+        assert error.max() < (1e-5 if dtype == "float32" else 1e-2)
+
+
+@each_backend
+def test_attention_among_patches(backend):
+    kernels = choose_kernels(backend, CPU, np.dtype("float32"))
+    ((queries, keys, values),) = random_sequences("float32", 3, 3, 20, [291])
+    weights = np.exp(np.einsum("thd,khd->htk", queries, keys) / 20**0.5)
+    expected = np.einsum("htk,khd->thd", weights / weights.sum(-1, keepdims=True), values)
+    np.testing.assert_allclose(
+        jax.jit(kernels.attend_all)(queries, keys, values), expected, atol=1e-5
+    )

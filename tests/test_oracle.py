@@ -12,7 +12,11 @@ import pytest
 import sentencepiece
 
 import cases
-from jaxinfer import LLM, RequestError, SamplingParams
+import drawing
+from jaxinfer import LLM, RequestError, SamplingParams, executables
+from jaxinfer.chat.preparation import Chat, load_chats
+from jaxinfer.chat.tools import Offer
+from jaxinfer.options import EngineOptions
 from jaxinfer.runtime import sampler
 from jaxinfer.runtime.runner import Runner
 from jaxinfer.text.assets import load_chat_template, load_tokenizer
@@ -68,6 +72,7 @@ def engine_logits(monkeypatch, model, ids, **options):
         return read(runner, [(results[:, :width], count) for results, count in launched])
 
     monkeypatch.setattr(sampler, "sample", sample_and_append)
+    monkeypatch.setattr(executables, "_installation", lambda: "with logits")  # as an edit would
     monkeypatch.setattr(Runner, "read", strip_and_read)
     llm = LLM(model, tensor_parallel_size=1, num_blocks=64, max_model_len=1024, **options)
     llm.generate(ids, SamplingParams(max_tokens=1, prompt_logprobs=0))
@@ -205,3 +210,89 @@ def test_real_chat_templates_render_as_in_transformers(tiny_folder):
             compared.add(file.stem)
     print(f"{len(compared)} templates")
     assert {"gemma", "gemma3", "llama3", "llama3_1", "phi3", "qwen2_5", "qwen3"} <= compared
+
+
+def test_no_real_template_loses_a_tool_a_call_or_a_result(tiny_folder):
+    tokenizer = load_tokenizer(tiny_folder)
+    schema = {"type": "object", "properties": {"a": {"type": "string", "description": "a"}}}
+    offer = Offer.of([{"function": {"name": "f", "description": "TOOL", "parameters": schema}}])
+    messages = [{"role": "user", "content": "QUESTION"}, {"role": "assistant", "tool_calls": []}]
+    for number in "12":
+        function = {"name": "f", "arguments": f'{{"a": "CALL{number}"}}'}
+        messages[1]["tool_calls"].append(
+            {"id": f"call_{number}", "type": "function", "function": function}
+        )
+        messages.append(
+            {"role": "tool", "tool_call_id": f"call_{number}", "content": f"RESULT{number}"}
+        )
+    found = {}
+    for file in Path(importlib.util.find_spec("trl").origin).parent.glob("chat_templates/*.jinja"):
+        chats = load_chats(tiny_folder, None, tokenizer, EngineOptions(chat_template=str(file)))
+        prompt = chats.render(Chat(messages, offer)).text
+        for word in ("TOOL", "QUESTION", "CALL1", "CALL2", "RESULT1", "RESULT2"):
+            assert word in prompt, file.name
+        conventions = chats.conventions
+        found[file.stem] = (
+            conventions.is_native and conventions.calls.name,
+            bool(conventions.thinking),
+        )
+    expected = {
+        "qwen2_5": ("hermes", False),
+        "qwen3": ("hermes", True),
+        "llama3_1": ("llama3_json", False),
+        "mistral_v3": ("mistral", False),
+        "mistral_medium_3_5": ("mistral", True),
+        "deepseek_r1_distill": (False, True),
+        "qwen3_coder": (False, False),
+        "gemma": (False, False),
+        "smollm2": (False, False),
+    }
+    assert {name: found[name] for name in expected} == expected
+
+
+@pytest.mark.parametrize("name", drawing.CONFIGS)
+def test_recorded_vision_outputs_are_those_of_transformers(reference, name):
+    assert_same_outputs(reference.tiny_vision_outputs(name), cases.expected("vision")[name])
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [[(900, 200)], pytest.param([(640, 480), (97, 301), (2100, 2100)], marks=pytest.mark.slow)],
+)
+def test_smolvlm_gives_the_same_tokens_and_greedy_text(sizes):
+    import torch
+    import transformers
+
+    processor = transformers.AutoProcessor.from_pretrained(drawing.SMOLVLM)
+    theirs = transformers.AutoModelForImageTextToText.from_pretrained(
+        drawing.SMOLVLM, dtype=torch.float32
+    )
+    llm = LLM(
+        drawing.SMOLVLM, dtype="float32", tensor_parallel_size=1, max_model_len=2048, num_blocks=128
+    )
+
+    def inputs(image):
+        turn = [
+            {
+                "role": "user",
+                "content": [{"type": "image"}, {"type": "text", "text": "What is it?"}],
+            }
+        ]
+        text = processor.apply_chat_template(turn, add_generation_prompt=True)
+        return processor(text=text, images=[image], return_tensors="pt")
+
+    for size in [
+        (1, 1),
+        (3000, 2),
+        (512, 513),
+        (2048, 513),
+        (1023, 4097),
+        (333, 1331),
+        (1000, 750),
+    ]:
+        rendered = llm._intake.chats.render(Chat(drawing.ask(image := drawing.picture(*size))))
+        assert llm._intake.tokenizer.encode(rendered.text) == inputs(image)["input_ids"][0].tolist()
+    for image in (drawing.picture(*size) for size in sizes):
+        (ours,) = llm.chat(drawing.ask(image), SamplingParams(temperature=0, max_tokens=12))
+        expected = theirs.generate(**inputs(image), max_new_tokens=12, do_sample=False)[0].tolist()
+        assert ours.prompt_token_ids + ours.outputs[0].token_ids == expected

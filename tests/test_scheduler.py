@@ -21,7 +21,8 @@ def successor(tokens):
 class Simulation:
     """Runs plans as the engine does. A place in a page holds the whole context that wrote it."""
 
-    def __init__(self, *sizes):
+    def __init__(self, *sizes, guess=lambda sequence: []):
+        self.guess = guess
         self.scheduler = Scheduler(*sizes)
         self.size, self.max_tokens = sizes[1], sizes[3]
         self.open, self.ended, self.scored = [], [], {}
@@ -40,17 +41,22 @@ class Simulation:
         self.open.remove(sequence)
 
     def step(self):
-        step = self.scheduler.schedule()
+        guesses = {s: guess for s in self.scheduler.running if (guess := self.guess(s))}
+        step = None
+        if not (self.unread and (guesses or any(r.assumed for r, _ in self.unread))):
+            step = self.scheduler.schedule(guesses)
         contexts = self.forward(step.plan) if step else []
         for readout, context in self.unread:
-            sequence = readout.sequence
+            sequence, assumed = readout.sequence, readout.assumed
             if sequence not in self.open:
+                continue
+            if assumed and tuple(sequence.tokens[readout.position - len(assumed) :]) != assumed:
                 continue
             assert context == tuple(sequence.tokens[: readout.position])
             if readout.target is not None:
                 self.scored[sequence].append(readout.target)
                 continue
-            self.scheduler.confirm(sequence, successor(context))
+            self.scheduler.confirm(sequence, successor(context), bool(assumed))
             if len(sequence.tokens) == sequence.max_length:
                 self.remove(sequence)
                 self.ended.append(sequence)
@@ -95,7 +101,16 @@ class Simulation:
 def test_pages_are_conserved_and_every_request_ends_with_its_own_tokens(seed):
     draw = random.Random(seed)
     pages, size = draw.randint(2, 14), draw.randint(1, 5)
-    sim = Simulation(pages, size, draw.randint(1, 6), draw.randint(1, 12), draw.random() < 0.8)
+
+    def guess(sequence):
+        """Mostly right."""
+        tokens = list(sequence.tokens)
+        for _ in range(draw.choice([0, 0, 1, 4]) * (seed % 2)):
+            tokens.append(successor(tokens) if draw.random() < 0.7 else 0)
+        return tokens[len(sequence.tokens) :]
+
+    sizes = pages, size, draw.randint(1, 6), draw.randint(1, 12), draw.random() < 0.8
+    sim = Simulation(*sizes, guess=guess)
     stem = draw.choices(range(3), k=pages * size)
     for _ in range(60):
         if draw.random() < 0.4:

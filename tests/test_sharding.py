@@ -16,7 +16,7 @@ from etils import epath
 
 import cases
 import tiny
-from jaxinfer import LLM, SamplingParams, StartupError, host
+from jaxinfer import LLM, SamplingParams, StartupError, StructuredOutputsParams, host
 from jaxinfer.loading import start_engine
 from jaxinfer.options import EngineOptions
 from jaxinfer.runtime import lockstep
@@ -106,7 +106,7 @@ def test_a_checkpoint_opens_through_the_path_type_of_buckets(tiny_folder):
     remote = Checkpoint.open(epath.Path(local.path))
     assert remote.assets != local.assets
     options = EngineOptions(num_blocks=64, max_num_batched_tokens=1, tensor_parallel_size=1)
-    assert start_engine(remote, options)[1].template.source == tiny.TEMPLATE
+    assert start_engine(remote, options)[1].chats.template.source == tiny.TEMPLATE
 
 
 @pytest.mark.parametrize(("workers", "joins"), [(None, True), ("a,b", True), ("localhost", False)])
@@ -191,3 +191,14 @@ def test_hosts_that_differ_refuse_to_start(tiny_folder, tmp_path, difference):
         for server in servers:
             assert wait_for(server.process.poll, 120) == 1
             assert re.search(f"error: The hosts differ in {difference}", server.log)
+
+
+def test_two_hosts_guess_with_a_draft_under_a_grammar(tiny_folder, tiny_llm):
+    flags = tiny_folder, "--speculative-config", json.dumps({"model": str(tiny_folder)})
+    form, options = {"regex": "[a-f ]{30}"}, {"temperature": 1, "seed": 3, "max_tokens": 40}
+    params = SamplingParams(**options, structured_outputs=StructuredOutputsParams(**form))
+    with hosts(flags, flags) as (leader, _):
+        leader.wait_until_ready()
+        choice = leader.complete("Hello", **options, structured_outputs=form)["choices"][0]
+        assert choice["text"] == tiny_llm.generate("Hello", params)[0].outputs[0].text
+        assert leader.metric("spec_decode_num_draft_tokens_total") > 0

@@ -172,14 +172,14 @@ class Scheduler:
         return decodes + [row for row in counts.items() if row[1]]
 
     def _fit(self, guesses: Guesses, rows: list[tuple[Sequence, int]]) -> Guesses:
-        """Guesses get only the tokens and the pages that nothing else wants."""
+        """Guesses get only the tokens and the pages that are left over."""
         fitted, budget = {}, self._max_step_tokens - sum(count for _, count in rows)
         for sequence, count in rows:
             known = len(sequence.tokens)
             if sequence not in guesses or sequence.computed + count != known:
                 continue
-            free = 0 if self.waiting else self.pool.free
-            room = min((len(sequence.pages) + free) * self.page_size, sequence.max_length - 1)
+            reach = (len(sequence.pages) + self.pool.free) * self.page_size
+            room = min(reach, sequence.max_length - 1)
             if kept := guesses[sequence][: min(budget, room - known)]:
                 fitted[sequence], budget = kept, budget - len(kept)
                 while len(sequence.pages) < self._pages_for(known + len(kept)):

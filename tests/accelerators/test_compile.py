@@ -37,12 +37,14 @@ def shallow(config):
     return config | {depth: 2}
 
 
-def compile_step(target, config, tokens):
+def compile_step(target, config, tokens, **options):
     config = Config(config, Path("config.json"))
     spec = find_family(config).read_spec(config)
     with target.devices() as devices:
         (mesh,) = build_meshes(spec, devices)
-        blueprint = Blueprint(spec, "bfloat16", spec.vocab_size, mesh, EngineOptions(), False)
+        blueprint = Blueprint(
+            spec, "bfloat16", spec.vocab_size, mesh, EngineOptions(**options), False
+        )
         programs = blueprint.programs(spec.context, 65536 // blueprint.kernels.page_size + 3)
         return blueprint, programs, programs.forward(tokens), programs.sample(16)
 
@@ -93,6 +95,61 @@ def check_step(name, config, deep):
     sums = len(operations(forward, "all-reduce")) if target.count > 1 else 0
     assert sums <= 2 * layers + 1  # and one for the embedding
     assert ("all-reduce" in forward.as_text()) == (target.count > 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "model", "weights", "kv"),
+    [
+        ("h100-1", None, "fp8", "fp8"),
+        ("v6e-4", None, "int8", "fp8"),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [
+                ("h100-2", None, "int8", "auto"),
+                ("a100-1", None, "int8", "auto"),
+                ("v5e-1", None, "fp8", "auto"),
+                ("v6e-1", "Mixtral-8x7B", "int8", "auto"),
+                ("h100-1", "Mixtral-8x7B", "fp8", "auto"),
+            ]
+        ),
+    ],
+)
+def test_8_bit_weights_get_no_wide_copy(name, model, weights, kv):
+    in_new_process(check_narrow, name, published.OTHERS.get(model, published.LLAMA_8B), weights, kv)
+
+
+def check_narrow(name, config, weights, kv):
+    target = Target.parse(name)
+    blueprint, programs, *compiled = compile_step(
+        target, shallow(config), 32, quantization=weights, kv_cache_dtype=kv
+    )
+    assert blueprint.kernels.name == target.platform
+    assert programs.state.caches[0].dtype.itemsize == (1 if kv == "fp8" else 2)
+    narrow = [
+        leaf for leaf in jax.tree.leaves(blueprint.loader.abstract()) if leaf.dtype.itemsize == 1
+    ]
+    assert len(narrow) == 2 * 4 + 2
+    smallest, pool = min(map(on_device, narrow)), on_device(programs.state.caches[0])
+    for program in compiled:
+        made = [
+            operations(program, "fusion", "convert", "copy", dtype=wide) for wide in ("bf16", "f32")
+        ]
+        assert max(size for sizes in made for size in sizes if size != pool) < smallest, made
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["v6e-1", "h100-2"])
+def test_llava_s_tower_is_compiled_and_budgeted(tmp_path, name):
+    config = {
+        "model_type": "llava",
+        "text_config": {"vocab_size": 32064, "num_hidden_layers": 2},
+        "vision_config": {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 16}
+        | {"image_size": 336, "patch_size": 14, "num_hidden_layers": 24},
+    }
+    report = json.loads(plan(tmp_path, config, "--target", name, "--json").stdout)
+    assert (report["fits"], report["compiled"]) == (True, True)
+    text = 2 * (2 * 32064 * 4096 + 2 * 4096 * (4 * 4096 + 3 * 11008)) / report["devices_used"]
+    assert report["weight_bytes_per_device"] - text == pytest.approx(2 * 312e6, 0.03)
 
 
 @pytest.mark.slow

@@ -21,10 +21,10 @@ H100, A100, B200 = 9.0, 8.0, 10.0
 TOLERANCE = {"bfloat16": 2e-2, "float16": 3e-3}  # weights and results are rounded
 
 
-def gpu_kernels(card, page_size=16, dtype="bfloat16"):
+def gpu_kernels(card, page_size=16, dtype="bfloat16", **options):
     from jaxinfer.kernels.gpu.kernels import GpuKernels
 
-    return GpuKernels(np.dtype(dtype), page_size, compute_capability=card)
+    return GpuKernels(np.dtype(dtype), page_size, compute_capability=card, **options)
 
 
 def model_mma(monkeypatch, plgpu):
@@ -113,7 +113,7 @@ def last_step(kernels, sequences, counts, scoring, bucket):
         for i in range(3)
     )
     attend = jax.jit(lambda *arrays: kernels.attend(*arrays, scoring))
-    out, _ = attend(*new, cache.astype(kernels.dtype), jax.tree.map(np.int32, batch))
+    out, _ = attend(*new, cache.astype(kernels.kv_dtype), jax.tree.map(np.int32, batch))
     expected = [
         dense_attention(*sequence, scoring)[-n:]
         for sequence, n in zip(sequences, counts, strict=True)
@@ -223,6 +223,15 @@ def test_jobs_cover_what_each_line_sees_once(group, window, aim):
 )
 def test_refusals(card, page_size, dtype, head_dim, reason):
     assert reason in gpu_kernels(card, page_size, dtype).unsupported(4, 2, head_dim, Scoring(1.0))
+
+
+@pytest.mark.usefixtures("interpreted")
+@pytest.mark.parametrize(("card", "head_dim"), [(H100, 128), (H100, 64)])
+def test_an_fp8_cache(card, head_dim):
+    sequences = random_sequences("float8_e4m3fn", 4, 2, head_dim, (1, 333, 131))
+    kernels = gpu_kernels(card, 32, fp8_cache=True)
+    out, expected = last_step(kernels, sequences, (1, 1, 20), Scoring(0.09, window=200), 32)
+    np.testing.assert_allclose(out, expected, atol=TOLERANCE["bfloat16"])
 
 
 def compile_attend(card, *layer):

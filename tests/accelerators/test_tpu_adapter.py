@@ -15,7 +15,9 @@ pytestmark = pytest.mark.accelerators
 def reference_kernels(dtype, page_size):
     from jaxinfer.kernels.tpu import TpuKernels
 
-    kernels = TpuKernels(np.dtype(dtype), page_size, implementation="reference")
+    is_fp8 = dtype.startswith("float8")
+    wide = np.dtype("bfloat16" if is_fp8 else dtype)
+    kernels = TpuKernels(wide, page_size, implementation="reference", fp8_cache=is_fp8)
 
     def attend(queries, keys, values, cache, batch, scoring):
         """The driver fills the pool with NaN. The adapter never lets one into the values."""
@@ -29,6 +31,7 @@ def reference_kernels(dtype, page_size):
     [
         ("bfloat16", 9, 3, 64, 128, Scoring(0.125)),
         ("bfloat16", 2, 1, 256, 16, Scoring(0.06, soft_cap=2.0, window=100)),
+        ("float8_e4m3fn", 6, 3, 64, 32, Scoring(0.125)),
         ("float32", 2, 2, 96, 32, Scoring(0.1, window=7)),
     ],
 )

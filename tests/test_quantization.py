@@ -1,0 +1,138 @@
+"""Weights and KV of 8 bits."""
+
+import json
+import shutil
+
+import ml_dtypes
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+import cases
+import tiny
+from jaxinfer import CheckpointError, SamplingParams, StartupError
+from jaxinfer_convert.locate import convert_model, open_model
+
+FP8 = ml_dtypes.float8_e4m3fn
+PUBLISHED = {
+    "blocks": (
+        {"quant_method": "fp8", "weight_block_size": [16, 24]},
+        "weight_scale_inv",
+        (16, 24),
+    ),
+    "tensor": ({"quant_method": "fp8", "activation_scheme": "static"}, "weight_scale", (999, 999)),
+    "channels": (
+        {
+            "quant_method": "compressed-tensors",
+            "config_groups": {"group_0": {"weights": {"type": "float", "num_bits": 8}}},
+        },
+        "weight_scale",
+        (1, 999),
+    ),
+}
+
+
+def scores(folder, **options):
+    params = SamplingParams(max_tokens=1, temperature=0, prompt_logprobs=0, logprobs=0)
+    return np.array(
+        cases.logprobs_of(tiny.start(folder, **options).generate(cases.TINY_PROMPT, params)[0])[:-1]
+    )
+
+
+def rewritten(source, folder, edit, **settings):
+    shutil.copytree(source, folder)
+    config = json.loads((source / "config.json").read_text()) | settings
+    (folder / "config.json").write_text(json.dumps(config))
+    tensors = load_file(source / "model.safetensors")
+    edit(tensors)
+    save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
+def round_to_int8(tensors):
+    for name, weight in tensors.items():
+        if weight.ndim == 2 and not name.endswith("moe.gate.weight"):
+            scale = np.abs(weight).max(1, keepdims=True) / 127
+            tensors[name] = np.round(weight / scale) * scale
+
+
+@pytest.mark.parametrize(
+    ("case", "options"),
+    [
+        ("odd-sizes", {}),
+        ("tied-with-biases", {"tensor_parallel_size": 4}),
+        ("mixtral", {"tensor_parallel_size": 2, "attention_backend": "xla"}),
+    ],
+)
+def test_int8_equals_the_rounded_weights_at_load_and_at_conversion(tmp_path, case, options):
+    source = cases.write_case(tmp_path / "source", case)
+    expected = scores(rewritten(source, tmp_path / "rounded", round_to_int8), **options)
+    np.testing.assert_allclose(scores(source, quantization="int8", **options), expected, atol=5e-3)
+    convert_model(str(source), tmp_path / "out", None, None, "auto", "int8")
+    np.testing.assert_allclose(scores(tmp_path / "out", **options), expected, atol=5e-3)
+
+
+def publish(tiny_folder, tmp_path, layout):
+    """An FP8 model, and the same numbers in float32. One projection is left wide."""
+    config, leaf, (rows, columns) = PUBLISHED[layout]
+    wide = {}
+
+    def narrow(tensors):
+        for name in [name for name in tensors if "proj" in name and "1.self_attn.k" not in name]:
+            weight = tensors[name]
+            blocks = -(-len(weight) // rows), -(-weight.shape[1] // columns)
+            scale = np.float32(
+                np.random.RandomState(0).uniform(1, 3, blocks) * abs(weight).max() / 448
+            )
+            each = scale.repeat(rows, 0).repeat(columns, 1)[: len(weight), : weight.shape[1]]
+            tensors[name] = (weight / each).astype(FP8)
+            tensors[name.replace("weight", leaf)] = (
+                scale.reshape(()) if layout == "tensor" else scale
+            )
+            tensors[name.replace("weight", "input_scale")] = np.ones(1, np.float32)
+            wide[name] = np.float32(tensors[name]) * each
+
+    published = rewritten(tiny_folder, tmp_path / "fp8", narrow, quantization_config=config)
+    return published, rewritten(
+        tiny_folder, tmp_path / "wide", lambda tensors: tensors.update(wide)
+    )
+
+
+@pytest.mark.parametrize(
+    ("layout", "options"),
+    [
+        ("blocks", {}),
+        ("tensor", {}),
+        ("channels", {"attention_backend": "xla", "tensor_parallel_size": 2}),
+    ],
+)
+def test_published_fp8_loads_exactly(tiny_folder, tmp_path, layout, options):
+    published, wide = publish(tiny_folder, tmp_path, layout)
+    assert len(open_model(str(published)).spec.quantization.paths) == 13
+    np.testing.assert_allclose(scores(published, **options), scores(wide, **options), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("edit", "words"),
+    [
+        (lambda t, name: t.pop(name), "needs one of"),
+        (lambda t, name: t.update({name: np.ones((3, 3), np.float32)}), "does not fit"),
+    ],
+)
+def test_fp8_without_its_scales_is_refused(tiny_folder, tmp_path, edit, words):
+    def narrow(tensors):
+        name = "model.layers.0.mlp.up_proj.weight"
+        tensors |= {name: tensors[name].astype(FP8), f"{name}_scale": np.ones(1, np.float32)}
+        edit(tensors, f"{name}_scale")
+
+    folder = tiny.write_model(tmp_path, narrow, quantization_config={"quant_method": "fp8"})
+    with pytest.raises(CheckpointError, match=words):
+        open_model(str(folder))
+
+
+def test_fp8_weights_and_pages_stay_close(tiny_folder):
+    with pytest.raises(StartupError, match="Use --quantization int8"):
+        tiny.start(tiny_folder, quantization="fp8")
+    exact = scores(tiny_folder)
+    for options in ({"quantization": "fp8", "attention_backend": "xla"}, {"kv_cache_dtype": "fp8"}):
+        assert 1e-3 < np.abs(scores(tiny_folder, **options) - exact).mean() < 0.25

@@ -1,0 +1,27 @@
+"""What a second start reuses, and `--profile`."""
+
+import re
+
+from serving import SMALL, Server
+
+
+def test_a_warm_start_traces_nothing_and_mends_a_damaged_program(tiny_folder, tmp_path):
+    def start(*flags):
+        with Server(
+            tiny_folder, *SMALL, *flags, JAXINFER_CACHE=str(tmp_path), JAX_LOG_COMPILES="1"
+        ) as server:
+            return server.complete("Hello")["choices"], server.log
+
+    cold, cold_log = start()
+    assert "Finished tracing" in cold_log
+    warm, warm_log = start("--profile", tmp_path / "trace")
+    assert warm == cold
+    assert re.search(r"[1-9]\d* hits, 0 misses", warm_log)
+    assert not re.search("Finished tracing|Compiling", warm_log)
+    assert list(tmp_path.glob("trace/**/*.xplane.pb"))
+
+    damaged = max((tmp_path / "executables").iterdir(), key=lambda path: path.stat().st_size)
+    damaged.write_bytes(damaged.read_bytes()[:-9])
+    mended, log = start()
+    assert mended == cold
+    assert "compiled again" in log
