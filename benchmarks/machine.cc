@@ -6,7 +6,7 @@
 #include <sys/mman.h>
 #endif
 
-#include "simd.h"
+#include "formats.h"
 #include "threads.h"
 
 using namespace jaxinfer;

@@ -1,6 +1,7 @@
 """The host's share of the work, for 256 streams with no device."""
 
 import asyncio
+import gc
 import multiprocessing
 import random
 import socket
@@ -60,6 +61,7 @@ class StubRunner:
 
 def test_host_time_of_a_step(alternate, report, pytestconfig):
     intake = load_intake(pytestconfig.getoption("model"))
+    gc.freeze()  # as the server does
 
     def seconds(_):
         runner, scheduler = StubRunner(intake.vocab_size), Scheduler(8192, 16, STREAMS, 2048)
@@ -132,6 +134,7 @@ async def serve_both(model, listener):
 
     app = create_app(service, metrics, Gate([], 60))
     app.add_routes([web.post("/bare", bare), web.get("/clock", clock)])
+    gc.freeze()
     await (runner := web.AppRunner(app, access_log=None)).setup()
     await web.SockSite(runner, listener, backlog=2048).start()
     await asyncio.Future()

@@ -57,8 +57,8 @@ class Choice:
             was_banned = self._mask_of.pop(position)[token // 8] >> token % 8 & 1
             if was_banned or not self._matcher.advance(token):
                 return self.reply.fail(self._matcher.error or DEAD_END)
-        logprobs = self.request.params.logprobs
-        return self.reply.add(token, None if result is None else self._scored(result, logprobs))
+        score = None if result is None else self._scored(result, self.request.params.logprobs)
+        return self.reply.add(token, score)
 
     def take_prompt_score(self, result: Any) -> None:
         self.reply.add_prompt_score(self._scored(result, self.request.params.prompt_logprobs))

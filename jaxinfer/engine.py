@@ -12,7 +12,7 @@ from jaxinfer.runtime import sampling_inputs
 from jaxinfer.runtime.runner import Launched, Runner
 from jaxinfer.runtime.sampling_inputs import ROW, Bans
 from jaxinfer.scheduling.pages import root_key
-from jaxinfer.scheduling.plan import Guesses, Step
+from jaxinfer.scheduling.plan import Guesses, Readout, Step
 from jaxinfer.scheduling.scheduler import Scheduler
 from jaxinfer.scheduling.sequence import Sequence
 from jaxinfer.speculation.speculator import Speculator
@@ -142,13 +142,14 @@ class Engine:
         return guesses
 
     def _sample(self, step: Step) -> None:
-        readouts = [readout for readout in step.readouts if readout.sequence in self._choices]
+        readouts: list[Readout] = []
         masks, size = {}, self.runner.padded_vocab // 8
-        for row, readout in enumerate(readouts):
-            choice = self._choices[readout.sequence]
-            is_restricted = choice.is_restricted and readout.target is None
-            if is_restricted and (mask := choice.banned(readout, size)) is not None:
-                masks[row] = mask
+        for readout in step.readouts:
+            if choice := self._choices.get(readout.sequence):
+                is_restricted = choice.is_restricted and readout.target is None
+                if is_restricted and (mask := choice.banned(readout, size)) is not None:
+                    masks[len(readouts)] = mask
+                readouts.append(readout)
         rows = sampling_inputs.rows_for(readouts, self._settings, step.guesses)
         self._unread = step._replace(readouts=readouts), self.runner.sample(rows, masks)
 

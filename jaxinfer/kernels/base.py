@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,7 @@ class Batch(NamedTuple):
     counts: jax.Array  # [rows] rows of one token come first
     lengths: jax.Array  # [rows]
     page_table: jax.Array  # [slots, pages in a context]
+    first_page: Any = None  # [] where this layer's pages begin, in a pool that all layers share
 
 
 class Scoring(NamedTuple):
@@ -44,6 +45,7 @@ class Kernels(ABC):
     """A backend owns the layouts of its weights and of its KV cache."""
 
     name: ClassVar[str]
+    shares_pool: ClassVar[bool] = False  # `attend` heeds `first_page`, so one array will do
     dtype: np.dtype  # of the weights and the KV that do not have 8 bits
     page_size: int
     fp8_cache: bool = field(default=False, kw_only=True)
@@ -100,6 +102,9 @@ class Kernels(ABC):
     @abstractmethod
     def cache_shape(self, pages: int, kv_heads: int, head_dim: int) -> jax.ShapeDtypeStruct:
         """One layer's KV cache, with pages on the first axis."""
+
+    def empty_cache(self, like: jax.ShapeDtypeStruct) -> jax.Array:
+        return jnp.zeros(like.shape, like.dtype)
 
     @abstractmethod
     def attend(

@@ -5,8 +5,10 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxinfer.kernels.base import Batch, Kernels
+from jaxinfer.model.arena import Arena
 from jaxinfer.model.block import Block
 from jaxinfer.model.layers import Embedding, Linear, norm
 from jaxinfer.model.rope import Rotation
@@ -23,6 +25,7 @@ class Decoder:
     shard: Shard
     kernels: Kernels
     max_length: int
+    arena: Arena | None = None
 
     def hidden_states(
         self,
@@ -43,16 +46,19 @@ class Decoder:
             rope: rope and Rotation.at(batch.positions, rope, self.max_length)
             for rope in dict.fromkeys(layer.rope for layer in spec.layers)
         }
-        written = []
-        for index, (layer, cache) in enumerate(zip(spec.layers, caches, strict=True)):
-            own = weights[f"layers/{index}"]
-            x, cache = self._block(layer, own, x, cache, batch, rotations[layer.rope])
-            written.append(cache)
-        return x, written
+        layers = self.arena.layers(weights["layers"]) if self.arena else weights
+        caches, is_shared = list(caches), self.kernels.shares_pool
+        for index, layer in enumerate(spec.layers):
+            own, pool = layers[f"layers/{index}"], 0 if is_shared else index
+            if is_shared:
+                pages = len(caches[0]) // len(spec.layers)
+                batch = batch._replace(first_page=np.int32(index * pages))
+            x, caches[pool] = self._block(layer, own, x, caches[pool], batch, rotations[layer.rope])
+        return x, caches
 
     def text_weights(self, weights: Weights) -> Weights:
         """What `hidden_states` reads. Each array that is passed to a program costs host time."""
-        parts = "embed", "positions", "layers/"
+        parts = "embed", "positions", "layers"
         return {part: own for part, own in weights.items() if part.startswith(parts)}
 
     def head_weights(self, weights: Weights) -> Weights:

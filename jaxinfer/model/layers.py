@@ -40,7 +40,7 @@ class Linear(nnx.Module):
     def __init__(
         self, weights: dict[str, jax.Array], outputs: int, kernels: Kernels, summed: bool = False
     ) -> None:
-        self.kernel = nnx.Param(weights["kernel"])
+        self.kernel = nnx.data(weights["kernel"])  # in the kernels' own form
         self.scale = nnx.Param(weights["scale"]) if "scale" in weights else None  # for 8 bits
         self.bias = nnx.Param(weights["bias"]) if "bias" in weights else None
         self.outputs = outputs
@@ -48,7 +48,7 @@ class Linear(nnx.Module):
         self.summed = summed
 
     def __call__(self, x: jax.Array, live: jax.Array) -> jax.Array:
-        y = self.kernels.linear(x, self.kernel[...], self.outputs, live)
+        y = self.kernels.linear(x, self.kernel, self.outputs, live)
         if self.scale is not None:
             y *= self.scale[...]
         if self.summed:

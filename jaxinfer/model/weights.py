@@ -1,6 +1,6 @@
 """From a checkpoint's plain parameters to each device's fused, padded and packed piece."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -46,16 +46,15 @@ class WeightLoader:
             self._parts.setdefault("/".join(words[:depth]), {})["/".join(words[depth:])] = leaf
 
     def abstract(self) -> Weights:
-        """The shapes that `load` returns, without reading anything."""
+        """The shapes that `parts` yields, without reading anything."""
         pieces = NamedSharding(self._mesh, PIECES)
         weights = {part: self._arranger(part).out_info for part in self._parts}
         return jax.tree.map(
             lambda w: jax.ShapeDtypeStruct(w.shape, w.dtype, sharding=pieces), weights
         )
 
-    def load(self, checkpoint: Checkpoint, keep: Callable[[jax.Array], jax.Array]) -> Weights:
-        """Only one batch of parts is ever held in both forms. `keep` may move each result."""
-        weights = {}
+    def parts(self, checkpoint: Checkpoint) -> Iterator[tuple[str, Any]]:
+        """Each part with its weights. Only one batch of them is ever held in both forms."""
         for parts in self._batches():
             stored = checkpoint.restore(
                 {
@@ -65,12 +64,8 @@ class WeightLoader:
                 }
             )
             for part in parts:
-                arranged = self._arranger(part)(
-                    {name: stored.pop(f"{part}/{name}") for name in self._parts[part]}
-                )
-                weights[part] = jax.tree.map(keep, arranged)
-            jax.block_until_ready(weights)
-        return weights
+                leaves = {name: stored.pop(f"{part}/{name}") for name in self._parts[part]}
+                yield part, jax.block_until_ready(self._arranger(part)(leaves))
 
     def _batches(self) -> Iterator[list[str]]:
         batch: list[str] = []

@@ -14,6 +14,7 @@ from jax.sharding import Mesh
 from jaxinfer.errors import StartupError
 from jaxinfer.kernels import choose_kernels
 from jaxinfer.kernels.base import AttentionShape
+from jaxinfer.model.arena import Arena
 from jaxinfer.model.block import scoring
 from jaxinfer.model.decoder import Decoder
 from jaxinfer.model.rope import longest_context
@@ -21,7 +22,6 @@ from jaxinfer.model.sharding import Shard, possible_degrees
 from jaxinfer.model.weights import WeightLoader, Weights
 from jaxinfer.options import EngineOptions
 from jaxinfer.runtime.budget import CPU_POOL_BYTES, Budget
-from jaxinfer.runtime.huge_pages import HugePages
 from jaxinfer.runtime.precision import served_quantization
 from jaxinfer.runtime.programs import Programs, Sizes
 from jaxinfer_convert.spec import ModelSpec
@@ -77,6 +77,10 @@ class Blueprint:
         self.weight_type = served.kind if served else dtype
         self.loader = WeightLoader(spec, stored_dtype, self.kernels, mesh, served)
         self._weights = self.loader.abstract()
+        self._arena = None
+        if self.kernels.name == "cpu" and mesh.size == 1:
+            self._arena = Arena(self._weights)
+            self._weights = self._arena.abstract
         self._programs: dict[tuple[int, int], Programs] = {}
 
     @classmethod
@@ -99,9 +103,8 @@ class Blueprint:
         return cls(spec, stored_dtype, min(usable_vocab, spec.vocab_size), mesh, own, has_devices)
 
     def load(self, checkpoint: Checkpoint) -> Weights:
-        if self._on_cpu and self.mesh.size == 1:
-            return self.loader.load(checkpoint, HugePages(self._weights).move)
-        return self.loader.load(checkpoint, lambda array: array)
+        parts = self.loader.parts(checkpoint)
+        return self._arena.fill(parts) if self._arena else dict(parts)
 
     def budget_without_scratch(self, limit: int, runtime: int) -> Budget:
         page = self.kernels.cache_shape(1, self._shard.kv_heads, self.spec.head_dim)
@@ -142,7 +145,7 @@ class Blueprint:
 
     def programs(self, length: int, pages: int) -> Programs:
         if (length, pages) not in self._programs:
-            decoder = Decoder(self.spec, self._shard, self.kernels, length)
+            decoder = Decoder(self.spec, self._shard, self.kernels, length, self._arena)
             sizes = self._sizes(length, pages)
             self._programs = {
                 (length, pages): Programs(

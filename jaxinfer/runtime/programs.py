@@ -39,7 +39,7 @@ class Sizes:
 class State(NamedTuple):
     """What stays on the device from step to step. Each program updates its part in place."""
 
-    caches: list[Any]  # for each layer
+    caches: list[Any]  # for each layer, or one for all
     page_table: Any  # [slots, pages in a context]
     hidden: Any  # [tokens, hidden size] of the last forward pass; before one, its pictures
     last_tokens: Any  # [slots]
@@ -76,10 +76,13 @@ class Programs:
         self._compiled: dict[tuple[str, int], Any] = {}
         spec, shard, kernels = decoder.spec, decoder.shard, decoder.kernels
         self.tower = Tower(spec.vision, spec.hidden_size, kernels) if spec.vision else None
-        cache = kernels.cache_shape(sizes.pages, shard.kv_heads, spec.head_dim)
+        pools = 1 if kernels.shares_pool else len(spec.layers)
+        cache = kernels.cache_shape(
+            sizes.pages * len(spec.layers) // pools, shard.kv_heads, spec.head_dim
+        )
         self.state = State(
-            [self._array((shard.degree * sizes.pages, *cache.shape[1:]), cache.dtype, PIECES)]
-            * len(spec.layers),
+            [self._array((shard.degree * cache.shape[0], *cache.shape[1:]), cache.dtype, PIECES)]
+            * pools,
             self._array((sizes.slots, -(-sizes.max_length // kernels.page_size)), np.int32),
             self._array((sizes.token_buckets[-1], spec.hidden_size), np.float32),
             self._array((sizes.slots,), np.int32),
@@ -142,11 +145,17 @@ class Programs:
         """() -> a State, and empty bans for each bucket of rows."""
         like = self.state, {rows: self.bans(rows) for rows in self.sizes.row_buckets}
 
-        def zeros() -> Any:
-            return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), like)
+        def pieces() -> Any:
+            state, bans = jax.tree.map(_on_device, like)
+            caches = list(map(self.decoder.kernels.empty_cache, state.caches))
+            rest = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), (state[1:], bans))
+            return State(caches, *rest[0]), rest[1]
 
-        shardings = jax.tree.map(lambda leaf: leaf.sharding, like)
-        return compiled(zeros, (), self._devices, ("zeros", like), out_shardings=shardings)
+        specs = jax.tree.map(lambda leaf: leaf.sharding.spec, like)
+        zeros = jax.shard_map(
+            pieces, mesh=self._mesh, in_specs=(), out_specs=specs, check_vma=False
+        )
+        return compiled(zeros, (), self._devices, ("zeros", like, self.decoder.kernels))
 
     def compile_all(self) -> None:
         """Tracing takes turns for the GIL, but compiling runs on every core."""
@@ -242,6 +251,10 @@ class Programs:
                     donate_argnums=updated,
                 )
         return self._compiled[key]
+
+
+def _on_device(leaf: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(leaf.sharding.shard_shape(leaf.shape), leaf.dtype)
 
 
 def _set_slot(tables: Any, slot: jax.Array, values: Any) -> tuple[Any]:

@@ -60,23 +60,24 @@ class Runner:
         launched = []
         # With nothing to read, the host would plan ever further ahead, and abort ever later.
         rows = rows if len(rows) else np.zeros(1, ROW)
-        block = self.sizes.row_buckets[-1]
+        # As plain words, which NumPy copies far sooner than records.
+        words, block = rows.view(np.int32).reshape(len(rows), -1), self.sizes.row_buckets[-1]
         for first in range(0, len(rows), block):
             count = min(block, len(rows) - first)
             size = _bucket(self.sizes.row_buckets, count)
-            padded = np.zeros(size, ROW)
-            padded[:count] = rows[first : first + count]
+            padded = np.zeros((size, words.shape[1]), np.int32)
+            padded[:count] = words[first : first + count]
             mask: Any = self._no_bans[size]
             if banned := [row - first for row in bans if 0 <= row - first < count]:
                 mask = np.zeros(mask.shape, mask.dtype)
                 mask[banned] = [bans[first + row] for row in banned]
-                padded["has_bans"][banned] = True
+                padded.view(ROW)["has_bans"][banned] = True
             self._last_tokens, self._history, results = self._sample[size](
                 self._head_weights,
                 self._hidden,
                 self._last_tokens,
                 self._history,
-                padded.view(np.int32).reshape(size, -1),
+                padded,
                 mask,
             )
             results.copy_to_host_async()
@@ -86,7 +87,7 @@ class Runner:
     def read(self, launched: Launched) -> np.ndarray:
         """A sampler.RESULT for each row, and perhaps a spare one."""
         words = np.concatenate([np.asarray(results)[:count] for results, count in launched])
-        return words.view(sampler.RESULT)[:, 0]
+        return np.frombuffer(words, sampler.RESULT)
 
     def warm_up(self) -> None:
         """Run every program at its full size, so that none can first fail under traffic."""

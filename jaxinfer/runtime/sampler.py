@@ -23,6 +23,7 @@ from jaxinfer.sampling_params import MAX_TOP_LOGPROBS
 
 Rows = dict[str, jax.Array]  # the fields of ROW, each [rows, its words]
 
+BEST_BLOCKS = 65  # above the top_k of any model's generation config
 RESULT = np.dtype(
     [
         ("token", "i4"),
@@ -110,7 +111,26 @@ def _weights(logits: jax.Array, rows: Rows) -> jax.Array:
 
 
 def _top_k_floor(weights: jax.Array, top_k: jax.Array) -> jax.Array:
-    """A weight that only the best k exceed, ties included, by bisection on its bits."""
+    """A weight that only the best k exceed, ties included.
+
+    They lie in the k blocks with the best maxima. So for a usual k, most blocks need no search.
+    """
+    blocks = weights.reshape(len(weights), -1, VOCAB_BLOCK)
+
+    def among_the_best() -> jax.Array:
+        _, best = jax.lax.top_k(blocks.max(-1), min(BEST_BLOCKS, blocks.shape[1]))
+        chosen = blocks[jnp.arange(len(blocks))[:, None], best]
+        return _bisected_floor(chosen.reshape(len(blocks), -1), top_k)
+
+    largest = top_k.max()
+    return jax.lax.switch(
+        jnp.int32(largest > 0) + (largest >= BEST_BLOCKS),
+        [lambda: jnp.zeros(top_k.shape), among_the_best, lambda: _bisected_floor(weights, top_k)],
+    )
+
+
+def _bisected_floor(weights: jax.Array, top_k: jax.Array) -> jax.Array:
+    """Weights are not negative, so they are in the order of their bits."""
 
     def as_weight(bits: jax.Array) -> jax.Array:
         return jax.lax.bitcast_convert_type(bits, jnp.float32)

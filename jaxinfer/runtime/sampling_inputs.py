@@ -71,8 +71,8 @@ def settings_row(params: SamplingParams, seed: int, choice: int, vocab_size: int
 
 def rows_for(readouts: list[Readout], settings: np.ndarray, guesses: Guesses) -> np.ndarray:
     """`settings` has a ROW for each slot."""
-    slots = [readout.sequence.slot for readout in readouts]
-    rows = settings[slots]
+    slots = np.array([readout.sequence.slot for readout in readouts], np.int32)
+    rows = settings.take(slots)
     rows["slot"] = slots
     rows["offset"] = [readout.offset for readout in readouts]
     rows["position"] = [readout.position for readout in readouts]

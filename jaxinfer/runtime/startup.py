@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from typing import Any
 
@@ -86,9 +87,12 @@ def _identity(checkpoint: Checkpoint) -> tuple[str, str]:
 
 def _start(blueprint: Blueprint, sizes: tuple[int, int], checkpoint: Checkpoint) -> Runner:
     programs = blueprint.programs(*sizes)
-    programs.compile_all()
-    host.release_freed_memory()
-    weights = blueprint.load(checkpoint)
+    with ThreadPoolExecutor(1) as beside:
+        compiling = beside.submit(programs.compile_all)
+        if jax.process_count() > 1:  # hosts may share compiled programs, and must keep one order
+            compiling.result()
+        weights = blueprint.load(checkpoint)
+        compiling.result()
     host.release_freed_memory()
     leads = jax.process_count() > 1 and hosts.is_leader()
     runner = (LeadingRunner if leads else Runner)(programs, weights)

@@ -63,19 +63,32 @@ def build_step(
 ) -> Step:
     """Lay out `rows` of (sequence, token count) with their guesses, and move each sequence past
     its own tokens. `admitted` gives the number of cached pages that each new one starts on."""
-    rows = sorted(rows, key=lambda row: row[1] > 1 or row[0] in guesses)
-    tokens: list[int] = []
-    pages: list[int] = []
-    readouts, placements, lengths = [], [], []
+    # Nearly all rows just feed back the last sample. The host has only microseconds for each.
+    decodes, chunks = [], []
     for sequence, count in rows:
+        is_decode = (
+            count == 1 and sequence.computed == len(sequence.tokens) and sequence.pending == 1
+        )
+        if is_decode and sequence not in guesses:
+            sequence.computed += 1
+            sequence.pending += 1
+            decodes.append(sequence)
+        else:
+            chunks.append((sequence, count))
+    tokens = [LAST_SAMPLED] * len(decodes)
+    pages = [s.pages[(s.computed - 1) // page_size] for s in decodes]
+    counts, lengths = [1] * len(decodes), [s.computed for s in decodes]
+    readouts = list(map(Readout, decodes, range(len(decodes)), lengths))
+    placements = []
+    chunks.sort(key=lambda row: row[1] > 1 or row[0] in guesses)
+    for sequence, count in chunks:
         start, end = sequence.computed, sequence.computed + count
         first = len(tokens) - start  # where position 0 would lie
         tokens += sequence.tokens[start:end]
         if end > len(sequence.tokens):
             tokens.append(LAST_SAMPLED)
-        if start < sequence.prompt_length:
-            placements += _placements(sequence, start, end, first)
-            readouts += _prompt_readouts(sequence, end, first)
+        placements += _placements(sequence, start, end, first)
+        readouts += _prompt_readouts(sequence, end, first)
         sequence.computed = end
         if end == len(sequence.tokens) + sequence.pending:
             readouts.append(Readout(sequence, first + end - 1, end))
@@ -83,21 +96,19 @@ def build_step(
         for guess in guesses.get(sequence, ()):
             tokens.append(guess)
             end += 1
-            readouts.append(
-                Readout(sequence, first + end - 1, end, None, (*readouts[-1].assumed, guess))
-            )
-        for position in range(start, end):
-            pages.append(sequence.pages[position // page_size])
-        lengths.append((start, end))
+            assumed = *readouts[-1].assumed, guess
+            readouts.append(Readout(sequence, first + end - 1, end, None, assumed))
+        pages += [sequence.pages[position // page_size] for position in range(start, end)]
+        counts.append(end - start)
+        lengths.append(end)
     for _, _, count, offset in placements:
         tokens[offset : offset + count] = [PICTURE] * count
-    starts, ends = np.array(lengths, np.int32).T
     plan = StepPlan(
         np.array(tokens, np.int32),
         np.array(pages, np.int32),
-        np.array([sequence.slot for sequence, _ in rows], np.int32),
-        ends - starts,
-        ends,
+        np.array([s.slot for s in decodes] + [s.slot for s, _ in chunks], np.int32),
+        np.array(counts, np.int32),
+        np.array(lengths, np.int32),
         [(s.slot, s.pages[:count]) for s, count in admitted.items() if count],
         placements,
     )

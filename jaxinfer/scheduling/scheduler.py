@@ -42,7 +42,8 @@ class Scheduler:
             sequence.computed += 1
         else:
             sequence.pending -= 1
-        self._publish(sequence)
+        if sequence.computed // self.page_size > sequence.published:
+            self._publish(sequence)
 
     def remove(self, sequence: Sequence, spoiled: bool = False) -> None:
         """End a sequence, wherever it is. The pages of a spoiled one are not shared again."""
@@ -66,7 +67,8 @@ class Scheduler:
         )
         # Steps run in order, so a later one may read a page that this one has yet to write.
         for sequence, _ in rows:
-            self._publish(sequence)
+            if sequence.computed <= len(sequence.tokens):  # otherwise `confirm` will
+                self._publish(sequence)
         return step
 
     def _extend_running(self) -> None:
@@ -187,7 +189,7 @@ class Scheduler:
         return fitted
 
     def _publish(self, sequence: Sequence) -> None:
-        if not self._prefix_caching or sequence.computed // self.page_size == sequence.published:
+        if not self._prefix_caching:
             return
         full = min(sequence.computed, len(sequence.tokens)) // self.page_size
         for index in range(sequence.published, full):

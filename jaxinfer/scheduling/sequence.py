@@ -40,4 +40,5 @@ class Sequence:
     @property
     def uncomputed(self) -> int:
         """The last token of all is never fed back."""
-        return min(len(self.tokens) + self.pending, self.max_length - 1) - self.computed
+        known = len(self.tokens) + self.pending
+        return (known if known < self.max_length else self.max_length - 1) - self.computed

@@ -24,13 +24,12 @@ class Detokenizer:
         self._skip_special = skip_special_tokens
         self._space_specials = spaces_between_special_tokens
         self._after_special = False
-        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         # A prompt of token ids may end inside a character, which has at most four bytes.
         shown = (
             t for t in reversed(prompt_ids) if not (skip_special_tokens and t in self._special)
         )
         tail = b"".join(self._bytes[token] for token in list(islice(shown, 3))[::-1])
-        self._utf8.decode(tail)
+        self._held = tail[codecs.utf_8_decode(tail, "replace")[1] :]  # an incomplete character
         self.finish(keep_incomplete=True)
         self._strip_space = tokenizer.strips_first_space and not tail
 
@@ -50,16 +49,20 @@ class Detokenizer:
         self._after_special = special
         if self._strip_space and data:
             data, self._strip_space = data.removeprefix(b" "), False
-        return self._utf8.decode(data)
+        data = self._held + data
+        text, used = codecs.utf_8_decode(data, "replace")
+        self._held = data[used:]
+        return text
 
     def finish(self, keep_incomplete: bool = False) -> str:
         """Drop a character that was cut off. Held bytes that can never be valid become U+FFFD."""
-        held = self._utf8.getstate()[0]
+        held = self._held
         # Python waits on the start of a surrogate, which no further byte can make valid.
         if held[:1] == b"\xed" and held[1:] >= b"\xa0":
-            return self._utf8.decode(b"", final=True)
+            self._held = b""
+            return held.decode(errors="replace")
         if not keep_incomplete:
-            self._utf8.reset()
+            self._held = b""
         return ""
 
 

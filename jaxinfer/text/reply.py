@@ -1,5 +1,7 @@
 """One choice of a request: turns its tokens into Outputs, and decides when it ends."""
 
+from dataclasses import replace
+
 from jaxinfer.request import Output, Request, Scored
 from jaxinfer.text.detokenizer import Detokenizer
 from jaxinfer.text.loops import LoopDetector
@@ -30,22 +32,18 @@ class Reply:
 
     def add(self, token: int, score: Scored | None) -> Output:
         request, params = self.request, self.request.params
-        output = Output(request, self.index)
+        output = Output(request, self.index, "", [token], [score] if score else [])
         if not self._count and params.prompt_logprobs is not None:
             output.prompt_logprobs, self._prompt_scores = self._prompt_scores, []
         if request.max_tokens == 0:  # only the prompt was wanted
-            output.finish_reason = "length"
-            return output
+            return replace(output, token_ids=[], logprobs=[], finish_reason="length")
         self._count += 1
-        output.token_ids.append(token)
-        if score:
-            output.logprobs.append(score)
 
         text = ""
         if token not in request.stop_ids or params.include_stop_str_in_output:
             text = self._stand_ins.get(token) or self._detokenizer.add(token)
         may_end = self._count > params.min_tokens
-        looping = self._is_looping(token)
+        looping = params.repetition_detection and self._is_looping(token)
         if token in request.stop_ids:
             output.finish_reason = "stop"
             output.stop_reason = token if token in (params.stop_token_ids or ()) else None

@@ -43,9 +43,9 @@ class StopMatcher:
 
     def add(self, text: str, armed: bool = True) -> tuple[str, str | None]:
         """The text to show, and the stop string that ends the reply, if one ends in `text`."""
+        if not self._held and self._stops.initials.isdisjoint(text):
+            return self._shown(text) if self._stops.erase else text, None
         seen, text = len(self._held), self._held + text
-        if self._stops.initials.isdisjoint(text):
-            return self._shown(text), None
         matches = [
             (start, len(form), form)
             for form in (self._stops.forms if armed else ())

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from jaxinfer.request import Deltas, Output, Request
@@ -27,6 +28,8 @@ class Generation:
         self.cached_tokens = 0
         self.completion_tokens = 0
         self.error: ApiError | None = None
+        # Gets a delta while the reader waits for one, and says whether it has dealt with it.
+        self.shortcut: Callable[[Output], bool] | None = None
         self._arrived_at = arrived_at
         self._metrics = metrics
         self._progress: dict[tuple[Request, int], _Progress] = {}
@@ -42,7 +45,7 @@ class Generation:
             self.cached_tokens += 0 if output.index else output.cached_tokens
             self._metrics.started(output, self._arrived_at, now)
         else:
-            self._metrics.continued(now - progress.last_at)
+            self._metrics.token_gaps.append(now - progress.last_at)
         progress.last_at = now
         progress.tokens += len(output.token_ids)
         self.completion_tokens += len(output.token_ids)
@@ -52,7 +55,7 @@ class Generation:
             self._metrics.ended(output, progress.tokens, self._arrived_at, progress.first_at, now)
         if output.finish_reason == "error":
             self.fail(ApiError(500, str(output.stop_reason), "generation_failed"))
-        else:
+        elif output.finish_reason or not self._send_at_once(output):
             self._unread.add(output)
             self._wake()
 
@@ -72,6 +75,11 @@ class Generation:
         outputs = list(self._unread.values())
         self._unread.clear()
         return outputs
+
+    def _send_at_once(self, output: Output) -> bool:
+        """Waking the reader's task for each token would cost more than writing it."""
+        is_waiting = self._waiter and not self._waiter.done()
+        return bool(is_waiting and self.shortcut and self.shortcut(output))
 
     def _wake(self) -> None:
         if self._waiter and not self._waiter.done():

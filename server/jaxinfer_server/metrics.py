@@ -2,8 +2,10 @@
 
 import asyncio
 import logging
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 from prometheus_client import (
     CollectorRegistry,
     Counter,
@@ -12,6 +14,8 @@ from prometheus_client import (
     ProcessCollector,
     generate_latest,
 )
+from prometheus_client.core import HistogramMetricFamily
+from prometheus_client.registry import Collector
 
 from jaxinfer.engine import Load
 from jaxinfer.request import Output
@@ -23,6 +27,31 @@ _SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5,
 _TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
 
 
+class _TokenGaps(Collector):
+    """A histogram that is filled in bulk: `Histogram.observe` is too slow for every token."""
+
+    def __init__(self, labels: dict[str, str]) -> None:
+        self.unsorted: list[float] = []
+        self._labels = labels
+        self._counts = np.zeros(len(_SECONDS) + 1, int)
+        self._sum = 0.0
+
+    def sort_in(self) -> None:
+        self._counts += np.bincount(
+            np.searchsorted(_SECONDS, self.unsorted), minlength=len(self._counts)
+        )
+        self._sum += sum(self.unsorted)
+        self.unsorted.clear()
+
+    def collect(self) -> Iterator[HistogramMetricFamily]:
+        self.sort_in()
+        name, text = "vllm:inter_token_latency_seconds", "From one token to the next"
+        family = HistogramMetricFamily(name, text, labels=list(self._labels))
+        buckets = zip([*map(str, _SECONDS), "+Inf"], self._counts.cumsum().tolist(), strict=True)
+        family.add_metric(list(self._labels.values()), list(buckets), self._sum)
+        yield family
+
+
 class Metrics:
     """Each choice of a request counts as one request, and its prompt counts once."""
 
@@ -31,6 +60,9 @@ class Metrics:
         self._labels = {"model_name": model, "engine": "0"}
         self._load = load
         self._recent_prompt_tokens = self._recent_generated_tokens = 0
+        self._gaps = _TokenGaps(self._labels)
+        self.token_gaps = self._gaps.unsorted  # seconds, to be appended to
+        self._registry.register(self._gaps)
         ProcessCollector(registry=self._registry)
         for name, text, read in [
             ("num_requests_running", "Requests with a slot", lambda: self._load.running),
@@ -64,7 +96,6 @@ class Metrics:
             )
             for name, text in {
                 "time_to_first_token_seconds": "From arrival to the first token",
-                "inter_token_latency_seconds": "From one token to the next",
                 "e2e_request_latency_seconds": "From arrival to the last token",
                 "request_time_per_output_token_seconds": "A request's mean time between tokens",
                 "request_queue_time_seconds": "From arrival to getting a slot",
@@ -86,6 +117,8 @@ class Metrics:
         self._guessed.inc(load.guessed - self._load.guessed)
         self._accepted.inc(load.accepted - self._load.accepted)
         self._load = load
+        if len(self.token_gaps) > 4096:
+            self._gaps.sort_in()
 
     def started(self, output: Output, arrived_at: float, now: float) -> None:
         if not output.index:
@@ -99,9 +132,6 @@ class Metrics:
             request_queue_time_seconds=output.admitted_at - arrived_at,
             request_prefill_time_seconds=now - output.admitted_at,
         )
-
-    def continued(self, seconds: float) -> None:
-        self._histograms["inter_token_latency_seconds"].observe(seconds)
 
     def ended(
         self, output: Output, tokens: int, arrived_at: float, first_at: float, now: float

@@ -120,27 +120,28 @@ class Service:
         await response.prepare(request)
 
         async def send(data: bytes) -> None:
-            transport = request.transport
-            if len(data) < SMALL_BYTES and transport and not transport.get_write_buffer_size():
-                return await response.write(data)  # which cannot wait, and a timer is costly
             async with wire.client_deadline(request, self.client_timeout):
-                return await response.write(data)
+                await response.write(data)
+
+        def send_at_once(output: Output) -> bool:
+            """Only where nothing is queued, so that a slow reader's deltas are merged."""
+            if output.logprobs or transport.get_write_buffer_size() or transport.is_closing():
+                return False
+            if data := exchange.delta(output):
+                transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+            return True
+
+        transport: Any = request.transport
+        is_chunked = transport and response.headers.get("Transfer-Encoding") == "chunked"
 
         def encode(outputs: list[Output]) -> bytes:
             return b"".join(map(exchange.delta, outputs))
 
-        is_scored = any(
-            r.params.scores_reply or r.params.prompt_logprobs is not None for r in exchange.requests
-        )
         try:
             while outputs := await generation.take():
-                data = (
-                    await self._compute(_size(outputs), encode, outputs)
-                    if is_scored
-                    else encode(outputs)
-                )
-                if data:
+                if data := await self._compute(_size(outputs), encode, outputs):
                     await send(data)
+                    generation.shortcut = send_at_once if is_chunked else None
             await send(exchange.closing(generation))
         except ApiError as error:
             await send(exchange.failure(error, request.path))

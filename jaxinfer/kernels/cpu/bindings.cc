@@ -1,4 +1,6 @@
 // The kernels as XLA custom calls. Shapes are described in kernels.py, beside the calls.
+#include <sys/mman.h>
+
 #include "attention.h"
 #include "linear.h"
 #include "xla/ffi/api/ffi.h"
@@ -14,31 +16,35 @@ using U32 = ffi::Buffer<ffi::U32>;
 
 ThreadPool* pool;
 
-ffi::Error run_linear(F32 x, ffi::AnyBuffer weights, S32 sizes, ffi::Result<F32> out, bool bfloat16) {
+ffi::Error run_linear(F32 x, ffi::AnyBuffer weights, S32 line, S32 sizes, ffi::Result<F32> out,
+                      int64_t pack) {
   const Linear problem{x.typed_data(),
-                       static_cast<const Word*>(weights.untyped_data()),
+                       static_cast<const Word*>(weights.untyped_data()) +
+                           int64_t{*line.typed_data()} * kPanel,
                        out->typed_data(),
                        sizes.typed_data(),
                        int64_t(sizes.element_count()),
                        x.dimensions()[0],
                        x.dimensions()[1],
                        out->dimensions()[1]};
-  if (weights.element_type() == ffi::S8)
+  if (pack == Int8::kPack)
     linear<Int8>(problem, *pool);
   else
-    bfloat16 ? linear<BFloat16>(problem, *pool) : linear<Float32>(problem, *pool);
+    pack == BFloat16::kPack ? linear<BFloat16>(problem, *pool)
+                            : linear<Float32>(problem, *pool);
   return ffi::Error::Success();
 }
 
-ffi::Error run_attention(F32 queries, F32 keys, F32 values, U32, S32 page_table, S32 slots,
-                         S32 counts, S32 lengths, F32 slopes, ffi::Result<F32> out,
+ffi::Error run_attention(F32 queries, F32 keys, F32 values, U32, S32 first_page, S32 page_table,
+                         S32 slots, S32 counts, S32 lengths, F32 slopes, ffi::Result<F32> out,
                          ffi::Result<U32> cache, bool bfloat16, int64_t page_size, float scale,
                          float soft_cap, int64_t window, bool float8, bool sees_ahead) {
   const auto shape = queries.dimensions();
+  const int64_t page_words = cache->element_count() / cache->dimensions()[0];
   const Attention problem{queries.typed_data(),
                           keys.typed_data(),
                           values.typed_data(),
-                          cache->typed_data(),
+                          cache->typed_data() + *first_page.typed_data() * page_words,
                           out->typed_data(),
                           page_table.typed_data(),
                           slots.typed_data(),
@@ -62,6 +68,21 @@ ffi::Error run_attention(F32 queries, F32 keys, F32 values, U32, S32 page_table,
   return ffi::Error::Success();
 }
 
+// Every thread takes its share of the page faults, and huge pages make them far fewer.
+ffi::Error run_zeros(ffi::Result<U32> out) {
+  constexpr int64_t kHuge = 2 << 20;
+  char* const memory = static_cast<char*>(out->untyped_data());
+  const int64_t size = out->size_bytes();
+#if defined(MADV_HUGEPAGE)
+  const int64_t skipped = -reinterpret_cast<uintptr_t>(memory) % kHuge;
+  if (size > skipped + kHuge) madvise(memory + skipped, size - skipped, MADV_HUGEPAGE);
+#endif
+  pool->run(divide_up(size, kHuge), [&](int64_t i) {
+    std::memset(memory + i * kHuge, 0, std::min(kHuge, size - i * kHuge));
+  });
+  return ffi::Error::Success();
+}
+
 }  // namespace
 
 #pragma GCC visibility push(default)
@@ -72,7 +93,10 @@ extern "C" void jaxinfer_start(int threads) {
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     jaxinfer_linear, run_linear,
-    ffi::Ffi::Bind().Arg<F32>().Arg<ffi::AnyBuffer>().Arg<S32>().Ret<F32>().Attr<bool>("bfloat16"));
+    ffi::Ffi::Bind().Arg<F32>().Arg<ffi::AnyBuffer>().Arg<S32>().Arg<S32>().Ret<F32>().Attr<int64_t>(
+        "pack"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxinfer_zeros, run_zeros, ffi::Ffi::Bind().Ret<U32>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxinfer_attention, run_attention,
                               ffi::Ffi::Bind()
@@ -80,6 +104,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxinfer_attention, run_attention,
                                   .Arg<F32>()
                                   .Arg<F32>()
                                   .Arg<U32>()
+                                  .Arg<S32>()
                                   .Arg<S32>()
                                   .Arg<S32>()
                                   .Arg<S32>()

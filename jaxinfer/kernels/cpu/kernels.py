@@ -1,6 +1,7 @@
 """The C++ kernels behind the common interface. Activations are float32; storage is 32-bit words."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +11,24 @@ from jaxinfer.kernels.base import Batch, Kernels, Scoring, pad_to_multiple
 
 PANEL = 16  # columns of a weight panel, and tokens of a KV tile
 GROUP = 64  # columns in one task
+LINE = 64  # bytes
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Region:
+    """A packed matrix inside a larger array."""
+
+    array: jax.Array
+    start: Any  # in lines
+    shape: tuple[int, ...] = field(metadata={"static": True})
+    dtype: np.dtype = field(metadata={"static": True})
 
 
 @dataclass(frozen=True)
 class CpuKernels(Kernels):
     name = "cpu"
+    shares_pool = True
 
     @property
     def activation_dtype(self) -> np.dtype:
@@ -61,16 +75,23 @@ class CpuKernels(Kernels):
         return self.grouped_linear(x, packed, outputs, live)
 
     def grouped_linear(
-        self, x: jax.Array, packed: jax.Array, outputs: int, sizes: jax.Array
+        self, x: jax.Array, packed: jax.Array | Region, outputs: int, sizes: jax.Array
     ) -> jax.Array:
         result = jax.ShapeDtypeStruct((len(x), packed.shape[-3] * PANEL), jnp.float32)
         call = jax.ffi.ffi_call("jaxinfer_linear", result)
-        return call(x, packed, sizes, bfloat16=self._pack == 2)[:, :outputs]
+        place = (
+            (packed.array, packed.start) if isinstance(packed, Region) else (packed, np.int32(0))
+        )
+        pack = 4 if packed.dtype == jnp.int8 else self._pack
+        return call(x, *place, sizes, pack=np.int64(pack))[:, :outputs]
 
     def cache_shape(self, pages: int, kv_heads: int, head_dim: int) -> jax.ShapeDtypeStruct:
         words = -(-head_dim // PANEL) * PANEL * PANEL * self.kv_dtype.itemsize // 4
         tiles = -(-self.page_size // PANEL)
         return jax.ShapeDtypeStruct((pages, kv_heads, tiles, 2, words), jnp.uint32)
+
+    def empty_cache(self, like: jax.ShapeDtypeStruct) -> jax.Array:
+        return jax.ffi.ffi_call("jaxinfer_zeros", like)()
 
     def attend(
         self,
@@ -88,6 +109,7 @@ class CpuKernels(Kernels):
             keys,
             values,
             cache,
+            np.int32(0) if batch.first_page is None else batch.first_page,
             batch.page_table,
             batch.slots,
             batch.counts,

@@ -118,7 +118,7 @@ JAXINFER_INLINE void accumulate(Floats (&sums)[kRows][kVectors], const Word* lef
   for (int64_t k = 0; k < steps; ++k, ahead.next += ahead.stride) {
     JAXINFER_UNROLL
     for (int line = 0; line < 4; ++line)
-      if (line < ahead.lines) __builtin_prefetch(ahead.next + 64 * line, 0, 2);
+      if (line < ahead.lines) __builtin_prefetch(ahead.next + 64 * line, 0, 3);
     JAXINFER_UNROLL
     for (int half = 0; half < Format::kLeftWords; ++half) {
       Words columns[kVectors];

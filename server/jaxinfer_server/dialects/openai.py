@@ -58,6 +58,17 @@ class OpenAIExchange(Exchange):
         self._prompt_tokens = sum(len(request.prompt_ids) for request in self.requests)
         self._sent_tokens = 0
         self._begun: set[int] = set()
+        # For each choice, the bytes before and after the text of a chunk.
+        self._frames: dict[int, list[bytes]] = {}
+        self._mark = secrets.token_hex(16)
+
+    @property
+    def has_only_text(self) -> bool:
+        """Whether the chunks between a choice's first and last differ in nothing else."""
+        varying = (
+            self.envelope.return_token_ids or self.envelope.stream_options.continuous_usage_stats
+        )
+        return not varying and self.requests[0].params.logprobs is None
 
     @abstractmethod
     def read_requests(self, service: Service, fields: dict[str, Any]) -> list[Request]: ...
@@ -77,6 +88,8 @@ class OpenAIExchange(Exchange):
 
     def delta(self, output: Output) -> bytes:
         index = self._first_index[output.request] + output.index
+        if not output.finish_reason and (frame := self._frames.get(index)):
+            return msgspec.json.encode(output.text).join(frame) if output.text else b""
         first, chunks = index not in self._begun, []
         if first and self.opening:
             chunks.append(self._chunk({"index": index, **self.opening, "finish_reason": None}))
@@ -84,6 +97,10 @@ class OpenAIExchange(Exchange):
         shows = output.text or output.logprobs or output.finish_reason
         if first or shows or self.envelope.return_token_ids:
             chunks.append(self._chunk(self._choice(output, index)))
+        if first and self.has_only_text:
+            blank = Output(output.request, output.index, self._mark)
+            event = wire.events([self._chunk(self._choice(blank, index))])
+            self._frames[index] = event.split(msgspec.json.encode(self._mark))
         return wire.events(chunks)
 
     def _chunk(self, choice: dict[str, Any]) -> dict[str, Any]:

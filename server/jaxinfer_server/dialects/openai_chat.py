@@ -45,6 +45,10 @@ class ChatExchange(OpenAIExchange):
         self._replies: defaultdict[int, Blocks] = defaultdict(lambda: Blocks(layout))
         return [request]
 
+    @property
+    def has_only_text(self) -> bool:
+        return self._is_plain and super().has_only_text
+
     def content(self, output: Output, index: int, first: bool) -> dict[str, Any]:
         choice: dict[str, Any] = {"logprobs": None}
         if output.request.params.logprobs is not None:
