@@ -27,11 +27,10 @@ PASSAGE = (
     "In the afternoon the wind turns, the boats come home, and the whole town gathers on the quay "
     "to see what the sea has given. Nobody hurries, because there is nowhere else to be."
 )
-PROMPTS = {
-    "rewriting": f"American spelling:\n{PASSAGE}\n\n"
-    "The same text in British spelling:\nThe harbour town wakes early. Before",
-    "free text": "Here is a story about a lighthouse keeper.\n\n",
-}
+MISSPELT = PASSAGE.replace("baker", "bakker").replace("narrow", "narow").replace("steep", "steap")
+OPENING = PASSAGE.partition(" sold")[0]
+REWRITE = f"Draft:\n{MISSPELT}\n\nThe same text with its spelling corrected:\n{OPENING}"
+STORY = "Here is a story about a lighthouse keeper.\n\n"
 LOOKUP = '{"method": "ngram", "num_speculative_tokens": 8}'
 
 
@@ -41,15 +40,18 @@ def guessing(serve):
         yield server
 
 
-@pytest.mark.parametrize("task", PROMPTS)
-def test_speculation(alternate, report, ours, guessing, task):
+@pytest.mark.parametrize(
+    ("task", "temperature"), [("rewriting", 0.2), ("rewriting", 0.8), ("free text", 0.8)]
+)
+def test_speculation(alternate, report, ours, guessing, task, temperature):
+    """With one seed, both write the same text. At 0.8 a small model often strays from its task."""
+
     def speed(server, seed):
-        return Workload(task, 1, 0, 128, {"seed": seed}).tokens_a_second(
-            server.url, [PROMPTS[task]]
-        )
+        workload = Workload(task, 1, 0, 110, {"seed": seed, "temperature": temperature})
+        return workload.tokens_a_second(server.url, [REWRITE if task == "rewriting" else STORY])
 
     on, off = alternate(partial(speed, guessing), partial(speed, ours))
-    report(f"{task}, n-gram speculation: {on:.0f} against {off:.0f} tokens/s: {on / off:.2f} times")
+    report(f"n-grams, {task} at {temperature}: {on:.0f} against {off:.0f}: {on / off:.2f} times")
 
 
 def test_prefix_cache(alternate, report, ours, corpus):

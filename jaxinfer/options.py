@@ -34,7 +34,7 @@ class Speculation:
     model: str | None = None  # the draft; without one, n-grams are looked up
     revision: str | None = None
     quantization: str | None = None
-    prompt_lookup_min: int = 3
+    prompt_lookup_min: int = 2
     prompt_lookup_max: int = 5
     disable_by_batch_size: int = 1 << 30
 
@@ -59,7 +59,7 @@ class Speculation:
                 refuse(f"has no key `{key}`. It has: method, {', '.join(kinds)}")
             if type(value) is not kinds[key] or (isinstance(value, int) and value < 1):
                 refuse(f"needs {'a count' if kinds[key] is int else 'a text'} for `{key}`")
-        least = given.setdefault("prompt_lookup_min", min(3, given.get("prompt_lookup_max", 3)))
+        least = given.setdefault("prompt_lookup_min", min(2, given.get("prompt_lookup_max", 2)))
         if least > given.setdefault("prompt_lookup_max", max(5, least)):
             refuse("has a prompt_lookup_min above its prompt_lookup_max")
         if given.get("num_speculative_tokens", 0) > MAX_GUESSES:

@@ -42,7 +42,9 @@ def llm(folders):
     [
         ("llava", {}),
         ("idefics3", {}),
-        ("llava", {"tensor_parallel_size": 2, "attention_backend": "xla"}),
+        pytest.param(
+            "llava", {"tensor_parallel_size": 2, "attention_backend": "xla"}, marks=pytest.mark.slow
+        ),
     ],
 )
 def test_tokens_and_logprobs_are_those_of_transformers(folders, name, options):

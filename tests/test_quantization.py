@@ -14,6 +14,7 @@ from jaxinfer import CheckpointError, SamplingParams, StartupError
 from jaxinfer_convert.locate import convert_model, open_model
 
 FP8 = ml_dtypes.float8_e4m3fn
+SHARDED_XLA = {"tensor_parallel_size": 2, "attention_backend": "xla"}
 PUBLISHED = {
     "blocks": (
         {"quant_method": "fp8", "weight_block_size": [16, 24]},
@@ -60,8 +61,9 @@ def round_to_int8(tensors):
     ("case", "options"),
     [
         ("odd-sizes", {}),
-        ("tied-with-biases", {"tensor_parallel_size": 4}),
-        ("mixtral", {"tensor_parallel_size": 2, "attention_backend": "xla"}),
+        pytest.param("tied-with-biases", {"tensor_parallel_size": 4}, marks=pytest.mark.slow),
+        pytest.param("mixtral", {}, marks=pytest.mark.slow),
+        pytest.param("mixtral", SHARDED_XLA, marks=pytest.mark.slow),
     ],
 )
 def test_int8_equals_the_rounded_weights_at_load_and_at_conversion(tmp_path, case, options):
@@ -103,7 +105,7 @@ def publish(tiny_folder, tmp_path, layout):
     [
         ("blocks", {}),
         ("tensor", {}),
-        ("channels", {"attention_backend": "xla", "tensor_parallel_size": 2}),
+        pytest.param("channels", SHARDED_XLA, marks=pytest.mark.slow),
     ],
 )
 def test_published_fp8_loads_exactly(tiny_folder, tmp_path, layout, options):
@@ -130,6 +132,7 @@ def test_fp8_without_its_scales_is_refused(tiny_folder, tmp_path, edit, words):
         open_model(str(folder))
 
 
+@pytest.mark.slow
 def test_fp8_weights_and_pages_stay_close(tiny_folder):
     with pytest.raises(StartupError, match="Use --quantization int8"):
         tiny.start(tiny_folder, quantization="fp8")

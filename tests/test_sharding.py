@@ -193,6 +193,7 @@ def test_hosts_that_differ_refuse_to_start(tiny_folder, tmp_path, difference):
             assert re.search(f"error: The hosts differ in {difference}", server.log)
 
 
+@pytest.mark.slow
 def test_two_hosts_guess_with_a_draft_under_a_grammar(tiny_folder, tiny_llm):
     flags = tiny_folder, "--speculative-config", json.dumps({"model": str(tiny_folder)})
     form, options = {"regex": "[a-f ]{30}"}, {"temperature": 1, "seed": 3, "max_tokens": 40}

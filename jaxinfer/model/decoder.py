@@ -10,11 +10,28 @@ import numpy as np
 from jaxinfer.kernels.base import Batch, Kernels
 from jaxinfer.model.arena import Arena
 from jaxinfer.model.block import Block
-from jaxinfer.model.layers import Embedding, Linear, norm
+from jaxinfer.model.layers import NORMS, Embedding, Linear
 from jaxinfer.model.rope import Rotation
 from jaxinfer.model.sharding import Shard
 from jaxinfer.model.weights import Weights
 from jaxinfer_convert.spec import LayerSpec, ModelSpec
+
+
+@dataclass(frozen=True)
+class Head:
+    """Apart from the decoder, so that its programs serve with any context and any layers."""
+
+    norm: str
+    norm_eps: float
+    soft_cap: float
+    vocab: int  # on one device
+    kernels: Kernels
+
+    def logits(self, weights: Weights, hidden: jax.Array, live: jax.Array) -> jax.Array:
+        """[rows, this device's slice of the padded vocabulary] float32."""
+        normed = NORMS[self.norm](weights["final_norm"], self.norm_eps)(hidden)
+        own = Linear(weights["head"], self.vocab, self.kernels)(normed, live)
+        return self.soft_cap * jnp.tanh(own / self.soft_cap) if self.soft_cap else own
 
 
 @dataclass(frozen=True)
@@ -67,12 +84,10 @@ class Decoder:
             "head": weights["embed" if self.spec.tied_head else "head"],
         }
 
-    def logits(self, head_weights: Weights, hidden: jax.Array, live: jax.Array) -> jax.Array:
-        """[rows, this device's slice of the padded vocabulary] float32."""
-        normed = norm(head_weights["final_norm"], self.spec)(hidden)
-        own = Linear(head_weights["head"], self.shard.vocab, self.kernels)(normed, live)
-        cap = self.spec.logit_soft_cap
-        return cap * jnp.tanh(own / cap) if cap else own
+    @property
+    def head(self) -> Head:
+        spec = self.spec
+        return Head(spec.norm, spec.norm_eps, spec.logit_soft_cap, self.shard.vocab, self.kernels)
 
     @partial(jax.jit, static_argnums=(0, 1))  # so that like layers are traced once
     def _block(

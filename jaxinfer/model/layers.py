@@ -27,11 +27,14 @@ class LayerNorm(RMSNorm):
         return super().__call__(x - x.mean(-1, keepdims=True))
 
 
+NORMS = {"rms": RMSNorm, "layer": LayerNorm}
+
+
 def norm(weights: dict[str, jax.Array] | None, spec: ModelSpec) -> Callable[[jax.Array], jax.Array]:
     """Where the architecture has no norm, there are no weights, and nothing is done."""
     if weights is None:
         return lambda x: x
-    return {"rms": RMSNorm, "layer": LayerNorm}[spec.norm](weights, spec.norm_eps)
+    return NORMS[spec.norm](weights, spec.norm_eps)
 
 
 class Linear(nnx.Module):

@@ -97,7 +97,7 @@ class Programs:
         """(weights, caches, page_table, hidden, last_tokens, plan) -> the middle three."""
         plan = self._array((7, tokens), np.int32)
         arguments = self.decoder.text_weights(self._weights), *self.state[:4], plan
-        return self._compile(self._forward, tokens, arguments, updated=(1, 2, 3))
+        return self._compile(self._forward, tokens, arguments, self.decoder, updated=(1, 2, 3))
 
     def sample(self, rows: int) -> Any:
         """(head weights, hidden, last_tokens, history, rows, bans) -> the middle two, results."""
@@ -107,7 +107,8 @@ class Programs:
             self._array((rows, ROW.itemsize // 4), np.int32),
             self.bans(rows),
         )
-        return self._compile(self._sample, rows, arguments, updated=(2, 3), results=1)
+        facts = self.decoder.head, self._vocabulary
+        return self._compile(self._sample, rows, arguments, facts, updated=(2, 3), results=1)
 
     def bans(self, rows: int) -> Any:
         return self._array((rows, self.decoder.shard.padded_vocab // 8), np.uint8)
@@ -133,7 +134,7 @@ class Programs:
 
         pixels = self._array((tower.spec.tile_size, tower.spec.tile_size, 3), np.uint8)
         arguments = tower.own_weights(self._weights), pixels, self._array((2, 3), np.float32)
-        return self._compile(embed_tile, 0, arguments, updated=(), results=1)
+        return self._compile(embed_tile, 0, arguments, tower, updated=(), results=1)
 
     def place_tile(self, tower: Tower) -> Any:
         """(hidden, embeddings, the numbers of a Placement) -> (hidden,)."""
@@ -212,7 +213,7 @@ class Programs:
     ) -> tuple[jax.Array, History, jax.Array]:
         rows = sampler.unpack_rows(words)
         used = rows["position"] > 0
-        logits = self.decoder.logits(head_weights, hidden[rows["offset"][:, 0]], used.sum())
+        logits = self.decoder.head.logits(head_weights, hidden[rows["offset"][:, 0]], used.sum())
         results = sampler.sample(logits, rows, bans, history, self._vocabulary)
         slots = jnp.where(used & (rows["target"] == SAMPLE), rows["slot"], self.sizes.slots)[:, 0]
         tokens = results[:, 0]
@@ -227,10 +228,15 @@ class Programs:
         function: Callable[..., Any],
         variant: int,
         arguments: tuple[Any, ...],
+        facts: Any = None,
+        *,
         updated: tuple[int, ...],
         results: int = 0,
     ) -> Any:
-        """`function` returns its `updated` arguments, which are donated, and then its results."""
+        """`function` returns its `updated` arguments, which are donated, and then its results.
+
+        `facts` is all that it reads beside its arguments.
+        """
         key = function.__name__, variant
         if key not in self._compiled:
             specs = jax.tree.map(lambda leaf: leaf.sharding.spec, arguments)
@@ -246,7 +252,7 @@ class Programs:
                     sharded,
                     arguments,
                     self._devices,
-                    (key, self.decoder, self._vocabulary),
+                    (key, facts),
                     self.decoder.kernels.compiler_options,
                     donate_argnums=updated,
                 )

@@ -31,7 +31,6 @@ class Runner:
         self._weights = programs.decoder.text_weights(weights)
         self._head_weights = programs.decoder.head_weights(weights)
         self._tiles = _Tiles(programs, programs.tower, weights) if programs.tower else None
-        # Zeroing touches every page, so memory that is not really there fails now.
         state, self._no_bans = programs.zeros()()
         self._caches, self._page_table, self._hidden, self._last_tokens, self._history = state
 

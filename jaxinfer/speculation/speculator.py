@@ -23,7 +23,7 @@ class Guesser(Protocol):
 
 @dataclass(slots=True)
 class _Record:
-    depth: int = 2  # how many to guess next
+    depth: int = 3  # how many to guess next
     pause: int = 0  # after the last miss
     resume_at: int = 0  # a length
 

@@ -89,9 +89,13 @@ class _Vocabulary:
         # It takes the byte FF, which no text holds, as the mark of a special token.
         self.tokens = [b"" if 0xFF in data else data for data in tokenizer.token_bytes[:size]]
         self._tokenizer = tokenizer
+        self._remembered = functools.lru_cache(4096)(self._encode)  # every reply has the same keys
         self._bytes = {data[0]: token for token, data in enumerate(self.tokens) if len(data) == 1}
 
     def __call__(self, data: bytes) -> list[int]:
+        return self._remembered(data)
+
+    def _encode(self, data: bytes) -> list[int]:
         """For text that a grammar forces. The tokens must spell exactly these bytes, which a
         tokenizer that normalises or adds spaces may not do."""
         tokenizer, size = self._tokenizer, len(self.tokens)

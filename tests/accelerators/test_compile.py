@@ -129,12 +129,17 @@ def check_narrow(name, config, weights, kv):
         leaf for leaf in jax.tree.leaves(blueprint.loader.abstract()) if leaf.dtype.itemsize == 1
     ]
     assert len(narrow) == 2 * 4 + 2
-    smallest, pool = min(map(on_device, narrow)), on_device(programs.state.caches[0])
+    smallest, in_place = (
+        min(map(on_device, narrow)),
+        set(map(on_device, jax.tree.leaves(programs.state))),
+    )
     for program in compiled:
         made = [
             operations(program, "fusion", "convert", "copy", dtype=wide) for wide in ("bf16", "f32")
         ]
-        assert max(size for sizes in made for size in sizes if size != pool) < smallest, made
+        assert max(size for sizes in made for size in sizes if size not in in_place) < smallest, (
+            made
+        )
 
 
 @pytest.mark.slow

@@ -68,18 +68,21 @@ ffi::Error run_attention(F32 queries, F32 keys, F32 values, U32, S32 first_page,
   return ffi::Error::Success();
 }
 
-// Every thread takes its share of the page faults, and huge pages make them far fewer.
-ffi::Error run_zeros(ffi::Result<U32> out) {
-  constexpr int64_t kHuge = 2 << 20;
-  char* const memory = static_cast<char*>(out->untyped_data());
-  const int64_t size = out->size_bytes();
-#if defined(MADV_HUGEPAGE)
-  const int64_t skipped = -reinterpret_cast<uintptr_t>(memory) % kHuge;
-  if (size > skipped + kHuge) madvise(memory + skipped, size - skipped, MADV_HUGEPAGE);
+// Attention clears each tile that it begins, so a new pool may hold anything. Its memory is claimed
+// from the system in the background, which takes seconds; that call changes no byte.
+ffi::Error run_new_pool(ffi::Result<U32> out) {
+#if defined(__linux__)
+  constexpr uintptr_t kHuge = 2 << 20;
+  constexpr int kPopulateWrite = 23;  // MADV_POPULATE_WRITE, which older headers lack
+  const auto start = reinterpret_cast<uintptr_t>(out->untyped_data());
+  const uintptr_t first = divide_up(start, kHuge) * kHuge, end = start + out->size_bytes();
+  if (first + kHuge > end) return ffi::Error::Success();
+  madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+  std::thread([=] {
+    for (uintptr_t at = first; at + kHuge <= end; at += kHuge)
+      if (madvise(reinterpret_cast<void*>(at), kHuge, kPopulateWrite)) break;
+  }).detach();
 #endif
-  pool->run(divide_up(size, kHuge), [&](int64_t i) {
-    std::memset(memory + i * kHuge, 0, std::min(kHuge, size - i * kHuge));
-  });
   return ffi::Error::Success();
 }
 
@@ -96,7 +99,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
     ffi::Ffi::Bind().Arg<F32>().Arg<ffi::AnyBuffer>().Arg<S32>().Arg<S32>().Ret<F32>().Attr<int64_t>(
         "pack"));
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxinfer_zeros, run_zeros, ffi::Ffi::Bind().Ret<U32>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxinfer_new_pool, run_new_pool, ffi::Ffi::Bind().Ret<U32>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxinfer_attention, run_attention,
                               ffi::Ffi::Bind()

@@ -37,7 +37,7 @@ def register() -> None:
     except OSError as error:
         raise BuildError(f"{error}; delete that file, and it is compiled again") from None
     library.jaxinfer_start(host.cpu_threads())
-    for name in ("jaxinfer_linear", "jaxinfer_attention", "jaxinfer_zeros"):
+    for name in ("jaxinfer_linear", "jaxinfer_attention", "jaxinfer_new_pool"):
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), platform="cpu")
 
 

@@ -91,7 +91,7 @@ class CpuKernels(Kernels):
         return jax.ShapeDtypeStruct((pages, kv_heads, tiles, 2, words), jnp.uint32)
 
     def empty_cache(self, like: jax.ShapeDtypeStruct) -> jax.Array:
-        return jax.ffi.ffi_call("jaxinfer_zeros", like)()
+        return jax.ffi.ffi_call("jaxinfer_new_pool", like)()
 
     def attend(
         self,
