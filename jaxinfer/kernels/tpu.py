@@ -2,17 +2,19 @@
 
 import logging
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import tokamax
+from tokamax._src.ops.batched_rpa.api import BlockSizes
 
 from jaxinfer.kernels.base import Batch, Scoring
 from jaxinfer.kernels.xla import XlaKernels
 
 LANES = 128
 KV_BLOCK = 512  # tokens that the kernel fetches at once
+USUAL_TOKEN_BYTES = 4096  # of keys and values on one device: eight heads of 128
 
 # tokamax has no tuned block sizes for this kernel, and says so at length for each bucket.
 logging.getLogger("absl").addFilter(lambda record: "Autotuning cache miss" not in str(record.msg))
@@ -79,4 +81,19 @@ class TpuKernels(XlaKernels):
             sliding_window=scoring.window or None,
             soft_cap=scoring.soft_cap or None,
             implementation=self.implementation,
+            **_block_sizes(cache.size // len(cache) // self.page_size * cache.dtype.itemsize),
         )
+
+
+def _block_sizes(token_bytes: int) -> dict[str, Any]:
+    """tokamax's own take no account of the heads, and with many they overflow on-chip memory."""
+    times = -(-token_bytes // USUAL_TOKEN_BYTES)
+    if times == 1:
+        return {}
+    queries = 128 if times <= 4 else 64
+    return {
+        "decode_block_sizes": BlockSizes(
+            bq_sz=1, bq_c_sz=1, bkv_sz=KV_BLOCK, batch_size=max(8 // times, 1)
+        ),
+        "prefill_block_sizes": BlockSizes(bq_sz=queries, bq_c_sz=64, bkv_sz=KV_BLOCK, batch_size=1),
+    }

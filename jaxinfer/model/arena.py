@@ -25,7 +25,7 @@ class Arena:
         self._layers = {part: own for part, own in abstract.items() if part.startswith("layers/")}
         leaves, tree = jax.tree.flatten(self._layers)
         lines = [-(-leaf.size * leaf.dtype.itemsize // LINE) for leaf in leaves]
-        self._starts = tree.unflatten(itertools.accumulate(lines[:-1], initial=0))
+        self._starts = jax.tree.unflatten(tree, itertools.accumulate(lines[:-1], initial=0))
         whole = jax.ShapeDtypeStruct(
             (sum(lines) * FLOATS,), np.float32, sharding=leaves[0].sharding
         )

@@ -42,7 +42,7 @@ class Picture:
         given = next(
             (part[key] for key in ("image_url", "image_pil", "image", "url") if key in part), None
         )
-        settings = given if isinstance(given, Mapping) else part | {"url": given}  # type: ignore[operator]
+        settings = given if isinstance(given, Mapping) else {**part, "url": given}
         source, detail = settings.get("url"), settings.get("detail")
         with _explained(place):
             if detail not in (None, "auto", "low", "high", "original"):

@@ -12,7 +12,6 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from jaxinfer import __version__
-from jaxinfer.errors import RequestError
 from jaxinfer_server import wire
 from jaxinfer_server.dialects import EXCHANGES, anthropic, openai, tokenization, triton
 from jaxinfer_server.errors import ApiError
@@ -87,28 +86,12 @@ class Gate:
         except ConnectionError:
             raise
         except Exception as exception:
-            error = _as_api_error(exception)
+            error = ApiError.of(exception)
             if request.writer.output_size:  # a stream has begun, so break it visibly
                 if request.transport:
                     request.transport.abort()
                 raise ConnectionResetError from None
             return wire.json_response(error.body(request.path), error.status, error.headers)
-
-
-def _as_api_error(exception: Exception) -> ApiError:
-    match exception:
-        case ApiError():
-            return exception
-        case RequestError():
-            return ApiError.of(exception)
-        case web.RequestPayloadError():
-            return ApiError(400, "The body cannot be decoded. Check its Content-Encoding.")
-        case web.HTTPRequestEntityTooLarge():
-            return ApiError(413, f"{exception.text} Send less at once.", "request_too_large")
-        case web.HTTPException():
-            return ApiError(exception.status, f"{exception.reason}. Check the path and the method.")
-    logger.error("A request failed", exc_info=exception)
-    return ApiError(500, "The server failed on this request. Its log has the details.")
 
 
 def create_app(service: Service, metrics: Metrics, gate: Gate) -> web.Application:

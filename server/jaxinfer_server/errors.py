@@ -1,8 +1,13 @@
 """Failures that have an HTTP status."""
 
+import logging
 from typing import Any
 
+from aiohttp import web
+
 from jaxinfer.errors import RequestError
+
+logger = logging.getLogger(__name__)
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _ANTHROPIC_TYPES = _TYPES | {
@@ -23,8 +28,20 @@ class ApiError(Exception):
         self.param = param
 
     @classmethod
-    def of(cls, error: RequestError) -> "ApiError":
-        return cls(400, str(error), error.code, error.param)
+    def of(cls, error: Exception) -> "ApiError":
+        match error:
+            case ApiError():
+                return error
+            case RequestError():
+                return cls(400, str(error), error.code, error.param)
+            case web.RequestPayloadError():
+                return cls(400, "The body cannot be decoded. Check its Content-Encoding.")
+            case web.HTTPRequestEntityTooLarge():
+                return cls(413, f"{error.text} Send less at once.", "request_too_large")
+            case web.HTTPException():
+                return cls(error.status, f"{error.reason}. Check the path and the method.")
+        logger.error("A request failed", exc_info=error)
+        return cls(500, "The server failed on this request. Its log has the details.")
 
     @property
     def headers(self) -> dict[str, str]:

@@ -81,10 +81,8 @@ class Job:
             exchange = EXCHANGES[request.url](self._service, wire.without_nulls(request.body))
             if exchange.streamed:
                 raise RequestError("A batch cannot be streamed. Leave stream out.", "stream")
-        except RequestError as error:
+        except Exception as error:
             return task, ApiError.of(error)
-        except ApiError as error:
-            return task, error
         return task, exchange
 
     async def _answer(self, task: Task, exchange: Exchange | ApiError) -> None:
