@@ -27,7 +27,7 @@ def tiny_folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny_llm(tiny_folder):
-    return tiny.start(tiny_folder)
+    return tiny.start(tiny_folder, every_bucket=True)
 
 
 @pytest.fixture(scope="session")

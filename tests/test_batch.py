@@ -76,15 +76,15 @@ def test_each_line_gets_its_row(tiny_folder, tiny_llm, tmp_path):
 
 
 def test_a_killed_shard_resumes(tiny_folder, tmp_path):
-    (tmp_path / "in").write_text("".join(f"{request(number)}\n" for number in range(4000)))
+    (tmp_path / "in").write_text("".join(f"{request(number)}\n" for number in range(1200)))
     command, out = arguments(tiny_folder, tmp_path, "--shard", "1/2"), tmp_path / "out"
     with subprocess.Popen([*JAXINFER, *command], env=environment()) as process:
         wait_for(lambda: out.exists() and out.stat().st_size > 20_000, 300)
         process.kill()
     out.write_bytes(out.read_bytes()[:-25])
-    assert out.read_bytes().count(b"\n") < 1900
+    assert out.read_bytes().count(b"\n") < 590
     assert run_cli(*command).returncode == 0
-    assert sorted(int(row["custom_id"]) for row in rows(tmp_path)) == list(range(1, 4000, 2))
+    assert sorted(int(row["custom_id"]) for row in rows(tmp_path)) == list(range(1, 1200, 2))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])

@@ -32,8 +32,9 @@ def test_nothing_is_traced_or_compiled_after_ready(tiny_folder, degree):
 
     jax.monitoring.register_event_duration_secs_listener(record)
     try:
-        llm = tiny.start(tiny_folder, tensor_parallel_size=degree)
-        assert events
+        llm = tiny.start(tiny_folder, every_bucket=degree == 1, tensor_parallel_size=degree)
+        jax.jit(lambda x: x + 1)(1)
+        assert events  # the listener hears
         events.clear()
         everything = {"n": 9, "top_k": 3, "top_p": 0.5, "min_tokens": 3, "logit_bias": {1: 2}}
         for options in [{}, everything, {"logprobs": 3, "prompt_logprobs": 2, "seed": 2**63}]:

@@ -62,9 +62,10 @@ def test_replies_are_the_same_through_preemption(tiny_llm, guessing):
     assert 50 < load.accepted - before.accepted < load.guessed - before.guessed
 
 
-def test_the_distribution_is_unchanged(tiny_llm, guessing):
-    """Unseeded, so the two share no noise."""
-    params = SamplingParams(n=1000, max_tokens=6, allowed_token_ids=FEW[:2], temperature=3)
+def test_the_distribution_is_unchanged(request, tiny_llm, guessing):
+    """The two get other seeds, so they share no noise. Each position has two likely tokens."""
+    two = {"top_k": 2} if "draft" in request.node.name else {"allowed_token_ids": FEW[:2]}
+    params = SamplingParams(n=1000, max_tokens=6, temperature=3, ignore_eos=True, **two)
     before = guessing._engine.load().accepted
     counts = []
     for seed, llm in enumerate((tiny_llm, guessing)):

@@ -2,6 +2,7 @@
 
 import json
 import zlib
+from unittest import mock
 
 import numpy as np
 from safetensors.numpy import save_file
@@ -31,11 +32,15 @@ LLAMA = {
 }
 
 
-def start(folder, **options):
+def start(folder, every_bucket=False, **options):
+    """With only the largest bucket, there is a third as much to compile."""
     from jaxinfer import LLM
+    from jaxinfer.runtime import blueprint
 
     small = {"num_blocks": 64, "max_num_seqs": 8, "max_num_batched_tokens": 16}
-    return LLM(folder, **small | {"tensor_parallel_size": 1} | options)
+    buckets = blueprint._buckets if every_bucket else lambda *bounds: bounds[-1:]
+    with mock.patch.object(blueprint, "_buckets", buckets):
+        return LLM(folder, **small | {"tensor_parallel_size": 1} | options)
 
 
 def prompt(length, seed=0):
