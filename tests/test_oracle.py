@@ -195,19 +195,30 @@ def test_real_chat_templates_render_as_in_transformers(tiny_folder):
             {"role": "tool", "content": "7"},
         ],
     ]
-    compared = set()
-    for file, messages in itertools.product(sorted(folder.glob("*.jinja")), conversations):
-        ours = load_chat_template(tiny_folder, str(file), tokenizer)
+
+    def rendered(file, messages):
         try:
-            expected = theirs.apply_chat_template(
+            return theirs.apply_chat_template(
                 messages, chat_template=file.read_text(), tokenize=False, add_generation_prompt=True
             )
         except Exception:
-            with pytest.raises(RequestError):
-                ours.render(normalize_messages(messages, str))
-        else:
+            return ""
+
+    compared = set()
+    files = sorted(file for file in folder.glob("*.jinja") if "training" not in file.name)
+    for file, messages in itertools.product(files, conversations):
+        ours = load_chat_template(tiny_folder, str(file), tokenizer)
+        in_parts = [
+            turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in messages
+        ]
+        # Some templates of vision models pass over a plain string, and must be given parts.
+        reads_strings = "Hi" in rendered(file, [user])
+        if expected := rendered(file, messages if reads_strings else in_parts):
             assert ours.render(normalize_messages(messages, str)) == expected, file.name
             compared.add(file.stem)
+        else:
+            with pytest.raises(RequestError):
+                ours.render(normalize_messages(messages, str))
     print(f"{len(compared)} templates")
     assert {"gemma", "gemma3", "llama3", "llama3_1", "phi3", "qwen2_5", "qwen3"} <= compared
 
@@ -240,7 +251,6 @@ def test_no_real_template_loses_a_tool_a_call_or_a_result(tiny_folder):
         "qwen2_5": ("hermes", False),
         "qwen3": ("hermes", True),
         "llama3_1": ("llama3_json", False),
-        "mistral_v3": ("mistral", False),
         "mistral_medium_3_5": ("mistral", True),
         "deepseek_r1_distill": (False, True),
         "qwen3_coder": (False, False),

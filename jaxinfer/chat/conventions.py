@@ -35,9 +35,7 @@ _CALL = {"id": "a" * 9, "type": "function", "function": {"name": PROBE, "argumen
 @dataclass(frozen=True)
 class Conventions:
     calls: CallFormat
-    is_native: (
-        bool  # the template writes the tools and the calls; otherwise the generic prompt does
-    )
+    is_native: bool  # the template writes tools and calls; otherwise the generic prompt does
     has_system_turn: bool
     thinking: Thinking | None
 
@@ -75,11 +73,8 @@ class Conventions:
             else:
                 plain.append(turn)
             # Many templates insist that the user and the assistant take turns.
-            if (
-                len(plain) > 1
-                and plain[-2]["content"].endswith("</tool_response>")
-                and plain[-1]["role"] == "user"
-            ):
+            follows_result = len(plain) > 1 and plain[-2]["content"].endswith("</tool_response>")
+            if follows_result and plain[-1]["role"] == "user":
                 plain[-2:] = [turn_of(f"{plain[-2]['content']}\n{plain[-1]['content']}")]
         return self._with_tools(plain, tools) if tools else plain
 
@@ -98,11 +93,9 @@ class Conventions:
             return [turn]
         if calls:
             turn = turn | {"tool_calls": [call | {"id": _short(call.get("id"))} for call in calls]}
-        return [
-            turn | {"tool_call_id": _short(turn.get("tool_call_id"))}
-            if turn["role"] == "tool"
-            else turn
-        ]
+        if turn["role"] == "tool":
+            turn = turn | {"tool_call_id": _short(turn.get("tool_call_id"))}
+        return [turn]
 
     def _with_tools(self, turns: list[Turn], tools: Sequence[Any]) -> list[Turn]:
         prompt = GENERIC_PROMPT.format(
