@@ -4,20 +4,23 @@ import re
 import time
 from pathlib import Path
 
-from serving import Server
 
-
-def test_start(benchmark, pytestconfig, report, tmp_path):
-    def start():
-        began = time.perf_counter()
-        with Server(pytestconfig.getoption("model"), JAXINFER_CACHE=str(tmp_path)) as server:
-            seconds = time.perf_counter() - began
+def test_start(alternate, report, serve, tmp_path):
+    def memory(server):
+        """Once the pool has been claimed."""
+        sizes = [0, 1]
+        while sizes[-1] != sizes[-2]:
+            time.sleep(2)
             status = Path(f"/proc/{server.process.pid}/status").read_text()
-            now, peak = (
-                int(re.search(rf"{n}:\s*(\d+)", status)[1]) >> 10 for n in ("VmRSS", "VmHWM")
-            )
-            pool = re.search(r"KV pool ([\d.]+ \w+)", server.log)[1]
-        return f"{seconds:.1f} s, {now} MiB resident and {peak} MiB at most, with a pool of {pool}"
+            sizes.append(int(re.search(r"VmHWM:\s*(\d+)", status)[1]) >> 10)
+        return f"{sizes[-1]} MiB at most, with a pool of {re.search(r'pool (.*?B)', server.log)[1]}"
 
-    report(f"cold start: {start()}")
-    report(f"warm start: {benchmark.pedantic(start, rounds=3)}")
+    def start(number):
+        began = time.perf_counter()
+        with serve(JAXINFER_CACHE=str(tmp_path)) as server:
+            seconds = time.perf_counter() - began
+            if not number:
+                report(f"cold start: {seconds:.1f} s; {memory(server)}")
+        return seconds
+
+    report(f"warm start: {alternate(start)[0]:.1f} s")
