@@ -79,7 +79,11 @@ class Generation:
     def _send_at_once(self, output: Output) -> bool:
         """Waking the reader's task for each token would cost more than writing it."""
         is_waiting = self._waiter and not self._waiter.done()
-        return bool(is_waiting and self.shortcut and self.shortcut(output))
+        try:
+            return bool(is_waiting and self.shortcut and self.shortcut(output))
+        except Exception as error:  # the other requests of this step must still get their deltas
+            self.fail(ApiError.of(error))
+            return True
 
     def _wake(self) -> None:
         if self._waiter and not self._waiter.done():
