@@ -12,7 +12,7 @@ PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadfile
 .PHONY: serve test test-oracle test-accelerators test-slow lint format bench gpu-check
 
 serve: $(VENV)/has-base
-	@extra=$$($(BIN)/python -c 'from jaxinfer.host import accelerator; print(accelerator() or "")'); \
+	@extra=$$($(BIN)/python -c 'from jaxinfer.platform.host import accelerator; print(accelerator() or "")'); \
 	if [ -n "$$extra" ] && [ "$$JAX_PLATFORMS" != cpu ]; then $(MAKE) $(VENV)/has-$$extra; fi
 	exec $(BIN)/jaxinfer serve $(MODEL) $(ARGS)
 
@@ -44,7 +44,7 @@ bench: $(VENV)/has-dev $(VENV)/has-bench
 
 # Installs nothing and needs no network: it uses the machine's own JAX.
 gpu-check:
-	PYTHONPATH=.:checkpoints_convert:tests $(PYTHON) benchmarks/accelerator.py $(ARGS)
+	PYTHONPATH=.:checkpoints_convert:tests/support $(PYTHON) benchmarks/accelerator.py $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -37,7 +37,7 @@ def main():
 
     import jax
 
-    from jaxinfer.runtime.devices import configure_jax
+    from jaxinfer.platform.devices import configure_jax
 
     configure_jax(0.9)
     if jax.default_backend() == "cpu" and not args.tiny:
@@ -47,14 +47,16 @@ def main():
     spec = spec_of(config)
     compare_attention(spec, bandwidth)
     with tempfile.TemporaryDirectory() as folder:
-        engine, intake = start_random_engine(spec, Path(folder))
-    from jaxinfer.planning.forecast import cost_of_a_token
+        engine, processor = start_random_engine(spec, Path(folder))
+    from jaxinfer.executor.forecast import cost_of_a_token
 
     devices = engine.engines[0].runner.device_count
     print(f"\n{'':<20}{'tokens/s':>10}{'bandwidth':>11}{'FLOPs':>8}{'transformers':>14}")
     for streams in (*STREAMS, 0):
         name = f"decode, {streams} streams" if streams else f"prefill of {PREFILL}"
-        rate = decode_rate(engine, intake, streams) if streams else prefill_rate(engine, intake)
+        rate = (
+            decode_rate(engine, processor, streams) if streams else prefill_rate(engine, processor)
+        )
         context = PROMPT + STEPS / 2 if streams else PREFILL / 2
         read, done = cost_of_a_token(spec, streams or PREFILL, context, prefill=not streams)
         shares = f"{rate * read / bandwidth / devices:>11.0%}{rate * done / flops / devices:>8.0%}"
@@ -104,12 +106,13 @@ def compare_attention(spec, bandwidth):
     import jax.numpy as jnp
 
     from jaxinfer.kernels import choose_kernels
-    from jaxinfer.kernels.base import AttentionShape, Batch, Scoring
+    from jaxinfer.kernels.interfaces import AttentionMetadata, AttentionParams, AttentionShape
 
-    device, scoring = jax.devices()[0], Scoring(spec.attention_scale)
+    device, scoring = jax.devices()[0], AttentionParams(spec.attention_scale)
     plain = AttentionShape(spec.num_heads, spec.num_kv_heads, spec.head_dim, scoring)
     others = [
-        plain._replace(head_dim=size, scoring=Scoring(1, 30, window=99)) for size in (64, 256)
+        plain._replace(head_dim=size, scoring=AttentionParams(1, 30, window=99))
+        for size in (64, 256)
     ]
     kernels = choose_kernels(device.platform, device, np.dtype("bfloat16"), shapes=[plain, *others])
     print(f"The {kernels.name} kernel agrees with the portable path.\n")
@@ -145,7 +148,7 @@ def compare_attention(spec, bandwidth):
             [length] * rows,
             table,
         )
-        batch = Batch(*(jnp.asarray(field, jnp.int32) for field in fields))
+        batch = AttentionMetadata(*(jnp.asarray(field, jnp.int32) for field in fields))
         pool = kernels.cache_shape(table.size, spec.num_kv_heads, spec.head_dim)
         queries = normal((rows * count, spec.num_heads, spec.head_dim))
         keys = normal((rows, length, spec.num_kv_heads, spec.head_dim))
@@ -165,8 +168,8 @@ def start_random_engine(spec, folder):
     import jax
     from tokenizers import Tokenizer, decoders, models
 
-    from jaxinfer.loading import start_engine
-    from jaxinfer.options import EngineOptions
+    from jaxinfer.config.options import EngineOptions
+    from jaxinfer.startup import start_engine
     from jaxinfer_convert.store import Checkpoint
 
     shapes = spec.parameter_shapes()
@@ -195,20 +198,20 @@ def start_random_engine(spec, folder):
     return start_engine(RandomCheckpoint(folder, spec, "bfloat16", (), {}, "random"), options)
 
 
-def submit(engine, intake, count, length, new_tokens):
+def submit(engine, processor, count, length, new_tokens):
     from jaxinfer import SamplingParams
 
     params = SamplingParams(temperature=0.8, top_p=0.95, max_tokens=new_tokens, ignore_eos=True)
-    prompts = np.random.default_rng(0).integers(intake.vocab_size, size=(count, length)).tolist()
-    requests = [intake.request(prompt, params) for prompt in prompts]
+    prompts = np.random.default_rng(0).integers(processor.vocab_size, size=(count, length)).tolist()
+    requests = [processor.request(prompt, params) for prompt in prompts]
     for request in requests:
         engine.add(request)
     return requests
 
 
-def decode_rate(engine, intake, streams):
+def decode_rate(engine, processor, streams):
     """Steps in which every stream gains a token: sampling and detokenizing are included."""
-    requests = submit(engine, intake, streams, PROMPT, 512)
+    requests = submit(engine, processor, streams, PROMPT, 512)
     while engine.busy and len(engine.step()) < streams:
         pass
     start = time.perf_counter()
@@ -221,9 +224,9 @@ def decode_rate(engine, intake, streams):
     return tokens / seconds
 
 
-def prefill_rate(engine, intake):
+def prefill_rate(engine, processor):
     def prefill():
-        submit(engine, intake, 4, PREFILL, 1)
+        submit(engine, processor, 4, PREFILL, 1)
         while engine.busy:
             assert all(output.finish_reason == "length" for output in engine.step())
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import cases
-from jaxinfer import host
 from jaxinfer.kernels.cpu import build
+from jaxinfer.platform import host
 from serving import SMOLLM, Server, wait_for
 
 REPORT = pytest.StashKey[list]()

@@ -133,7 +133,7 @@ def test_batch_against_the_server(alternate, report, pytestconfig, ours, corpus,
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_first_token_after_a_picture(alternate, report, dtype):
+def test_first_token_after_an_image(alternate, report, dtype):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     processor = transformers.AutoProcessor.from_pretrained(drawing.SMOLVLM)
     model = transformers.AutoModelForImageTextToText.from_pretrained(

@@ -14,15 +14,15 @@ import uvloop
 from aiohttp import web
 
 from jaxinfer import SamplingParams
-from jaxinfer.chat.preparation import load_chats
-from jaxinfer.engine import Engine, Load
-from jaxinfer.intake import Intake
-from jaxinfer.options import EngineOptions
-from jaxinfer.request import Output
-from jaxinfer.runtime.programs import Sizes, pack_plan
-from jaxinfer.runtime.sampler import RESULT
+from jaxinfer.config.options import EngineOptions
+from jaxinfer.engine.core import EngineCore, SchedulerStats
+from jaxinfer.executor.programs import Sizes, pack_plan
+from jaxinfer.executor.sampler import RESULT
+from jaxinfer.frontend.assets import load_tokenizer
+from jaxinfer.frontend.chat.renderer import load_renderer
+from jaxinfer.frontend.input_processor import InputProcessor
+from jaxinfer.frontend.request import Output
 from jaxinfer.scheduling.scheduler import Scheduler
-from jaxinfer.text.assets import load_tokenizer
 from jaxinfer_convert.locate import open_model
 from jaxinfer_server.app import Gate, create_app
 from jaxinfer_server.bridge import Bridge
@@ -33,11 +33,11 @@ STREAMS, STEPS, STEP_SECONDS = 256, 100, 0.02
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "stream": True, "max_tokens": STEPS}
 
 
-def load_intake(model):
+def load_processor(model):
     assets = open_model(model).assets
     tokenizer = load_tokenizer(assets)
-    chats = load_chats(assets, None, tokenizer, EngineOptions())
-    return Intake(tokenizer, chats, len(tokenizer.token_bytes), 2048, frozenset(), {})
+    renderer = load_renderer(assets, None, tokenizer, EngineOptions())
+    return InputProcessor(tokenizer, renderer, len(tokenizer.token_bytes), 2048, frozenset(), {})
 
 
 class StubRunner:
@@ -60,15 +60,19 @@ class StubRunner:
 
 
 def test_host_time_of_a_step(alternate, report, pytestconfig):
-    intake = load_intake(pytestconfig.getoption("model"))
+    processor = load_processor(pytestconfig.getoption("model"))
     gc.freeze()  # as the server does
 
     def seconds(_):
-        runner, scheduler = StubRunner(intake.vocab_size), Scheduler(8192, 16, STREAMS, 2048)
-        engine = Engine(runner, scheduler, intake.tokenizer, intake.vocab_size, random.Random(0))
+        runner, scheduler = StubRunner(processor.vocab_size), Scheduler(8192, 16, STREAMS, 2048)
+        engine = EngineCore(
+            runner, scheduler, processor.tokenizer, processor.vocab_size, random.Random(0)
+        )
         for number in range(STREAMS):
             engine.add(
-                intake.request(f"Story {number}:", SamplingParams(max_tokens=400, stop="\n\n\n?"))
+                processor.request(
+                    f"Story {number}:", SamplingParams(max_tokens=400, stop="\n\n\n?")
+                )
             )
         while len(engine.step()) < STREAMS:
             pass
@@ -89,7 +93,7 @@ class StubEngine(SimpleNamespace):
         return len(self.requests) == STREAMS
 
     def load(self):
-        return Load(0, 0, 1, 0, 0, 0, 0)
+        return SchedulerStats(0, 0, 1, 0, 0, 0, 0)
 
     def add(self, request):
         self.requests.append(request)
@@ -111,7 +115,7 @@ async def serve_both(model, listener):
     """/bare writes the real route's bytes in a loop. /clock tells the CPU time."""
     engine, responses, done = StubEngine(requests=[], steps=0), [], asyncio.Condition()
     metrics = Metrics("model", 16, engine.load())
-    service = Service(load_intake(model), Bridge(engine, metrics, 0), ["model"], "model", 60)
+    service = Service(load_processor(model), Bridge(engine, metrics, 0), ["model"], "model", 60)
 
     async def bare(request):
         event, response = (await request.json())["event"].encode(), web.StreamResponse()

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from jaxinfer.planning.forecast import cost_of_a_token
+from jaxinfer.executor.forecast import cost_of_a_token
 from jaxinfer_convert.locate import open_model
 from workloads import WORKLOADS, Workload
 

@@ -2,16 +2,16 @@
 
 from typing import TYPE_CHECKING, Any
 
-from jaxinfer.errors import EngineError, RequestError, StartupError
-from jaxinfer.sampling_params import (
+from jaxinfer.config.sampling_params import (
     RepetitionDetectionParams,
     SamplingParams,
     StructuredOutputsParams,
 )
+from jaxinfer.errors import EngineError, RequestError, StartupError
 from jaxinfer_convert.errors import CheckpointError
 
 if TYPE_CHECKING:
-    from jaxinfer.llm import LLM
+    from jaxinfer.api.llm import LLM
 
 __version__ = "0.1.0"
 __all__ = [
@@ -28,7 +28,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     if name == "LLM":  # on use, because it imports JAX
-        from jaxinfer.llm import LLM
+        from jaxinfer.api.llm import LLM
 
         return LLM
     raise AttributeError(f"module 'jaxinfer' has no attribute {name!r}")

@@ -1,5 +1,5 @@
 import sys
 
-from jaxinfer.cli import main
+from jaxinfer.cli.main import main
 
 sys.exit(main())

@@ -3,7 +3,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from jaxinfer.planning.targets import stay_offline
+from jaxinfer.platform.targets import stay_offline
 
 stay_offline()
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"

@@ -60,7 +60,7 @@ class QuantizationSpec:
 class VisionSpec:
     """A transformer over the patches of a square tile, and the way from it into the text model."""
 
-    image_token: int  # the id in whose place a picture's embeddings go
+    image_token: int  # the id in whose place an image's embeddings go
     tile_size: int  # in pixels
     patch_size: int
     hidden_size: int

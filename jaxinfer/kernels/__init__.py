@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxinfer.errors import StartupError
 from jaxinfer.kernels import self_check
-from jaxinfer.kernels.base import AttentionShape, Kernels
+from jaxinfer.kernels.interfaces import AttentionShape, Kernels
 from jaxinfer.kernels.xla import XlaKernels
 
 logger = logging.getLogger(__name__)

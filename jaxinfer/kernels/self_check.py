@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxinfer.executables import compiled
-from jaxinfer.kernels.base import AttentionShape, Batch, Kernels, Scoring
+from jaxinfer.kernels.interfaces import AttentionMetadata, AttentionParams, AttentionShape, Kernels
+from jaxinfer.platform.compile_cache import compiled
 
 TOKENS = 512
 # The (slot, token count) of each row in two steps: prefills, and then decodes beside a chunk.
@@ -47,9 +47,15 @@ def disagreement(
 
 
 def _results(
-    kernels: Kernels, scoring: Scoring, batches: Batch, inputs: list[jax.Array], matrix: jax.Array
+    kernels: Kernels,
+    scoring: AttentionParams,
+    batches: AttentionMetadata,
+    inputs: list[jax.Array],
+    matrix: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
-    def step(cache: jax.Array, data: tuple[Batch, list[jax.Array]]) -> tuple[jax.Array, jax.Array]:
+    def step(
+        cache: jax.Array, data: tuple[AttentionMetadata, list[jax.Array]]
+    ) -> tuple[jax.Array, jax.Array]:
         batch, (queries, keys, values) = data
         out, cache = kernels.attend(queries, keys, values, cache, batch, scoring)
         live = jnp.arange(TOKENS)[:, None, None] < batch.live
@@ -61,7 +67,7 @@ def _results(
     return attended, kernels.linear(x, kernels.pack(matrix), matrix.shape[1], jnp.int32(len(x)))
 
 
-def _batches(page_size: int, draw: np.random.Generator) -> Batch:
+def _batches(page_size: int, draw: np.random.Generator) -> AttentionMetadata:
     """Each field has a first axis of steps."""
     table = draw.permutation(8 * -(-TOKENS // page_size)).reshape(8, -1)
     lengths, batches = np.zeros(len(table), int), []
@@ -73,4 +79,4 @@ def _batches(page_size: int, draw: np.random.Generator) -> Batch:
         by_token = [np.pad(array, (0, TOKENS - len(array))) for array in (positions, pages)]
         by_row = [np.pad(a, (0, len(table) - len(a))) for a in (slots, counts, lengths[slots])]
         batches.append((counts.sum(), *by_token, *by_row, table))
-    return Batch(*(np.array(field, np.int32) for field in zip(*batches, strict=True)))  # type: ignore[arg-type]
+    return AttentionMetadata(*(np.array(field, np.int32) for field in zip(*batches, strict=True)))  # type: ignore[arg-type]

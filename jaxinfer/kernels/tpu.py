@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import tokamax
 from tokamax._src.ops.batched_rpa.api import BlockSizes
 
-from jaxinfer.kernels.base import Batch, Scoring
+from jaxinfer.kernels.interfaces import AttentionMetadata, AttentionParams
 from jaxinfer.kernels.xla import XlaKernels
 
 LANES = 128
@@ -25,7 +25,9 @@ class TpuKernels(XlaKernels):
     name = "tpu"
     implementation: Literal["mosaic_tpu", "reference"] = "mosaic_tpu"
 
-    def unsupported(self, heads: int, kv_heads: int, head_dim: int, scoring: Scoring) -> str | None:
+    def unsupported(
+        self, heads: int, kv_heads: int, head_dim: int, scoring: AttentionParams
+    ) -> str | None:
         if scoring.slopes is not None:
             return "it has no ALiBi"
         if KV_BLOCK % self.page_size or self.page_size < 16:
@@ -60,8 +62,8 @@ class TpuKernels(XlaKernels):
         keys: jax.Array,
         values: jax.Array,
         cache: jax.Array,
-        batch: Batch,
-        scoring: Scoring,
+        batch: AttentionMetadata,
+        scoring: AttentionParams,
     ) -> tuple[jax.Array, jax.Array]:
         # The kernel gives other sequences' values a weight of zero, which does not cancel a NaN.
         # Scores are masked outright, so the NaN moves to the key and spoils only its own sequence.

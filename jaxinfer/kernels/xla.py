@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxinfer.kernels.base import Batch, Kernels, Scoring
+from jaxinfer.kernels.interfaces import AttentionMetadata, AttentionParams, Kernels
 
 KV_BLOCK = 256  # tokens of context in one turn of the loop, about
 PREFILL_TILE = 128  # tokens of one sequence that attend together
@@ -77,8 +77,8 @@ class XlaKernels(Kernels):
         keys: jax.Array,
         values: jax.Array,
         cache: jax.Array,
-        batch: Batch,
-        scoring: Scoring,
+        batch: AttentionMetadata,
+        scoring: AttentionParams,
     ) -> tuple[jax.Array, jax.Array]:
         tokens, rows = len(queries), len(batch.slots)
         pages = jnp.where(jnp.arange(tokens) < batch.live, batch.pages, len(cache))
@@ -126,7 +126,7 @@ class XlaKernels(Kernels):
         slots: jax.Array,  # [sequences]
         page_table: jax.Array,
         cache: jax.Array,
-        scoring: Scoring,
+        scoring: AttentionParams,
     ) -> jax.Array:
         """A running softmax over the context, for as many blocks as the longest sequence has."""
         sequences, tokens, _, head_dim = queries.shape
@@ -178,7 +178,7 @@ def _for_tiles(
     return jax.lax.fori_loop(0, ends[-1], turn, out)
 
 
-def _scored(products: jax.Array, distances: jax.Array, scoring: Scoring) -> jax.Array:
+def _scored(products: jax.Array, distances: jax.Array, scoring: AttentionParams) -> jax.Array:
     """`products` is [sequences, KV heads, tokens, heads in a group, keys]."""
     scores = products * scoring.scale
     if scoring.soft_cap:

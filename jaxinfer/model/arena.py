@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 from jaxinfer.kernels.cpu.kernels import LINE, Region
-from jaxinfer.model.weights import Weights
+from jaxinfer.model.loader import Weights
 
 FLOATS = LINE // 4  # in a line
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxinfer.kernels.base import Batch, Kernels, Scoring
+from jaxinfer.kernels.interfaces import AttentionMetadata, AttentionParams, Kernels
 from jaxinfer.model.layers import Linear, norm
 from jaxinfer.model.mlp import Experts, GatedMLP, PlainMLP
 from jaxinfer.model.rope import Rotation
@@ -14,12 +14,12 @@ from jaxinfer.model.sharding import AXIS, Shard
 from jaxinfer_convert.spec import LayerSpec, ModelSpec
 
 
-def scoring(spec: ModelSpec, layer: LayerSpec, shard: Shard, device: Any) -> Scoring:
+def scoring(spec: ModelSpec, layer: LayerSpec, shard: Shard, device: Any) -> AttentionParams:
     """For the heads of one device."""
     slopes = None
     if spec.alibi_slopes:
-        slopes = jnp.array(spec.alibi_slopes, jnp.float32).reshape(shard.degree, -1)[device]
-    return Scoring(spec.attention_scale, spec.attention_soft_cap, slopes, layer.window)
+        slopes = jnp.array(spec.alibi_slopes, jnp.float32).reshape(shard.tp_size, -1)[device]
+    return AttentionParams(spec.attention_scale, spec.attention_soft_cap, slopes, layer.window)
 
 
 class Attention(nnx.Module):
@@ -43,7 +43,7 @@ class Attention(nnx.Module):
         self.kernels = kernels
 
     def __call__(
-        self, x: jax.Array, cache: jax.Array, batch: Batch, rotation: Rotation | None
+        self, x: jax.Array, cache: jax.Array, batch: AttentionMetadata, rotation: Rotation | None
     ) -> tuple[jax.Array, jax.Array]:
         heads = self.qkv(x, batch.live).reshape(len(x), -1, self.head_dim)
         if self.clip:
@@ -79,7 +79,7 @@ class Block(nnx.Module):
         self.mlp_output_norm = norm(weights.get("mlp_output_norm"), spec)
 
     def __call__(
-        self, x: jax.Array, cache: jax.Array, batch: Batch, rotation: Rotation | None
+        self, x: jax.Array, cache: jax.Array, batch: AttentionMetadata, rotation: Rotation | None
     ) -> tuple[jax.Array, jax.Array]:
         mixed, cache = self.attention(self.attention_norm(x), cache, batch, rotation)
         x += self.attention_output_norm(mixed)

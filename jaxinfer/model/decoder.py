@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxinfer.kernels.base import Batch, Kernels
+from jaxinfer.kernels.interfaces import AttentionMetadata, Kernels
 from jaxinfer.model.arena import Arena
 from jaxinfer.model.block import Block
 from jaxinfer.model.layers import NORMS, Embedding, Linear
+from jaxinfer.model.loader import Weights
 from jaxinfer.model.rope import Rotation
 from jaxinfer.model.sharding import Shard
-from jaxinfer.model.weights import Weights
 from jaxinfer_convert.spec import LayerSpec, ModelSpec
 
 
@@ -48,15 +48,15 @@ class Decoder:
         self,
         weights: Weights,
         tokens: jax.Array,
-        pictures: jax.Array,
+        images: jax.Array,
         caches: list[jax.Array],
-        batch: Batch,
+        batch: AttentionMetadata,
     ) -> tuple[jax.Array, list[jax.Array]]:
-        """A token below 0 takes its row of `pictures` in place of an embedding."""
+        """A token below 0 takes its row of `images` in place of an embedding."""
         spec = self.spec
         x = Embedding(weights["embed"], spec, self.shard, self.kernels)(tokens)
         if spec.vision:
-            x = jnp.where(tokens[:, None] < 0, pictures, x)
+            x = jnp.where(tokens[:, None] < 0, images, x)
         if spec.learned_positions:
             x += weights["positions"][batch.positions]
         rotations = {
@@ -96,7 +96,7 @@ class Decoder:
         weights: Weights,
         x: jax.Array,
         cache: jax.Array,
-        batch: Batch,
+        batch: AttentionMetadata,
         rotation: Rotation | None,
     ) -> tuple[jax.Array, jax.Array]:
         return Block(weights, self.spec, layer, self.shard, self.kernels)(x, cache, batch, rotation)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxinfer.kernels.base import Kernels
+from jaxinfer.kernels.interfaces import Kernels
 from jaxinfer.model.sharding import AXIS, Shard, sum_over_devices
 from jaxinfer_convert.spec import ModelSpec
 

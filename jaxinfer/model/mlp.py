@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxinfer.kernels.base import Kernels
+from jaxinfer.kernels.interfaces import Kernels
 from jaxinfer.model.layers import Linear, add_up
 from jaxinfer.model.sharding import Shard
 from jaxinfer_convert.spec import ExpertsSpec, ModelSpec

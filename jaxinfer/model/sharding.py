@@ -13,8 +13,8 @@ from jax.sharding import PartitionSpec
 from jaxinfer_convert.spec import ModelSpec
 
 AXIS = "model"
-PIECES = PartitionSpec(AXIS)
-WHOLE = PartitionSpec()
+SHARDED = PartitionSpec(AXIS)
+REPLICATED = PartitionSpec()
 VOCAB_BLOCK = 128  # the sampler works on blocks of this many logits
 
 
@@ -22,36 +22,36 @@ VOCAB_BLOCK = 128  # the sampler works on blocks of this many logits
 class Shard:
     """The sizes on one device."""
 
-    degree: int
+    tp_size: int
     heads: int
     kv_heads: int
     vocab: int
 
     @classmethod
-    def of(cls, spec: ModelSpec, degree: int) -> "Shard":
+    def of(cls, spec: ModelSpec, tp_size: int) -> "Shard":
         return cls(
-            degree,
-            spec.num_heads // degree,
-            max(1, spec.num_kv_heads // degree),
-            -(-spec.vocab_size // (degree * VOCAB_BLOCK)) * VOCAB_BLOCK,
+            tp_size,
+            spec.num_heads // tp_size,
+            max(1, spec.num_kv_heads // tp_size),
+            -(-spec.vocab_size // (tp_size * VOCAB_BLOCK)) * VOCAB_BLOCK,
         )
 
     def part_of(self, size: int) -> int:
         """For an MLP, whose width is padded with zeros until it divides."""
-        return -(-size // self.degree)
+        return -(-size // self.tp_size)
 
     @property
     def padded_vocab(self) -> int:
-        return self.vocab * self.degree
+        return self.vocab * self.tp_size
 
 
-def possible_degrees(spec: ModelSpec) -> list[int]:
+def possible_tp_sizes(spec: ModelSpec) -> list[int]:
     """Query heads are divided evenly. KV heads are too, or else each is copied evenly."""
     return [
-        degree
-        for degree in range(1, spec.num_heads + 1)
-        if spec.num_heads % degree == 0
-        and (spec.num_kv_heads % degree == 0 or degree % spec.num_kv_heads == 0)
+        tp_size
+        for tp_size in range(1, spec.num_heads + 1)
+        if spec.num_heads % tp_size == 0
+        and (spec.num_kv_heads % tp_size == 0 or tp_size % spec.num_kv_heads == 0)
     ]
 
 

@@ -10,7 +10,7 @@ from jaxinfer.scheduling.sequence import Sequence, Tile
 
 # In place of a token:
 LAST_SAMPLED = -1  # one that only the device knows yet
-PICTURE = -2  # a row of a tile's embeddings
+IMAGE = -2  # a row of a tile's embeddings
 
 Guesses = Mapping[Sequence, list[int]]  # of the tokens that follow each sequence's own
 
@@ -38,7 +38,7 @@ class StepPlan:
 
 
 @dataclass(slots=True)
-class Readout:
+class LogitsIndex:
     """A token of the step whose logits are wanted."""
 
     sequence: Sequence
@@ -51,7 +51,7 @@ class Readout:
 class Step(NamedTuple):
     plan: StepPlan
     admitted: list[Sequence]
-    readouts: list[Readout]
+    readouts: list[LogitsIndex]
     guesses: Guesses
 
 
@@ -78,7 +78,7 @@ def build_step(
     tokens = [LAST_SAMPLED] * len(decodes)
     pages = [s.pages[(s.computed - 1) // page_size] for s in decodes]
     counts, lengths = [1] * len(decodes), [s.computed for s in decodes]
-    readouts = list(map(Readout, decodes, range(len(decodes)), lengths))
+    readouts = list(map(LogitsIndex, decodes, range(len(decodes)), lengths))
     placements = []
     chunks.sort(key=lambda row: row[1] > 1 or row[0] in guesses)
     for sequence, count in chunks:
@@ -91,18 +91,18 @@ def build_step(
         readouts += _prompt_readouts(sequence, end, first)
         sequence.computed = end
         if end == len(sequence.tokens) + sequence.pending:
-            readouts.append(Readout(sequence, first + end - 1, end))
+            readouts.append(LogitsIndex(sequence, first + end - 1, end))
             sequence.pending += 1
         for guess in guesses.get(sequence, ()):
             tokens.append(guess)
             end += 1
             assumed = *readouts[-1].assumed, guess
-            readouts.append(Readout(sequence, first + end - 1, end, None, assumed))
+            readouts.append(LogitsIndex(sequence, first + end - 1, end, None, assumed))
         pages += [sequence.pages[position // page_size] for position in range(start, end)]
         counts.append(end - start)
         lengths.append(end)
     for _, _, count, offset in placements:
-        tokens[offset : offset + count] = [PICTURE] * count
+        tokens[offset : offset + count] = [IMAGE] * count
     plan = StepPlan(
         np.array(tokens, np.int32),
         np.array(pages, np.int32),
@@ -120,11 +120,11 @@ def _placements(sequence: Sequence, start: int, end: int, first: int) -> list[Pl
     return [Placement(t, a - t.start, b - a, first + a) for t, a, b in overlaps if a < b]
 
 
-def _prompt_readouts(sequence: Sequence, end: int, first: int) -> list[Readout]:
+def _prompt_readouts(sequence: Sequence, end: int, first: int) -> list[LogitsIndex]:
     """The logprobs that the prompt still owes, up to `end`."""
     if sequence.next_scored is None:
         return []
     last = sequence.prompt_length - 1
     positions = range(sequence.next_scored, min(end, last))
     sequence.next_scored = None if end >= last else max(sequence.next_scored, end)
-    return [Readout(sequence, first + p, p + 1, sequence.tokens[p + 1]) for p in positions]
+    return [LogitsIndex(sequence, first + p, p + 1, sequence.tokens[p + 1]) for p in positions]

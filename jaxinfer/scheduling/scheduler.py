@@ -6,7 +6,7 @@ arrival, and only the newest is ever preempted, so the oldest always advances.
 
 from collections import OrderedDict
 
-from jaxinfer.scheduling.pages import PagePool, page_key
+from jaxinfer.scheduling.block_pool import PagePool, page_key
 from jaxinfer.scheduling.plan import Guesses, Step, build_step
 from jaxinfer.scheduling.sequence import Sequence
 

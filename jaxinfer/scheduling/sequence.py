@@ -7,7 +7,7 @@ import numpy as np
 
 
 class Tile(NamedTuple):
-    """A square of a picture, whose embeddings take the place of a run of the prompt's tokens."""
+    """A square of an image, whose embeddings take the place of a run of the prompt's tokens."""
 
     start: int
     end: int

@@ -8,20 +8,20 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from jaxinfer.engine import Load
-from jaxinfer.replicas import Replicas
-from jaxinfer.request import Output, Request
+from jaxinfer.engine.core import SchedulerStats
+from jaxinfer.engine.router import DataParallelRouter
+from jaxinfer.frontend.request import Output, Request
 from jaxinfer_server.errors import ApiError
 from jaxinfer_server.generation import Generation
 from jaxinfer_server.metrics import Metrics
 
 logger = logging.getLogger(__name__)
 
-MAX_PICTURE_BYTES = 1 << 30  # of the tiles of open requests: a small file can make large ones
+MAX_IMAGE_BYTES = 1 << 30  # of the tiles of open requests: a small file can make large ones
 
 
 class Bridge:
-    def __init__(self, engine: Replicas, metrics: Metrics, max_queued: int) -> None:
+    def __init__(self, engine: DataParallelRouter, metrics: Metrics, max_queued: int) -> None:
         self.failed = asyncio.Event()
         self.refusal: ApiError | None = None  # why no new request is taken
         self._engine = engine
@@ -29,7 +29,7 @@ class Bridge:
         self._max_queued = max_queued
         self._capacity = engine.slots + max_queued
         self._unfinished = 0
-        self._picture_bytes = 0
+        self._image_bytes = 0
         self._generations: dict[Request, Generation] = {}
         self._inbox: queue.SimpleQueue[tuple[Callable[[Request], None], Request] | None]
         self._inbox = queue.SimpleQueue()
@@ -53,9 +53,9 @@ class Bridge:
         """Whatever is unfinished when the block is left is aborted, and its pages are freed."""
         self.check_open()
         pixels = sum(tile.pixels.nbytes for request in requests for tile in request.tiles)
-        if pixels and self._picture_bytes > MAX_PICTURE_BYTES:
-            raise ApiError(429, "Too many pictures are waiting. Try again shortly.", "queue_full")
-        self._picture_bytes += pixels
+        if pixels and self._image_bytes > MAX_IMAGE_BYTES:
+            raise ApiError(429, "Too many images are waiting. Try again shortly.", "queue_full")
+        self._image_bytes += pixels
         generation = Generation(requests, arrived_at, self._metrics)
         self._unfinished += generation.unfinished
         for request in requests:
@@ -65,7 +65,7 @@ class Bridge:
             yield generation
         finally:
             self._unfinished -= generation.unfinished
-            self._picture_bytes -= pixels
+            self._image_bytes -= pixels
             self._metrics.cut_short(generation.unfinished, "error" if generation.error else "abort")
             for request in requests:
                 del self._generations[request]
@@ -115,7 +115,7 @@ class Bridge:
             act(request)
         return True
 
-    def _deliver(self, outputs: list[Output], load: Load) -> None:
+    def _deliver(self, outputs: list[Output], load: SchedulerStats) -> None:
         now = time.monotonic()
         self._metrics.stepped(outputs, load)
         for output in outputs:

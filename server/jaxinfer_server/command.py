@@ -7,9 +7,9 @@ import os
 import re
 import socket
 
-from jaxinfer import vllm_options
+from jaxinfer.config import vllm_options
+from jaxinfer.config.options import MODEL_HELP, EngineOptions
 from jaxinfer.errors import StartupError
-from jaxinfer.options import MODEL_HELP, EngineOptions
 
 KEY_VARIABLES = ("JAXINFER_API_KEY", "VLLM_API_KEY")
 STEP_TIMEOUT = 300
@@ -74,13 +74,14 @@ def run(args: argparse.Namespace) -> int:
     with socket.socket() if args.process_id else _bind(args.host, args.port) as listener:
         import uvloop
 
-        from jaxinfer.loading import load_engine
-        from jaxinfer.runtime import hosts, lockstep
+        from jaxinfer.executor import multihost
+        from jaxinfer.platform import cluster
+        from jaxinfer.startup import load_engine
         from jaxinfer_server.lifecycle import ServerOptions, serve
 
-        cluster = hosts.Cluster.find(*cluster_flags)
-        engine, intake = load_engine(args.model, engine_options, cluster)
-        if not lockstep.lead_or_follow(engine.runners):
+        hosts = cluster.Cluster.find(*cluster_flags)
+        engine, processor = load_engine(args.model, engine_options, hosts)
+        if not multihost.lead_or_follow(engine.runners):
             return 0
         gc.freeze()  # a full collection would otherwise pause every stream to scan JAX's objects
         options = ServerOptions(
@@ -93,7 +94,7 @@ def run(args: argparse.Namespace) -> int:
             args.client_timeout,
         )
         with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
-            return runner.run(serve(engine, intake, listener, options))
+            return runner.run(serve(engine, processor, listener, options))
 
 
 def _bind(host: str, port: int) -> socket.socket:

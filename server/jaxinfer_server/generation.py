@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from jaxinfer.request import Deltas, Output, Request
+from jaxinfer.frontend.request import Deltas, Output, Request
 from jaxinfer_server.errors import ApiError
 from jaxinfer_server.metrics import Metrics
 

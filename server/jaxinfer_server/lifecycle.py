@@ -12,9 +12,9 @@ from functools import partial
 
 from aiohttp import web
 
-from jaxinfer.intake import Intake
-from jaxinfer.replicas import Replicas
-from jaxinfer.runtime.lockstep import LeadingRunner
+from jaxinfer.engine.router import DataParallelRouter
+from jaxinfer.executor.multihost import LeadingRunner
+from jaxinfer.frontend.input_processor import InputProcessor
 from jaxinfer_server.app import Gate, create_app
 from jaxinfer_server.bridge import Bridge
 from jaxinfer_server.errors import ApiError
@@ -39,12 +39,15 @@ class ServerOptions:
 
 
 async def serve(
-    engine: Replicas, intake: Intake, listener: socket.socket, options: ServerOptions
+    engine: DataParallelRouter,
+    processor: InputProcessor,
+    listener: socket.socket,
+    options: ServerOptions,
 ) -> int:
     """Returns the exit code."""
     metrics = Metrics(options.names[0], engine.page_size, engine.load())
     bridge = Bridge(engine, metrics, options.max_queued_requests)
-    service = Service(intake, bridge, options.names, options.source, options.client_timeout)
+    service = Service(processor, bridge, options.names, options.source, options.client_timeout)
     gate = Gate(options.api_keys, options.client_timeout)
     # aiohttp's own log quotes malformed requests, keys and prompts included.
     logging.getLogger("aiohttp.server").setLevel(logging.CRITICAL)

@@ -17,8 +17,8 @@ from prometheus_client import (
 from prometheus_client.core import HistogramMetricFamily
 from prometheus_client.registry import Collector
 
-from jaxinfer.engine import Load
-from jaxinfer.request import Output
+from jaxinfer.engine.core import SchedulerStats
+from jaxinfer.frontend.request import Output
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ class _TokenGaps(Collector):
 class Metrics:
     """Each choice of a request counts as one request, and its prompt counts once."""
 
-    def __init__(self, model: str, page_size: int, load: Load) -> None:
+    def __init__(self, model: str, page_size: int, load: SchedulerStats) -> None:
         self._registry = CollectorRegistry()
         self._labels = {"model_name": model, "engine": "0"}
         self._load = load
@@ -109,7 +109,7 @@ class Metrics:
     def render(self) -> bytes:
         return generate_latest(self._registry)
 
-    def stepped(self, outputs: list[Output], load: Load) -> None:
+    def stepped(self, outputs: list[Output], load: SchedulerStats) -> None:
         generated = sum(len(output.token_ids) for output in outputs)
         self._generated.inc(generated)
         self._recent_generated_tokens += generated

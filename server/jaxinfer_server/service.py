@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 from aiohttp import web
 
-from jaxinfer.intake import Intake
-from jaxinfer.request import Output, Request
+from jaxinfer.frontend.input_processor import InputProcessor
+from jaxinfer.frontend.request import Output, Request
 from jaxinfer_server import wire
 from jaxinfer_server.bridge import Bridge
 from jaxinfer_server.errors import ApiError
@@ -54,9 +54,14 @@ class Exchange(ABC):
 
 class Service:
     def __init__(
-        self, intake: Intake, bridge: Bridge, names: list[str], source: str, client_timeout: float
+        self,
+        processor: InputProcessor,
+        bridge: Bridge,
+        names: list[str],
+        source: str,
+        client_timeout: float,
     ) -> None:
-        self.intake = intake
+        self.processor = processor
         self.bridge = bridge
         self.names = names
         self.source = source
@@ -64,9 +69,11 @@ class Service:
         self.started = int(time.time())
         self._ordinary = ThreadPoolExecutor(4, "intake")
         self.max_body_bytes = (
-            wire.MAX_BODY_BYTES_WITH_PICTURES if intake.chats.gallery else wire.MAX_BODY_BYTES
+            wire.MAX_BODY_BYTES_WITH_IMAGES
+            if processor.renderer.multimodal
+            else wire.MAX_BODY_BYTES
         )
-        self._slow = ThreadPoolExecutor(32, "intake-slow")  # which also wait for remote pictures
+        self._slow = ThreadPoolExecutor(32, "intake-slow")  # which also wait for remote images
         self._huge = ThreadPoolExecutor(1, "intake-huge")
 
     def model_name(self, asked: Any, also: tuple[str, ...] = ()) -> str:
@@ -93,8 +100,10 @@ class Service:
     async def interpret(
         self, fields: dict[str, Any], size: int, interpret: Callable[[dict[str, Any]], T]
     ) -> T:
-        has_pictures = self.intake.chats.gallery and not {"messages", "input"}.isdisjoint(fields)
-        if has_pictures or (size <= HUGE_BYTES and any(map(SLOW_FIELDS.search, fields))):
+        has_images = self.processor.renderer.multimodal and not {"messages", "input"}.isdisjoint(
+            fields
+        )
+        if has_images or (size <= HUGE_BYTES and any(map(SLOW_FIELDS.search, fields))):
             return await asyncio.get_running_loop().run_in_executor(self._slow, interpret, fields)
         return await self._compute(size, interpret, fields)
 

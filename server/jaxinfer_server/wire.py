@@ -13,7 +13,7 @@ from aiohttp import web
 from jaxinfer.errors import RequestError
 
 MAX_BODY_BYTES = 16 << 20
-MAX_BODY_BYTES_WITH_PICTURES = 64 << 20
+MAX_BODY_BYTES_WITH_IMAGES = 64 << 20
 MAX_NESTING = 64
 
 T = TypeVar("T")

@@ -1,4 +1,4 @@
-"""What the families that read pictures share: a text model and a tower, each with a config."""
+"""What the families that read images share: a text model and a tower, each with a config."""
 
 from jaxinfer_convert.config import Config
 from jaxinfer_convert.families import llama, qwen

@@ -15,7 +15,7 @@ from pathlib import Path
 import jax
 import jaxlib.version
 
-from jaxinfer import host
+from jaxinfer.platform import host
 from jaxinfer_convert.cache import cache_root
 
 logger = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxinfer.kernels.base import Batch, Kernels, Scoring, pad_to_multiple
+from jaxinfer.kernels.interfaces import AttentionMetadata, AttentionParams, Kernels, pad_to_multiple
 
 PANEL = 16  # columns of a weight panel, and tokens of a KV tile
 GROUP = 64  # columns in one task
@@ -99,8 +99,8 @@ class CpuKernels(Kernels):
         keys: jax.Array,
         values: jax.Array,
         cache: jax.Array,
-        batch: Batch,
-        scoring: Scoring,
+        batch: AttentionMetadata,
+        scoring: AttentionParams,
         sees_ahead: bool = False,
     ) -> tuple[jax.Array, jax.Array]:
         results = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in (queries, cache)]
@@ -131,5 +131,7 @@ class CpuKernels(Kernels):
         kernels = replace(self, page_size=tokens, fp8_cache=False)
         cache = jnp.zeros(kernels.cache_shape(1, heads, head_dim).shape, jnp.uint32)
         zero, count = jnp.zeros(1, jnp.int32), jnp.full(1, tokens, jnp.int32)
-        batch = Batch(count[0], zero, zero, zero, count, count, zero[None])
-        return kernels.attend(queries, keys, values, cache, batch, Scoring(head_dim**-0.5), True)[0]
+        batch = AttentionMetadata(count[0], zero, zero, zero, count, count, zero[None])
+        return kernels.attend(
+            queries, keys, values, cache, batch, AttentionParams(head_dim**-0.5), True
+        )[0]

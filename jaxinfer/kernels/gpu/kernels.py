@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
-from jaxinfer.kernels.base import Batch, Scoring
 from jaxinfer.kernels.gpu.attention import STRIP, Config, Inputs, run_jobs
 from jaxinfer.kernels.gpu.schedule import TILE, merge, schedule
+from jaxinfer.kernels.interfaces import AttentionMetadata, AttentionParams
 from jaxinfer.kernels.xla import XlaKernels
 
 HEAD_DIMS = 64, 128, 256
@@ -24,7 +24,9 @@ class GpuKernels(XlaKernels):
     def quantizations(self) -> tuple[str, ...]:
         return ("int8", "fp8") if self.compute_capability >= FP8_CAPABILITY else ("int8",)
 
-    def unsupported(self, heads: int, kv_heads: int, head_dim: int, scoring: Scoring) -> str | None:
+    def unsupported(
+        self, heads: int, kv_heads: int, head_dim: int, scoring: AttentionParams
+    ) -> str | None:
         """Why `attend` cannot serve such a layer, if it cannot."""
         if self.compute_capability < 8:
             return f"it needs compute capability 8.0 or later, not {self.compute_capability}"
@@ -48,8 +50,8 @@ class GpuKernels(XlaKernels):
         keys: jax.Array,
         values: jax.Array,
         cache: jax.Array,
-        batch: Batch,
-        scoring: Scoring,
+        batch: AttentionMetadata,
+        scoring: AttentionParams,
     ) -> tuple[jax.Array, jax.Array]:
         (tokens, heads, head_dim), kv_heads = queries.shape, keys.shape[1]
         if reason := self.unsupported(heads, kv_heads, head_dim, scoring):
@@ -91,7 +93,7 @@ class GpuKernels(XlaKernels):
         return out.reshape(queries.shape).astype(queries.dtype), cache
 
     def _write(
-        self, cache: jax.Array, keys: jax.Array, values: jax.Array, batch: Batch
+        self, cache: jax.Array, keys: jax.Array, values: jax.Array, batch: AttentionMetadata
     ) -> jax.Array:
         """A scatter of whole rows of a flat view, which gives XLA no cause to reorder the pool."""
         tokens, kv_heads, head_dim = keys.shape

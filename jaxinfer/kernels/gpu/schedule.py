@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxinfer.kernels.base import Batch
+from jaxinfer.kernels.interfaces import AttentionMetadata
 
 TILE = 64  # the height of a warpgroup's matrix product
 MAX_SPLITS = 64  # jobs for one tile
@@ -38,7 +38,9 @@ class Schedule(NamedTuple):
     max_split_lines: int  # no more lines than these have several jobs
 
 
-def schedule(batch: Batch, group: int, window: int, block: int, context: int, aim: int) -> Schedule:
+def schedule(
+    batch: AttentionMetadata, group: int, window: int, block: int, context: int, aim: int
+) -> Schedule:
     """A tile with more than 1 / `aim` of the batch's blocks is split, to even out the jobs.
 
     `block` is the tokens in a block, and `context` the most that a sequence can have.

@@ -10,9 +10,9 @@ from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from jaxinfer import vllm_options
+from jaxinfer.config import vllm_options
+from jaxinfer.config.options import MODEL_HELP, EngineOptions
 from jaxinfer.errors import StartupError
-from jaxinfer.options import MODEL_HELP, EngineOptions
 
 if TYPE_CHECKING:
     import grain
@@ -95,10 +95,10 @@ def _answer(
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
-    from jaxinfer.loading import load_engine
+    from jaxinfer.startup import load_engine
     from jaxinfer_server.batch.job import Job
 
-    engine, intake = load_engine(args.model, options)
+    engine, processor = load_engine(args.model, options)
     gc.freeze()
     started, columns = time.monotonic(), (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(*columns, console=Console(stderr=True)) as progress:
@@ -106,7 +106,7 @@ def _answer(
 
         async def work() -> Counter[str]:
             names = args.served_model_name or [args.model]
-            job = Job(engine, intake, names, results, lambda: progress.advance(bar))
+            job = Job(engine, processor, names, results, lambda: progress.advance(bar))
             await job.run(tasks)
             return job.counts
 

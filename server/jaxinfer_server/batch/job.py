@@ -10,9 +10,9 @@ from typing import Any, Literal
 import grain
 import msgspec
 
+from jaxinfer.engine.router import DataParallelRouter
 from jaxinfer.errors import EngineError, RequestError
-from jaxinfer.intake import Intake
-from jaxinfer.replicas import Replicas
+from jaxinfer.frontend.input_processor import InputProcessor
 from jaxinfer_server import wire
 from jaxinfer_server.batch.backlog import Task
 from jaxinfer_server.batch.results import Results
@@ -38,8 +38,8 @@ class Job:
 
     def __init__(
         self,
-        engine: Replicas,
-        intake: Intake,
+        engine: DataParallelRouter,
+        processor: InputProcessor,
         names: list[str],
         results: Results,
         on_row: Callable[[], None],
@@ -52,7 +52,7 @@ class Job:
         self._bridge = Bridge(
             engine, Metrics(names[0], engine.page_size, engine.load()), engine.slots
         )
-        self._service = Service(intake, self._bridge, names, names[0], 0)
+        self._service = Service(processor, self._bridge, names, names[0], 0)
 
     async def run(self, tasks: grain.MapDataset) -> None:
         reading = grain.ReadOptions(num_threads=2, prefetch_buffer_size=READ_AHEAD)

@@ -6,9 +6,9 @@ from typing import Any, Literal
 import msgspec
 from aiohttp import web
 
-from jaxinfer.chat.scanner import parsed_object
 from jaxinfer.errors import RequestError
-from jaxinfer.request import Output
+from jaxinfer.frontend.chat.scanner import parsed_object
+from jaxinfer.frontend.request import Output
 from jaxinfer_server import wire
 from jaxinfer_server.dialects.conversation import Block, BlockExchange, Event, TokenLimit, new_id
 from jaxinfer_server.dialects.sampling import Refusals, refuse_unsupported
@@ -250,7 +250,7 @@ def routes(service: Service) -> list[web.RouteDef]:
     def count(fields: dict[str, Any]) -> web.Response:
         service.model_name(fields.get("model"))
         return wire.json_response(
-            {"input_tokens": len(prompt_tokens(service.intake, _as_chat(fields)))}
+            {"input_tokens": len(prompt_tokens(service.processor, _as_chat(fields)))}
         )
 
     async def count_tokens(request: web.Request) -> web.Response:

@@ -8,15 +8,15 @@ from typing import Annotated, Any
 
 import msgspec
 
-from jaxinfer.chat.parser import Layout, ReplyParser
-from jaxinfer.chat.preparation import Chat
-from jaxinfer.chat.scanner import Kind, parsed_object
-from jaxinfer.chat.tools import Offer
-from jaxinfer.intake import Intake
-from jaxinfer.request import Output, Request
-from jaxinfer.text.loops import with_loop_detection
+from jaxinfer.engine.repetition import with_loop_detection
+from jaxinfer.frontend.chat.parser import ReplyLayout, ReplyParser
+from jaxinfer.frontend.chat.renderer import Chat
+from jaxinfer.frontend.chat.scanner import Kind, parsed_object
+from jaxinfer.frontend.chat.tools import ToolConfig
+from jaxinfer.frontend.input_processor import InputProcessor
+from jaxinfer.frontend.request import Output, Request
 from jaxinfer_server import wire
-from jaxinfer_server.dialects.forms import form_param
+from jaxinfer_server.dialects.response_format import format_param
 from jaxinfer_server.dialects.sampling import refuse_unsupported, sampling_params
 from jaxinfer_server.generation import Generation
 from jaxinfer_server.service import Exchange, Service
@@ -56,7 +56,7 @@ def read_chat(fields: dict[str, Any]) -> Chat:
     variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
     return Chat(
         given.messages,
-        Offer.of(given.tools, given.tool_choice, given.parallel_tool_calls),
+        ToolConfig.of(given.tools, given.tool_choice, given.parallel_tool_calls),
         not given.continue_final_message if opens_turn is None else opens_turn,
         given.continue_final_message,
         given.add_special_tokens,
@@ -65,15 +65,15 @@ def read_chat(fields: dict[str, Any]) -> Chat:
 
 
 def chat_request(
-    intake: Intake, fields: dict[str, Any], logprobs: int | None = None
-) -> tuple[Request, Layout]:
+    processor: InputProcessor, fields: dict[str, Any], logprobs: int | None = None
+) -> tuple[Request, ReplyLayout]:
     limits = wire.typed(fields, _Limits)
     limit = limits.max_completion_tokens or limits.max_tokens
-    defaults = {"max_tokens": None, **intake.defaults}
+    defaults = {"max_tokens": None, **processor.defaults}
     params = sampling_params(fields | {"max_tokens": limit}, defaults, logprobs)
     params = params if limit else with_loop_detection(params)
-    request, rendered = intake.chat_request(
-        read_chat(fields), params, limits.cache_salt, form_param(fields)
+    request, rendered = processor.chat_request(
+        read_chat(fields), params, limits.cache_salt, format_param(fields)
     )
     return request, rendered.layout
 
@@ -100,7 +100,7 @@ class Block:
 class Blocks(list[Block]):
     """One reply, parsed as it arrives."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: ReplyLayout) -> None:
         self.layout = layout
         self._parser = ReplyParser(layout)
 
@@ -135,7 +135,7 @@ class BlockExchange(Exchange):
         """`fields` are those of OpenAI's chat."""
         refuse_unsupported(fields, _ONE_PLAIN_REPLY)
         self.model = service.model_name(fields.get("model"))
-        request, layout = chat_request(service.intake, fields)
+        request, layout = chat_request(service.processor, fields)
         self.requests = [request]
         self.blocks = Blocks(layout)
         self.last: Output | None = None

@@ -8,9 +8,9 @@ from typing import Any, ClassVar
 import msgspec
 from aiohttp import web
 
+from jaxinfer.api.outputs import prompt_logprob_tables
 from jaxinfer.errors import RequestError
-from jaxinfer.request import Output, Request
-from jaxinfer.results import prompt_logprob_tables
+from jaxinfer.frontend.request import Output, Request
 from jaxinfer_server import wire
 from jaxinfer_server.generation import Generation
 from jaxinfer_server.service import Exchange, Service
@@ -41,7 +41,7 @@ class OpenAIExchange(Exchange):
 
     def __init__(self, service: Service, fields: dict[str, Any]) -> None:
         self.envelope = envelope = wire.typed(fields, Envelope)
-        self.tokenizer = service.intake.tokenizer
+        self.tokenizer = service.processor.tokenizer
         self.streamed = envelope.stream
         self.lists_prompt_logprobs = "prompt_logprobs" in fields  # echo computes them too
         self._head = {
@@ -155,7 +155,7 @@ def routes(service: Service) -> list[web.RouteDef]:
             "created": service.started,
             "owned_by": "jaxinfer",
             "root": service.source,
-            "max_model_len": service.intake.max_model_len,
+            "max_model_len": service.processor.max_model_len,
         }
 
     async def models(_: web.Request) -> web.Response:

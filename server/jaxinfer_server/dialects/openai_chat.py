@@ -5,10 +5,10 @@ from typing import Annotated, Any, ClassVar
 
 import msgspec
 
-from jaxinfer.chat.parser import Layout
+from jaxinfer.config.sampling_params import MAX_TOP_LOGPROBS
 from jaxinfer.errors import RequestError
-from jaxinfer.request import Output, Request, Scored
-from jaxinfer.sampling_params import MAX_TOP_LOGPROBS
+from jaxinfer.frontend.chat.parser import ReplyLayout
+from jaxinfer.frontend.request import Output, Request, TokenLogprobs
 from jaxinfer_server import wire
 from jaxinfer_server.dialects.conversation import Blocks, chat_request
 from jaxinfer_server.dialects.openai import LOWEST_LOGPROB, OpenAIExchange
@@ -40,8 +40,8 @@ class ChatExchange(OpenAIExchange):
         if wanted.top_logprobs and not wanted.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
         top = wanted.top_logprobs if wanted.logprobs else None
-        request, layout = chat_request(service.intake, fields, top)
-        self._is_plain = layout == Layout()
+        request, layout = chat_request(service.processor, fields, top)
+        self._is_plain = layout == ReplyLayout()
         self._replies: defaultdict[int, Blocks] = defaultdict(lambda: Blocks(layout))
         return [request]
 
@@ -91,7 +91,7 @@ class ChatExchange(OpenAIExchange):
                     body[name] = choice.pop(name)
         return body
 
-    def _entry(self, score: Scored) -> dict[str, Any]:
+    def _entry(self, score: TokenLogprobs) -> dict[str, Any]:
         top = [self._token(*alternative) for alternative in score.top]
         return self._token(score.token, score.logprob) | {"top_logprobs": top}
 

@@ -6,11 +6,11 @@ from typing import Any
 import msgspec
 
 from jaxinfer.errors import RequestError
-from jaxinfer.request import Output, Request, Scored
-from jaxinfer.text.detokenizer import Detokenizer, decode
+from jaxinfer.frontend.request import Output, Request, TokenLogprobs
+from jaxinfer.frontend.tokenizers.detokenizer import Detokenizer, decode
 from jaxinfer_server import wire
-from jaxinfer_server.dialects.forms import form_param
 from jaxinfer_server.dialects.openai import LOWEST_LOGPROB, OpenAIExchange
+from jaxinfer_server.dialects.response_format import format_param
 from jaxinfer_server.dialects.sampling import NO_TOOLS, refuse_unsupported, sampling_params
 from jaxinfer_server.service import Service
 
@@ -45,12 +45,12 @@ class CompletionExchange(OpenAIExchange):
     whole_object = chunk_object = "text_completion"
 
     def read_requests(self, service: Service, fields: dict[str, Any]) -> list[Request]:
-        intake = service.intake
+        processor = service.processor
         if fields.get("logprobs") is False:
             fields = fields | {"logprobs": None}
         refuse_unsupported(fields, NO_TOOLS)
         completion = wire.typed(fields, _Completion)
-        defaults = {**intake.defaults, "max_tokens": DEFAULT_MAX_TOKENS}
+        defaults = {**processor.defaults, "max_tokens": DEFAULT_MAX_TOKENS}
         params = sampling_params(fields, defaults, completion.logprobs)
         if params.max_tokens == 0 and not (completion.echo or self.lists_prompt_logprobs):
             raise RequestError("max_tokens must be 1 or more, unless echo is set.", "max_tokens")
@@ -68,8 +68,8 @@ class CompletionExchange(OpenAIExchange):
         requests = []
         for prompt in prompts:
             salt = self.envelope.cache_salt
-            request = intake.request(
-                prompt, params, completion.add_special_tokens, salt, form_param(fields)
+            request = processor.request(
+                prompt, params, completion.add_special_tokens, salt, format_param(fields)
             )
             requests.append(request)
             if completion.echo:
@@ -93,7 +93,7 @@ class CompletionExchange(OpenAIExchange):
             detokenizer = Detokenizer.for_reply(self.tokenizer, output.request)
             self._offsets[index] = _Offsets(detokenizer, len(echo or ""))
         tokens, offsets = output.token_ids, self._offsets[index].of(output.token_ids)
-        scores: list[Scored | None] = list(output.logprobs)
+        scores: list[TokenLogprobs | None] = list(output.logprobs)
         if echo is not None:
             lead = max(decode(self.tokenizer, prompt_ids).find(echo), 0)  # a BOS that was added
             detokenizer = Detokenizer(self.tokenizer, skip_special_tokens=False)
@@ -107,7 +107,7 @@ class CompletionExchange(OpenAIExchange):
             "text_offset": offsets,
         }
 
-    def _top(self, score: Scored, count: int | None) -> dict[str, float]:
+    def _top(self, score: TokenLogprobs, count: int | None) -> dict[str, float]:
         """The likeliest tokens and the chosen one. Of two with one label, the likelier stays."""
         top: dict[str, float] = {}
         for token, logprob in [*score.top[:count], (score.token, score.logprob)]:

@@ -7,8 +7,8 @@ from typing import Any
 
 import msgspec
 
-from jaxinfer.chat.scanner import parsed_object
-from jaxinfer.request import Output
+from jaxinfer.frontend.chat.scanner import parsed_object
+from jaxinfer.frontend.request import Output
 from jaxinfer_server import wire
 from jaxinfer_server.dialects.conversation import Block, BlockExchange, Event, new_id
 from jaxinfer_server.dialects.responses_input import as_chat
@@ -39,7 +39,7 @@ class ResponsesExchange(BlockExchange):
         chat, self._tools = as_chat(fields)
         super().__init__(service, chat)
         params = self.requests[0].params
-        self._tokenizer = service.intake.tokenizer
+        self._tokenizer = service.processor.tokenizer
         self._token_ids: list[int] = []
         self._numbers = itertools.count()
         self._response = {

@@ -5,10 +5,10 @@ from typing import Any
 
 import msgspec
 
+from jaxinfer.config.sampling_params import RepetitionDetectionParams, SamplingParams
+from jaxinfer.engine.repetition import DEFAULT_DETECTION
 from jaxinfer.errors import RequestError
-from jaxinfer.sampling_params import RepetitionDetectionParams, SamplingParams
-from jaxinfer.text.loops import DEFAULT_DETECTION
-from jaxinfer_server.dialects.forms import answer_form
+from jaxinfer_server.dialects.response_format import response_format
 from jaxinfer_server.wire import typed, without_nulls
 
 
@@ -69,7 +69,7 @@ UNSUPPORTED: Refusals = {
     "chat_template": (("",), "Start the server with --chat-template"),
     "thinking_token_budget": ((-1,), "Use max_tokens"),
     "truncation_side": (("left",), "truncate_prompt_tokens keeps the end of the prompt"),
-    "mm_processor_kwargs": (({},), "Use a picture's detail"),
+    "mm_processor_kwargs": (({},), "Use an image's detail"),
     "logits_processors": (([],), "Use logit_bias, bad_words or allowed_token_ids"),
     "logprob_token_ids": (([],), "Ask for the top logprobs, or score with echo"),
     "priority": ((0,), "Requests are admitted in order of arrival"),
@@ -105,4 +105,4 @@ def sampling_params(
     merged = {**defaults, **given}
     if "max_tokens" not in given and merged["max_tokens"] is not None:
         merged["max_tokens"] = max(merged["max_tokens"], given.get("min_tokens", 0))
-    return SamplingParams(**merged, logprobs=logprobs, structured_outputs=answer_form(fields))
+    return SamplingParams(**merged, logprobs=logprobs, structured_outputs=response_format(fields))

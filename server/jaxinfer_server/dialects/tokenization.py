@@ -6,8 +6,8 @@ import msgspec
 from aiohttp import web
 
 from jaxinfer.errors import RequestError
-from jaxinfer.intake import Intake
-from jaxinfer.text.detokenizer import decode
+from jaxinfer.frontend.input_processor import InputProcessor
+from jaxinfer.frontend.tokenizers.detokenizer import decode
 from jaxinfer_server import wire
 from jaxinfer_server.dialects.conversation import read_chat
 from jaxinfer_server.dialects.sampling import UNSUPPORTED, refuse_unsupported
@@ -26,31 +26,31 @@ class _Tokens(msgspec.Struct):
     tokens: list[int]
 
 
-def prompt_tokens(intake: Intake, fields: dict[str, Any]) -> list[int]:
+def prompt_tokens(processor: InputProcessor, fields: dict[str, Any]) -> list[int]:
     """Of a chat or a text, whether or not it fits the context."""
     if "messages" in fields:
-        text, add_special_tokens, *_ = intake.chats.render(read_chat(fields))
+        text, add_special_tokens, *_ = processor.renderer.render(read_chat(fields))
     else:
         text, add_special_tokens = msgspec.structs.astuple(wire.typed(fields, _Text))
     if len(text) > MAX_CHARACTERS:
         raise RequestError(
             f"Counting tokens takes at most {MAX_CHARACTERS} characters. Split the text.", "prompt"
         )
-    return intake.tokenizer.encode(text, add_special_tokens)
+    return processor.tokenizer.encode(text, add_special_tokens)
 
 
 def routes(service: Service) -> list[web.RouteDef]:
-    intake, tokenizer = service.intake, service.intake.tokenizer
+    processor, tokenizer = service.processor, service.processor.tokenizer
 
     def to_tokens(fields: dict[str, Any]) -> web.Response:
         service.model_name(fields.get("model"))
         refuse_unsupported(fields, UNSUPPORTED)
-        tokens = prompt_tokens(intake, fields)
+        tokens = prompt_tokens(processor, fields)
         labels = list(map(tokenizer.label, tokens)) if fields.get("return_token_strs") else None
         return wire.json_response(
             {
                 "count": len(tokens),
-                "max_model_len": intake.max_model_len,
+                "max_model_len": processor.max_model_len,
                 "tokens": tokens,
                 "token_strs": labels,
             }
@@ -59,7 +59,7 @@ def routes(service: Service) -> list[web.RouteDef]:
     def to_text(fields: dict[str, Any]) -> web.Response:
         service.model_name(fields.get("model"))
         tokens = wire.typed(fields, _Tokens).tokens
-        intake.check_ids(tokens, "tokens")
+        processor.check_ids(tokens, "tokens")
         return wire.json_response({"prompt": decode(tokenizer, tokens)})
 
     async def tokenize(request: web.Request) -> web.Response:
@@ -69,7 +69,7 @@ def routes(service: Service) -> list[web.RouteDef]:
         return await service.read(request, to_text)
 
     async def info(_: web.Request) -> web.Response:
-        template = intake.chats.template.source if intake.chats.template else None
+        template = processor.renderer.template.source if processor.renderer.template else None
         return wire.json_response({**tokenizer.named_tokens, "chat_template": template})
 
     return [

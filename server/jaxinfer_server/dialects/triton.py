@@ -9,10 +9,10 @@ from aiohttp import web
 
 from jaxinfer import __version__
 from jaxinfer.errors import RequestError
-from jaxinfer.request import Output
+from jaxinfer.frontend.request import Output
 from jaxinfer_server import wire
-from jaxinfer_server.dialects.forms import form_param
 from jaxinfer_server.dialects.openai_completions import DEFAULT_MAX_TOKENS
+from jaxinfer_server.dialects.response_format import format_param
 from jaxinfer_server.dialects.sampling import NO_TOOLS, refuse_unsupported, sampling_params
 from jaxinfer_server.errors import ApiError
 from jaxinfer_server.generation import Generation
@@ -54,12 +54,12 @@ class _Generate(msgspec.Struct):
 
 class TritonExchange(Exchange):
     def __init__(self, service: Service, model: str, streamed: bool, body: dict[str, Any]) -> None:
-        intake, fields = service.intake, _flattened(body)
+        processor, fields = service.processor, _flattened(body)
         refuse_unsupported(fields, _UNSUPPORTED)
         self._call = call = wire.typed(fields, _Generate)
         params = sampling_params(
             fields,
-            {**intake.defaults, "max_tokens": DEFAULT_MAX_TOKENS},
+            {**processor.defaults, "max_tokens": DEFAULT_MAX_TOKENS},
             0 if call.return_log_probs else None,
         )
         if params.max_tokens == 0:
@@ -67,16 +67,16 @@ class TritonExchange(Exchange):
         if streamed and params.candidates > 1:
             raise RequestError("best_of cannot be streamed. Use generate.", "best_of")
         if call.end_id >= 0:
-            intake.check_ids([call.end_id], "end_id")
+            processor.check_ids([call.end_id], "end_id")
             params.stop_token_ids = [*(params.stop_token_ids or ()), call.end_id]
         self.streamed = streamed
         self.requests = [
-            intake.request(
+            processor.request(
                 call.text_input,
                 params,
                 call.add_special_tokens,
                 call.cache_salt,
-                form_param(fields),
+                format_param(fields),
             )
         ]
         self._model = model

@@ -1,1 +1,0 @@
-"""What a chat adds to a completion: turns, tools and reasoning, both ways. No JAX."""

@@ -1,1 +1,0 @@
-"""The ways in which models write tool calls."""

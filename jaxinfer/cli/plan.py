@@ -1,0 +1,66 @@
+"""`jaxinfer plan`."""
+
+import argparse
+import json
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+from jaxinfer.config import vllm_options
+from jaxinfer.config.options import MODEL_HELP, EngineOptions
+from jaxinfer.platform.targets import CHIPS, Target, stay_offline
+
+if TYPE_CHECKING:
+    from jaxinfer.executor.forecast import Forecast
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=f"{MODEL_HELP}; only its config is read")
+    parser.add_argument(
+        "--target", required=True, help=f"{', '.join(CHIPS)}, with a device count: v5e-8"
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON in place of a table")
+    EngineOptions.add_arguments(parser)
+    vllm_options.add_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    vllm_options.review(vars(args), args.model)
+    options, target = EngineOptions.from_arguments(args), Target.parse(args.target)
+    stay_offline()
+    from jaxinfer.executor.forecast import forecast
+    from jaxinfer_convert.locate import read_architecture
+
+    spec, dtype = read_architecture(args.model, options.revision, options.download_path)
+    draft = None
+    if (speculation := options.speculation) and speculation.model:
+        draft = read_architecture(speculation.model, speculation.revision, options.download_path)
+    result = forecast(spec, dtype, target, options, draft)
+    if args.json:
+        print(json.dumps(asdict(result), indent=1))
+    else:
+        _print_table(result)
+    return 0 if result.fits else 1
+
+
+def _print_table(result: "Forecast") -> None:
+    def size(count: int) -> str:
+        return f"{count / 2**30:.2f} GiB"
+
+    scratch = size(result.scratch_bytes_per_device) if result.compiled else "not compiled"
+    for name, value in {
+        "Target": f"{result.target}, using {result.devices_used} of its devices",
+        "Fits": "yes" if result.fits else "no",
+        "Attention": f"{result.attention}, in {result.dtype}",
+        "Memory, each device": size(result.memory_bytes_per_device),
+        "  weights": size(result.weight_bytes_per_device),
+        "  scratch": scratch,
+        "  KV pool": size(result.kv_bytes_per_device),
+        "KV capacity": f"{result.kv_tokens:,} tokens",
+        "Context": f"{result.max_model_len:,} tokens",
+        "Decode bound": f"{result.decode_bound:,.0f} tokens/s for one stream",
+        "Prefill bound": f"{result.prefill_bound:,.0f} tokens/s",
+    }.items():
+        print(f"{name:<21}{value}")
+    print("\nMemory is from the compiler. Speeds are roofline bounds, not measurements.")
+    if result.advice:
+        print(result.advice)

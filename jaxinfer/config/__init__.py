@@ -1,0 +1,1 @@
+"""Engine options and sampling parameters, with their checks. No JAX."""

@@ -1,0 +1,193 @@
+"""The engine's settings: the flags of every command, and the keywords of `LLM`."""
+
+import argparse
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, NoReturn
+
+from jaxinfer.errors import StartupError
+
+MODEL_HELP = "a hub id, a Hugging Face folder or a converted checkpoint"
+MAX_DRAFT_TOKENS = 15
+TOOL_CALL_PARSERS = "auto", "hermes", "llama3_json", "mistral"
+REASONING_PARSERS = "auto", "none", "deepseek_r1", "qwen3", "mistral"
+
+
+def token_count(text: str) -> int | None:
+    """A count as vLLM reads it: 8000, 8k (8,000), 8K (8,192), or `auto` for the default."""
+    if text in ("auto", "-1"):
+        return None
+    scales = {"k": 10**3, "m": 10**6, "K": 1 << 10, "M": 1 << 20}
+    if match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmKM])", text):
+        return int(float(match[1]) * scales[match[2]])
+    return int(text)
+
+
+@dataclass(frozen=True)
+class SpeculativeConfig:
+    """vLLM's --speculative-config."""
+
+    num_speculative_tokens: int = 5
+    model: str | None = None  # the draft; without one, n-grams are looked up
+    revision: str | None = None
+    quantization: str | None = None
+    prompt_lookup_min: int = 2
+    prompt_lookup_max: int = 5
+    disable_by_batch_size: int = 1 << 30
+
+    @classmethod
+    def parse(cls, config: str | Mapping[str, Any]) -> "SpeculativeConfig":
+        def refuse(problem: str) -> NoReturn:
+            example = '{"method": "ngram", "num_speculative_tokens": 5}'
+            raise StartupError(f"--speculative-config {problem}. For example: {example}")
+
+        try:
+            loaded = json.loads(config) if isinstance(config, str) else config
+            given = {key: value for key, value in loaded.items() if value is not None}
+        except (ValueError, AttributeError):
+            refuse("must be a JSON object")
+        is_lookup = given.get("model") in ("ngram", "[ngram]") and given.pop("model")
+        method = given.pop("method", "ngram" if is_lookup else "draft_model")
+        if method != ("draft_model" if "model" in given else "ngram"):
+            refuse("takes the method `ngram`, or `draft_model` with a `model`")
+        kinds = {f.name: int if f.type is int else str for f in fields(cls)}
+        for key, value in given.items():
+            if key not in kinds:
+                refuse(f"has no key `{key}`. It has: method, {', '.join(kinds)}")
+            if type(value) is not kinds[key] or (isinstance(value, int) and value < 1):
+                refuse(f"needs {'a count' if kinds[key] is int else 'a text'} for `{key}`")
+        least = given.setdefault("prompt_lookup_min", min(2, given.get("prompt_lookup_max", 2)))
+        if least > given.setdefault("prompt_lookup_max", max(5, least)):
+            refuse("has a prompt_lookup_min above its prompt_lookup_max")
+        if given.get("num_speculative_tokens", 0) > MAX_DRAFT_TOKENS:
+            refuse(f"takes at most {MAX_DRAFT_TOKENS} for num_speculative_tokens")
+        return cls(**given)
+
+
+def _option(default: Any, description: str, *aliases: str, **argument: Any) -> Any:
+    return field(default=default, metadata={"aliases": aliases, "help": description, **argument})
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    revision: str | None = _option(None, "a branch, tag or commit of a hub model")
+    download_dir: str | Path | None = _option(None, "where downloads and checkpoints are kept")
+    chat_template: str | None = _option(None, "a Jinja file, a template's text, or `chatml`")
+    generation_config: str = _option(
+        "auto", "sampling defaults: the model's, or neutral ones", choices=("auto", "vllm")
+    )
+    seed: int | None = _option(None, "seeds the requests that bring no seed", type=int)
+    dtype: str = _option(
+        "auto",
+        "the type of weights and KV cache; auto is bfloat16 unless the weights are float32",
+        choices=("auto", "bfloat16", "float32"),
+    )
+    quantization: str | None = _option(
+        None, "hold the large matrices in 8 bits", "-q", choices=("int8", "fp8")
+    )
+    kv_cache_dtype: str = _option(
+        "auto",
+        "the type of the KV cache; auto follows --dtype",
+        choices=("auto", "fp8", "fp8_e4m3"),
+    )
+    max_model_len: int | None = _option(
+        None, "tokens of prompt and reply; by default the model's context", type=token_count
+    )
+    max_num_seqs: int | None = _option(
+        None, "replies generated at once; 64 on a CPU, else 256", type=int
+    )
+    max_num_batched_tokens: int | None = _option(
+        None, "tokens in one step; 512 on a CPU, else 2048", type=token_count
+    )
+    block_size: int | None = _option(
+        None, "tokens in a KV page; 16 on a CPU, 64 on a GPU, 128 on a TPU", type=int
+    )
+    num_blocks: int | None = _option(
+        None, "usable pages in the KV cache", "--num-gpu-blocks-override", type=int
+    )
+    gpu_memory_utilization: float = _option(
+        0.9, "the share of each device's memory to use at most", type=float
+    )
+    tensor_parallel_size: int | None = _option(
+        None, "devices to shard over; by default all that the model can use", "-tp", type=int
+    )
+    data_parallel_size: int = _option(
+        1, "copies of the model on this host, each on its own devices", "-dp", type=int
+    )
+    attention_backend: str = _option(
+        "auto",
+        "the kernels; xla is the portable path",
+        choices=("auto", "cpu", "gpu", "tpu", "xla"),
+    )
+    enable_prefix_caching: bool = _option(
+        True, "reuse the KV pages of shared prefixes", action=argparse.BooleanOptionalAction
+    )
+    speculative_config: str | Mapping[str, Any] | None = _option(
+        None, "guess ahead, by n-gram lookup or with a draft model", metavar="JSON"
+    )
+    tool_call_parser: str = _option(
+        "auto", "how the model writes tool calls; auto asks the template", choices=TOOL_CALL_PARSERS
+    )
+    reasoning_parser: str = _option(
+        "auto",
+        "how the model marks its reasoning; auto asks the template",
+        choices=REASONING_PARSERS,
+    )
+    allowed_media_domains: Sequence[str] | None = _option(
+        None, "the hosts from which images may be fetched", nargs="+", metavar="HOST"
+    )
+    profile: str | Path | None = _option(
+        None, "write a JAX trace of the first steps into this folder", metavar="DIR"
+    )
+
+    def __post_init__(self) -> None:
+        for option in fields(self):
+            value, choices = getattr(self, option.name), option.metadata.get("choices")
+            if choices and value not in (*choices, option.default):
+                raise StartupError(
+                    f"{flag(option.name)} {value} is not supported. Use {' or '.join(choices)}."
+                )
+            is_count = option.metadata.get("type") in (int, token_count) and option.name != "seed"
+            least = 2 if option.name == "max_model_len" else 1
+            if is_count and value is not None and (type(value) is not int or value < least):
+                raise StartupError(f"{flag(option.name)} must be a whole number, {least} or more.")
+        if not 0 < self.gpu_memory_utilization <= 1:
+            raise StartupError("--gpu-memory-utilization must be above 0 and at most 1.")
+        if isinstance(self.allowed_media_domains, str) or any(
+            "/" in name for name in self.allowed_media_domains or ()
+        ):
+            raise StartupError(
+                "--allowed-media-domains takes a list of hosts, such as example.com."
+            )
+        if self.speculative_config is not None:
+            SpeculativeConfig.parse(self.speculative_config)
+
+    @property
+    def speculation(self) -> SpeculativeConfig | None:
+        config = self.speculative_config
+        return None if config is None else SpeculativeConfig.parse(config)
+
+    @property
+    def download_path(self) -> Path | None:
+        return Path(self.download_dir).expanduser() if self.download_dir else None
+
+    @classmethod
+    def add_arguments(cls, parser: argparse.ArgumentParser) -> None:
+        group = parser.add_argument_group("engine")
+        for option in fields(cls):
+            argument = dict(option.metadata)
+            names = flag(option.name), *argument.pop("aliases")
+            if choices := argument.pop("choices", None):  # checked above, with a better message
+                argument["metavar"] = "|".join(choices)
+            group.add_argument(*names, default=option.default, **argument)
+
+    @classmethod
+    def from_arguments(cls, args: argparse.Namespace) -> "EngineOptions":
+        return cls(**{option.name: getattr(args, option.name) for option in fields(cls)})
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

@@ -1,0 +1,1 @@
+"""The step loop, its client, and what turns sampled tokens into outputs. No JAX."""

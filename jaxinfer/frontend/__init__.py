@@ -1,0 +1,1 @@
+"""From prompts, chats and images to checked requests. No JAX."""

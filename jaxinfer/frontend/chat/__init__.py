@@ -1,0 +1,1 @@
+"""Chat templates, tools and reasoning: into the prompt, and out of the reply."""

@@ -1,0 +1,30 @@
+"""What a format of tool calls must say about itself."""
+
+import json
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from jaxinfer.frontend.chat.scanner import Parse, Scanner
+
+
+@dataclass(frozen=True)
+class CallFormat:
+    """Calls are written as: marker, opener, (head, arguments, tail) with separators, closer."""
+
+    name: str  # for --tool-call-parser
+    parse: Callable[[Scanner], Parse[None]]  # a whole answer, with its text
+    marker: str  # where it is empty, calls can only begin an answer
+    opener: str
+    head: str  # with %s for the tool's name
+    tail: str
+    separator: str
+    closer: str
+    tokens: tuple[str, ...]  # that the parser needs to see, even where they are special
+
+    def write(self, calls: Iterable[tuple[str, Any]]) -> str:
+        written = (
+            self.head % name + json.dumps(arguments, ensure_ascii=False) + self.tail
+            for name, arguments in calls
+        )
+        return self.marker + self.opener + self.separator.join(written) + self.closer

@@ -1,0 +1,130 @@
+"""From a conversation to a prompt, its images, and the layout of the reply."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from jaxinfer.config.options import EngineOptions
+from jaxinfer.config.sampling_params import StructuredOutputsParams
+from jaxinfer.errors import RequestError
+from jaxinfer.frontend.assets import load_chat_template
+from jaxinfer.frontend.chat.chat_format import ChatFormat
+from jaxinfer.frontend.chat.messages import escaped, normalize_messages
+from jaxinfer.frontend.chat.parser import ReplyLayout
+from jaxinfer.frontend.chat.template import BUILT_IN, ChatTemplate
+from jaxinfer.frontend.chat.tools import ToolConfig
+from jaxinfer.frontend.grammar.builder import GrammarBuilder
+from jaxinfer.frontend.tokenizers.base import Tokenizer
+from jaxinfer_convert.spec import VisionSpec
+
+if TYPE_CHECKING:
+    from jaxinfer.frontend.multimodal.image import InputImage
+    from jaxinfer.frontend.multimodal.processor import MultimodalProcessor
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Chat:
+    """In OpenAI's form, to which every dialect is translated."""
+
+    messages: Sequence[Mapping[str, Any]]
+    tool_config: ToolConfig | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    add_special_tokens: bool | None = None
+    variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
+
+
+class Rendered(NamedTuple):
+    text: str  # with typed control tokens escaped, and every image's tokens written out
+    add_special_tokens: bool
+    images: list["InputImage"]
+    layout: ReplyLayout
+
+
+@dataclass(frozen=True)
+class ChatRenderer:
+    tokenizer: Tokenizer
+    template: ChatTemplate | None = None
+    chat_format: ChatFormat | None = None
+    multimodal: "MultimodalProcessor | None" = None  # for a vision model
+
+    def render(self, chat: Chat) -> Rendered:
+        """Only the headers of images are read."""
+        if not (self.template and self.chat_format):
+            raise RequestError(
+                "This model has no chat template. Start with --chat-template and a Jinja file or "
+                f"a built-in ({', '.join(BUILT_IN)}), or send a plain completion.",
+                "messages",
+            )
+        chat_format, multimodal, escape = self.chat_format, self.multimodal, self.tokenizer.escape
+        images: list[InputImage] = []
+        turns = normalize_messages(
+            chat.messages, escape, multimodal.collector(images) if multimodal else None
+        )
+        tools = escaped(chat.tool_config.tools, escape) if chat.tool_config else []
+        text = self.template.render(
+            chat_format.adapt(turns, tools),
+            chat.add_generation_prompt,
+            chat.continue_final_message,
+            chat.variables,
+            tools if tools and chat_format.is_native else None,
+        )
+        layout = ReplyLayout(chat_format.thinking_after(text))
+        if chat.tool_config:
+            layout = ReplyLayout(
+                layout.thinking, chat_format.calls, frozenset(chat.tool_config.callable)
+            )
+        # A vision model's processor adds the BOS that its template leaves out.
+        framed = bool(multimodal) if chat.add_special_tokens is None else chat.add_special_tokens
+        text = multimodal.written_out(text, images) if multimodal and images else text
+        return Rendered(text, framed, images, layout)
+
+    def grammar(
+        self,
+        layout: ReplyLayout,
+        tool_config: ToolConfig | None,
+        response_format: StructuredOutputsParams | None,
+        param: str,
+    ) -> GrammarBuilder | None:
+        """The grammar of a reply, if it needs one. Reasoning is free."""
+        if not (response_format or (tool_config and tool_config.needs_grammar)):
+            return None
+        builder = GrammarBuilder(self.tokenizer, param if response_format else "tools")
+        body = answer = builder.answer(response_format) if response_format else None
+        if tool_config and layout.calls:
+            body = tool_config.grammar(builder, layout.calls, answer)
+        thought = ""
+        if thinking := layout.thinking:
+            thought = rf"({builder.text_through(thinking.closing, thinking.opening)} /\n{{1,2}}/?)"
+            thought += "?" if thinking.opening else ""
+        builder.start(f"{thought} ({body})")
+        return builder
+
+
+def load_renderer(
+    assets: Path, vision: VisionSpec | None, tokenizer: Tokenizer, options: EngineOptions
+) -> ChatRenderer:
+    multimodal = None
+    if vision:
+        from jaxinfer.frontend.multimodal.processor import MultimodalProcessor
+
+        multimodal = MultimodalProcessor(
+            assets, vision, tokenizer, options.allowed_media_domains or ()
+        )
+    image = multimodal.token if multimodal else None
+    template = load_chat_template(assets, options.chat_template, tokenizer, image)
+    if template is None:
+        logger.warning("The model has no chat template: chat needs one from --chat-template")
+        return ChatRenderer(tokenizer)
+    chat_format = ChatFormat.of(template, options.tool_call_parser, options.reasoning_parser)
+    logger.info(
+        "Tools: the %s format, through %s. Reasoning: %s",
+        chat_format.calls.name,
+        "the template" if chat_format.is_native else "the generic prompt",
+        " ... ".join(chat_format.thinking or ["none"]),
+    )
+    return ChatRenderer(tokenizer, template, chat_format, multimodal)

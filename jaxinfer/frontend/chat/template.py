@@ -1,0 +1,141 @@
+"""Messages to a prompt, by the model's own Jinja template."""
+
+import json
+import secrets
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any, ClassVar, NoReturn
+
+import jinja2
+import jinja2.ext
+import jinja2.parser
+import jinja2.sandbox
+
+from jaxinfer.errors import RequestError, StartupError
+from jaxinfer.frontend.chat.messages import Turn, turn_of
+from jaxinfer.frontend.tokenizers.base import Tokenizer
+
+BUILT_IN = {
+    "chatml": (
+        "{% for message in messages %}"
+        "{{ '<|im_start|>' + message.role + '\\n' + message.content + '<|im_end|>\\n' }}"
+        "{% endfor %}"
+        "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+    )
+}
+PROBE = "zyzzyva"  # a word that no template holds
+_RESERVED = ("messages", "add_generation_prompt", "continue_final_message", "tools")
+
+
+class ChatTemplate:
+    def __init__(self, source: str, tokenizer: Tokenizer, image: str | None = None) -> None:
+        """`image` is the text that stands for one in a turn's content."""
+        self.source = source
+        self._tokenizer = tokenizer
+        environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _Generation]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals["raise_exception"] = _refuse
+        environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+        try:
+            self._template = environment.from_string(source)
+        except jinja2.TemplateSyntaxError as error:
+            raise StartupError(
+                f"The chat template is not valid Jinja (line {error.lineno}: {error.message}) "
+                "Mend it, or give another with --chat-template."
+            ) from None
+        # Templates of vision models want a list of parts, and some pass over a plain string.
+        self._image, self._in_parts = image, False
+        reads_strings = self.shows(PROBE, [turn_of(PROBE)])
+        self._in_parts = True
+        listed = self.try_render([turn_of(f"{image or ''}{PROBE}")])
+        reads_parts = PROBE in listed and f"'{PROBE}'" not in listed  # not the list's repr
+        self._in_parts = reads_parts and (image in listed if image else not reads_strings)
+
+    def shows(self, text: str, turns: Sequence[Turn], **options: Any) -> bool:
+        return text in self.try_render(turns, **options)
+
+    def try_render(self, turns: Sequence[Turn], **options: Any) -> str:
+        """For finding out what the template knows. Its refusal is an empty text."""
+        try:
+            return self.render(turns, **options)
+        except RequestError:
+            return ""
+
+    def render(
+        self,
+        turns: Sequence[Turn],
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        variables: Mapping[str, Any] | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+    ) -> str:
+        """The prompt for normalized turns."""
+        if add_generation_prompt and continue_final_message:
+            raise RequestError(
+                "continue_final_message needs add_generation_prompt to be false.",
+                "continue_final_message",
+            )
+        if clash := [name for name in _RESERVED if name in (variables or {})]:
+            raise RequestError(
+                f"chat_template_kwargs cannot set {clash[0]}. Send it as a field of the request.",
+                "chat_template_kwargs",
+            )
+        context = {
+            "tools": tools,
+            "documents": None,
+            **self._tokenizer.named_tokens,
+            **(variables or {}),
+            "add_generation_prompt": add_generation_prompt,
+        }
+        if not continue_final_message:
+            return self._run(turns, context)
+        # The space after the mark shows whether the template trims the turn.
+        mark = secrets.token_hex(16)
+        turns = [*turns[:-1], turns[-1] | {"content": turns[-1]["content"] + mark + " "}]
+        prompt, found, rest = self._run(turns, context).rpartition(mark)
+        if not found:
+            raise RequestError(
+                "The chat template leaves out the final message, so it cannot be continued.",
+                "continue_final_message",
+            )
+        return prompt if rest.startswith(" ") else prompt.rstrip()
+
+    def _run(self, turns: Sequence[Turn], context: dict[str, Any]) -> str:
+        if self._in_parts:
+            turns = [turn | {"content": self._parts(turn["content"])} for turn in turns]
+        try:
+            return self._template.render(context, messages=turns)
+        except Exception as error:  # a template is a program, and can raise anything
+            reason = self._tokenizer.unescape(str(error))
+            raise RequestError(
+                f"The chat template refused these messages: {reason}", "messages"
+            ) from None
+
+    def _parts(self, content: str) -> list[dict[str, str]]:
+        parts = []
+        for index, text in enumerate(content.split(self._image) if self._image else [content]):
+            parts += [{"type": "image"}] * bool(index) + [{"type": "text", "text": text}] * bool(
+                text
+            )
+        return parts or [{"type": "text", "text": ""}]
+
+
+class _Generation(jinja2.ext.Extension):
+    """`{% generation %}` marks text for training. Here it only passes its body on."""
+
+    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
+
+    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
+    """Jinja's own filter sorts keys and escapes HTML, which no model was trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)

@@ -1,0 +1,1 @@
+"""From the images of a chat to tiles for the vision tower."""

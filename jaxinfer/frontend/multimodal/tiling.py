@@ -1,0 +1,120 @@
+"""How each family cuts an image into tiles, and which tokens it writes around them.
+
+The sizes are rounded as in transformers: a pixel more can mean a row of tiles more.
+"""
+
+import math
+from typing import Protocol
+
+from PIL import Image
+
+from jaxinfer.frontend.multimodal.image import MAX_PIXELS, InputImage
+from jaxinfer_convert.config import Config
+
+LONGEST_EDGE = 4096
+
+
+class Tiling(Protocol):
+    mean: tuple[float, ...]
+    deviation: tuple[float, ...]
+
+    def text(self, image: InputImage, tile: str) -> str:
+        """What stands for the image in the prompt, given what stands for one tile."""
+
+    def cut(self, image: InputImage) -> list[Image.Image]: ...
+
+
+class Grid:
+    """Idefics3: a grid of tiles, and then the whole image in one."""
+
+    mean: tuple[float, ...] = (0.5, 0.5, 0.5)
+    deviation: tuple[float, ...] = (0.5, 0.5, 0.5)
+
+    def __init__(self, config: Config, tile_size: int) -> None:
+        config.section("max_image_size").with_defaults(longest_edge=364).require(
+            "longest_edge", tile_size
+        )
+        self._tile = tile_size
+        self._resizes = config.flag("do_resize", True)
+        self._longest = min(config.section("size").count("longest_edge", 1456), LONGEST_EDGE)
+        self._splits = config.flag("do_image_splitting", True)
+        self._filter = _filter(config, Image.Resampling.LANCZOS)
+
+    def text(self, image: InputImage, tile: str) -> str:
+        around, (columns, rows) = "<fake_token_around_image>", self._grid(image)
+        whole = f"{around}<global-img>{tile}{around}"
+        if columns * rows == 1:
+            return whole
+        lines = (
+            "".join(f"{around}<row_{row + 1}_col_{column + 1}>{tile}" for column in range(columns))
+            for row in range(rows)
+        )
+        return "\n".join(lines) + "\n\n" + whole
+
+    def cut(self, image: InputImage) -> list[Image.Image]:
+        side, (columns, rows) = self._tile, self._grid(image)
+        pixels = image.decode().resize(self._scaled(image), self._filter)
+        pixels = pixels.resize((columns * side, rows * side), self._filter)
+        if columns * rows == 1:
+            return [pixels]
+        corners = [(x * side, y * side) for y in range(rows) for x in range(columns)]
+        tiles = [pixels.crop((x, y, x + side, y + side)) for x, y in corners]
+        return [*tiles, pixels.resize((side, side), self._filter)]
+
+    def _scaled(self, image: InputImage) -> tuple[int, int]:
+        if not self._resizes:
+            return image.size
+        width, height = _with_long_side(image.size, self._longest)
+        if image.size[0] >= image.size[1]:
+            return width, max(height + height % 2, 1)
+        return max(width + width % 2, 1), height
+
+    def _grid(self, image: InputImage) -> tuple[int, int]:
+        if image.is_low_detail or not self._splits:
+            return 1, 1
+        size = self._scaled(image)
+        width, height = _with_long_side(size, math.ceil(max(size) / self._tile) * self._tile)
+        return max(math.ceil(width / self._tile), 1), max(math.ceil(height / self._tile), 1)
+
+
+class Centre:
+    """CLIP: one tile, from the middle of the image."""
+
+    mean: tuple[float, ...] = (0.48145466, 0.4578275, 0.40821073)
+    deviation: tuple[float, ...] = (0.26862954, 0.26130258, 0.27577711)
+
+    def __init__(self, config: Config, tile_size: int) -> None:
+        for key, wanted in (("do_resize", True), ("do_center_crop", True), ("do_pad", False)):
+            config.require(key, wanted)
+        config = config.with_defaults(crop_size=224, size=224)
+        config.require("crop_size", tile_size, {"height": tile_size, "width": tile_size})
+        is_plain = isinstance(config.get("size"), int)
+        self._shortest = (
+            config.count("size") if is_plain else config.section("size").count("shortest_edge")
+        )
+        self._tile = tile_size
+        self._filter = _filter(config, Image.Resampling.BICUBIC)
+
+    def text(self, image: InputImage, tile: str) -> str:
+        return tile
+
+    def cut(self, image: InputImage) -> list[Image.Image]:
+        pixels, side, short = image.decode(), self._tile, min(image.size)
+        width, height = (int(self._shortest * length / short) for length in image.size)
+        left, top = (width - side) // 2, (height - side) // 2
+        box = left, top, left + side, top + side
+        if width * height <= MAX_PIXELS:
+            return [pixels.resize((width, height), self._filter).crop(box)]
+        x0, y0, x1, y1 = (edge * short / self._shortest for edge in box)  # of a long, thin strip
+        within = max(x0, 0), max(y0, 0), min(x1, pixels.width), min(y1, pixels.height)
+        return [pixels.resize((side, side), self._filter, within)]
+
+
+def _with_long_side(size: tuple[int, int], long: int) -> tuple[int, int]:
+    ratio = size[0] / size[1]
+    return (long, int(long / ratio)) if ratio >= 1 else (int(long * ratio), long)
+
+
+def _filter(config: Config, default: Image.Resampling) -> Image.Resampling:
+    config.require("resample", *map(int, Image.Resampling))
+    return Image.Resampling(config.get("resample", default))

@@ -1,0 +1,82 @@
+"""What goes into the engine and what comes out of it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from jaxinfer.config.sampling_params import SamplingParams
+from jaxinfer.scheduling.sequence import Tile
+
+if TYPE_CHECKING:
+    from jaxinfer.frontend.grammar.matcher import Grammar
+
+FinishReason = Literal["stop", "length", "error"]
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """A prompt with options that have been checked against the model, so it can always finish."""
+
+    prompt_ids: list[int]
+    params: SamplingParams
+    max_tokens: int  # the request's own limit, or the room left in the context
+    stop_ids: frozenset[int]  # the tokens that end a reply
+    bad_sequences: tuple[tuple[int, ...], ...] = ()
+    cache_salt: str = ""
+    grammar: "Grammar | None" = None
+    tiles: tuple[Tile, ...] = ()
+    shown_ids: frozenset[int] = frozenset()  # special tokens that a parser of the text needs
+
+
+class TokenLogprobs(NamedTuple):
+    """A token under the model's own distribution: before any penalty, bias or temperature."""
+
+    token: int
+    logprob: float
+    rank: int
+    top: list[tuple[int, float]]  # the likeliest tokens, best first
+
+
+@dataclass(slots=True)
+class Output:
+    """What one choice of a request has gained since its last Output."""
+
+    request: Request
+    index: int
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[TokenLogprobs] = field(default_factory=list)
+    # In the first Output of a choice: every prompt token but the first.
+    prompt_logprobs: list[TokenLogprobs] | None = None
+    cached_tokens: int = 0
+    admitted_at: float = 0.0  # by time.monotonic
+    finish_reason: FinishReason | None = None
+    stop_reason: str | int | None = None  # with "error", the message
+
+    def extend(self, later: "Output") -> None:
+        self.text += later.text
+        self.token_ids += later.token_ids
+        self.logprobs += later.logprobs
+        self.finish_reason, self.stop_reason = later.finish_reason, later.stop_reason
+
+
+class Deltas(dict[tuple[Request, int], Output]):
+    """Outputs joined by choice. A whole reply is all of its deltas, joined here."""
+
+    def add(self, output: Output) -> None:
+        earlier = self.setdefault((output.request, output.index), output)
+        if earlier is not output:
+            earlier.extend(output)
+
+    def choices(self, request: Request) -> list[Output]:
+        """The `n` replies of a finished request. Under `best_of`, the best come first."""
+        params = request.params
+        outputs = [self[request, index] for index in range(params.candidates)]
+        if params.candidates > params.n:
+            outputs.sort(key=lambda output: -_mean(score.logprob for score in output.logprobs))
+        return outputs[: params.n]
+
+
+def _mean(values: Iterable[float]) -> float:
+    listed = list(values)
+    return sum(listed) / max(len(listed), 1)

@@ -1,0 +1,155 @@
+"""tokenizer.json, through the `tokenizers` library."""
+
+import json
+import re
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from jaxinfer.errors import RequestError
+from jaxinfer.frontend.tokenizers.base import Tokenizer
+from jaxinfer_convert.errors import CheckpointError
+from jaxinfer_convert.files import read_text
+
+
+class JsonTokenizer(Tokenizer):
+    def __init__(self, path: Path, named_tokens: dict[str, str], extra: list[str]) -> None:
+        """`extra` lists the tokens that the config files call special."""
+        super().__init__()
+        text = read_text(path)
+        try:
+            self._backend = backend = tokenizers.Tokenizer.from_str(text)
+        except Exception as error:  # the library raises plain Exception
+            raise CheckpointError(f"{path} cannot be read ({error}). Download it again.") from None
+        backend.no_truncation()
+        backend.no_padding()
+        added = {token.content: token for token in backend.get_added_tokens_decoder().values()}
+        vocabulary = backend.get_vocab()
+        backend.add_special_tokens([t for t in extra if t in vocabulary and t not in added])
+        self.named_tokens = named_tokens
+        self.control_ids = {
+            token.content: index
+            for index, token in backend.get_added_tokens_decoder().items()
+            if token.special
+        }
+        steps = (
+            list(_flattened(json.loads(backend.decoder.__getstate__()))) if backend.decoder else []
+        )
+        self.strips_first_space = not steps or any(map(_strips_first_space, steps))
+        decode = _PieceDecoder(steps, path)
+        self.token_bytes = [b""] * (max(vocabulary.values()) + 1)
+        for piece, index in vocabulary.items():
+            literal = piece in self.control_ids or (piece in added and decode.byte_level)
+            self.token_bytes[index] = piece.encode() if literal else decode(piece)
+
+    @cached_property
+    def _frame(self) -> tuple[list[int], list[int]]:
+        encoding = self._backend.encode("a")
+        own = [place for place, source in enumerate(encoding.sequence_ids) if source is not None]
+        return (encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]) if own else (encoding.ids, [])
+
+    def _encode(self, text: str) -> list[int]:
+        if self._nonce not in text:
+            return _ids(self._backend, text)
+        backend, marked = self._marker_backend
+        text = self.unescape(self.controls.sub(lambda m: self._marker(m[0]), text))
+        return [
+            part
+            for token in _ids(backend, text)
+            for part in ([marked[token]] if token in marked else self._spelled_out(token))
+        ]
+
+    def _spelled_out(self, token: int) -> list[int]:
+        """For a vocabulary whose ordinary merges can build a control token out of text."""
+        if token not in self.special_ids:
+            return [token]
+        spelling = [self._byte_tokens.get(byte) for byte in self.token_bytes[token]]
+        if None in spelling:
+            raise RequestError("A message holds text that this model's tokenizer cannot spell.")
+        return [part for part in spelling if part is not None]
+
+    @cached_property
+    def _byte_tokens(self) -> dict[int, int]:
+        return {data[0]: token for token, data in enumerate(self.token_bytes) if len(data) == 1}
+
+    def _marker(self, control: str) -> str:
+        return f"<{self._nonce}:{self.control_ids[control]}>"
+
+    @cached_property
+    def _marker_backend(self) -> tuple[Any, dict[int, int]]:
+        """A twin that reads control tokens as text, and secret markers as control tokens.
+
+        One pass over the whole prompt keeps the rules for the spaces around control tokens.
+        """
+        twin: Any = tokenizers.Tokenizer.from_str(self._backend.to_str())
+        twin.encode_special_tokens = True
+        twin.add_tokens(
+            [
+                tokenizers.AddedToken(
+                    self._marker(t.content), lstrip=t.lstrip, rstrip=t.rstrip, normalized=False
+                )
+                for t in self._backend.get_added_tokens_decoder().values()
+                if t.special
+            ]
+        )
+        return twin, {twin.token_to_id(self._marker(c)): i for c, i in self.control_ids.items()}
+
+
+def _ids(backend: Any, text: str) -> list[int]:
+    # Unlike `encode`, the batch call releases the GIL and tracks no offsets.
+    return backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+
+
+def _flattened(decoder: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    if decoder["type"] == "Sequence":
+        for step in decoder["decoders"]:
+            yield from _flattened(step)
+    else:
+        yield decoder
+
+
+def _strips_first_space(step: dict[str, Any]) -> bool:
+    if step["type"] == "Metaspace":
+        return bool(step["prepend_scheme"] != "never")
+    return bool(step["type"] == "Strip" and step["content"] == " " and step["start"])
+
+
+class _PieceDecoder:
+    """The file's decoder, applied to one piece and stopped short of UTF-8."""
+
+    def __init__(self, steps: list[dict[str, Any]], path: Path) -> None:
+        kinds = [step["type"] for step in steps]
+        self.byte_level = "ByteLevel" in kinds
+        self._byte_fallback = "ByteFallback" in kinds
+        self._prefix = "" if steps else " "  # with no decoder, tokens are words
+        self._replacements = []
+        for step in steps:
+            if step["type"] == "Metaspace":
+                self._replacements.append((step["replacement"], " "))
+            elif step["type"] == "Replace" and "String" in step["pattern"]:
+                self._replacements.append((step["pattern"]["String"], step["content"]))
+            elif step["type"] not in ("ByteLevel", "ByteFallback", "Fuse", "Strip"):
+                raise CheckpointError(
+                    f"{path} has the decoder {step['type']}, whose text cannot be streamed. "
+                    "Use a byte-level or SentencePiece tokenizer."
+                )
+
+    def __call__(self, piece: str) -> bytes:
+        if self._byte_fallback and re.fullmatch("<0x[0-9A-Fa-f]{2}>", piece):
+            return bytes.fromhex(piece[3:5])
+        for old, new in self._replacements:
+            piece = piece.replace(old, new)
+        if self.byte_level and _BYTE_ALPHABET.issuperset(piece):
+            return piece.translate(_BYTE_OF).encode("latin-1")
+        return (self._prefix + piece).encode()
+
+
+# Byte-level BPE writes a visible Latin-1 byte as itself, and the others in order from U+0100.
+_VISIBLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+_BYTE_OF = {byte: byte for byte in _VISIBLE} | dict(
+    enumerate(sorted(set(range(256)) - set(_VISIBLE)), 0x100)
+)
+_BYTE_ALPHABET = frozenset(map(chr, _BYTE_OF))

@@ -1,0 +1,97 @@
+"""tokenizer.model, through the `sentencepiece` library, framed as transformers frames it."""
+
+from pathlib import Path
+from typing import Any
+
+import sentencepiece
+from google.protobuf.message import DecodeError
+from sentencepiece import sentencepiece_model_pb2
+
+from jaxinfer.frontend.tokenizers.base import SPACE_MARK, Tokenizer, any_of
+from jaxinfer_convert.errors import CheckpointError
+
+
+class SentencePieceTokenizer(Tokenizer):
+    def __init__(
+        self,
+        path: Path,
+        config: dict[str, Any],
+        named_tokens: dict[str, str],
+        extra: list[str],
+        added: dict[int, dict[str, Any]],
+    ) -> None:
+        """`extra` lists the tokens that the config files call special, `added` those they add."""
+        super().__init__()
+        proto = sentencepiece_model_pb2.ModelProto()
+        try:
+            proto.ParseFromString(path.read_bytes())
+            prefixed = config.get("add_prefix_space")
+            self.strips_first_space = (
+                proto.normalizer_spec.add_dummy_prefix if prefixed is None else prefixed
+            )
+            # Text is encoded in stretches between added tokens, so the first space is ours to add.
+            proto.normalizer_spec.add_dummy_prefix = False
+            proto.normalizer_spec.remove_extra_whitespaces = False
+            model = sentencepiece.SentencePieceProcessor(model_proto=proto.SerializeToString())
+        except (DecodeError, RuntimeError):
+            raise CheckpointError(
+                f"{path} is not a SentencePiece model. Download it again, or add tokenizer.json."
+            ) from None
+        self._config = config
+        pieces = {piece.piece: index for index, piece in enumerate(proto.pieces)}
+        self._added = {token["content"]: token | {"id": i} for i, token in added.items()}
+        own = {
+            "bos_token": model.bos_id(),
+            "eos_token": model.eos_id(),
+            "unk_token": model.unk_id(),
+        }
+        self.named_tokens = {
+            name: model.id_to_piece(index) for name, index in own.items() if index >= 0
+        } | named_tokens
+        controls = [piece for piece, index in pieces.items() if model.is_control(index)]
+        for content in [*controls, *extra, *self.named_tokens.values()]:
+            if content in self._added:
+                self._added[content]["special"] = True
+            elif content in pieces and pieces[content] not in added:
+                self._added[content] = {"id": pieces[content], "special": True}
+        self.control_ids = {c: t["id"] for c, t in self._added.items() if t.get("special")}
+        self._added_pattern = any_of(self._added)
+        for index in self.control_ids.values():  # plain text must never encode to one
+            if index < len(pieces) and not model.is_unknown(index):
+                proto.pieces[index].type = proto.SentencePiece.CONTROL
+        self._model = sentencepiece.SentencePieceProcessor(model_proto=proto.SerializeToString())
+        self.token_bytes = [
+            bytes.fromhex(piece[3:5])
+            if model.is_byte(index)
+            else piece.replace(SPACE_MARK, " ").encode()
+            for piece, index in pieces.items()
+        ] + [b""] * (max(added, default=0) + 1 - len(pieces))
+        for content, token in self._added.items():
+            self.token_bytes[token["id"]] = content.encode()
+
+    @property
+    def _frame(self) -> tuple[list[int], list[int]]:
+        def framing(name: str, default: bool) -> list[int]:
+            token = self.control_ids.get(self.named_tokens.get(name, ""))
+            return [token] if token is not None and self._config.get(f"add_{name}", default) else []
+
+        return framing("bos_token", True), framing("eos_token", False)
+
+    def _encode(self, text: str) -> list[int]:
+        ids: list[int] = []
+        start, strip_left = 0, False
+        for match in [*self._added_pattern.finditer(text), None]:
+            token = self._added[match[0]] if match else {}
+            stretch = text[start : match.start() if match else None]
+            stretch = stretch.lstrip() if strip_left else stretch
+            ids += self._encode_stretch(stretch.rstrip() if token.get("lstrip") else stretch, start)
+            if match:
+                ids.append(token["id"])
+                start, strip_left = match.end(), bool(token.get("rstrip"))
+        return ids
+
+    def _encode_stretch(self, text: str, start: int) -> list[int]:
+        prefixed = self.strips_first_space and (start == 0 or self._config.get("legacy"))
+        if prefixed and text and not text.startswith((" ", SPACE_MARK)):
+            text = " " + text
+        return self._model.encode(self.unescape(text))

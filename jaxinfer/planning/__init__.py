@@ -1,1 +1,0 @@
-"""`jaxinfer plan`: what a model needs on hardware that is not here."""

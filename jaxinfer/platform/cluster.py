@@ -1,0 +1,92 @@
+"""Joining the hosts of one model, and the few things that they must agree on at start-up."""
+
+import json
+import logging
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src import distributed
+from jax.experimental import multihost_utils
+
+from jaxinfer.errors import StartupError
+from jaxinfer.platform import host
+
+logger = logging.getLogger(__name__)
+
+JOIN_SECONDS = 1800  # another host may still be converting the model
+MESSAGE_BYTES = 1 << 14
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """With no fields, a TPU slice's own description of itself."""
+
+    coordinator: str | None = None
+    num_processes: int | None = None
+    process_id: int | None = None
+
+    @classmethod
+    def find(cls, *flags: Any) -> "Cluster | None":
+        """From the three flags, or else from the TPU VM that this is."""
+        if any(flag is not None for flag in flags):
+            return cls(*flags)
+        on_tpu = host.accelerator() == "tpu" and os.environ.get("JAX_PLATFORMS") != "cpu"
+        workers = os.environ.get("TPU_WORKER_HOSTNAMES")
+        return cls() if on_tpu and (workers is None or "," in workers) else None
+
+    def join(self) -> None:
+        """Before JAX touches a device."""
+        jax.config.update("jax_enable_preemption_service", False)  # which would take SIGTERM
+        local = self.coordinator and is_loopback(self.coordinator.rpartition(":")[0])
+        logger.info("Waiting up to %d s for every host to join", JOIN_SECONDS)
+        try:
+            jax.distributed.initialize(
+                self.coordinator,
+                self.num_processes,
+                self.process_id,
+                cluster_detection_method="deactivate" if self.coordinator else None,
+                initialization_timeout=JOIN_SECONDS,
+                heartbeat_timeout_seconds=25,  # for a death during start-up, before the link exists
+                coordinator_bind_address=self.coordinator if local else None,
+            )
+        except (ValueError, RuntimeError) as error:
+            raise StartupError(
+                f"The hosts could not join ({error!s:.200}). Give each the same --coordinator "
+                "and --num-processes, and its own --process-id. On a TPU VM that stands alone, "
+                "set TPU_WORKER_HOSTNAMES=localhost."
+            ) from None
+
+
+def is_loopback(name: str) -> bool:
+    return name in ("localhost", "[::1]") or name.startswith("127.")
+
+
+def is_leader() -> bool:
+    """Worker 0. On a TPU slice, `jax.process_index` follows the chips' places instead."""
+    return distributed.global_state.process_id == 0
+
+
+def leader_name() -> str:
+    return str(distributed.global_state.coordinator_address).rpartition(":")[0]
+
+
+def gather(value: Any) -> list[Any]:
+    """Every host's small JSON value. Each host must make the same calls in the same order."""
+    if jax.process_count() == 1:
+        return [value]
+    message = np.frombuffer(json.dumps(value).encode().ljust(MESSAGE_BYTES), np.uint8)
+    return [json.loads(row.tobytes()) for row in multihost_utils.process_allgather(message)]
+
+
+def require_same(settings: dict[str, Any]) -> None:
+    """Hosts that differ would exchange numbers that mean different things, and answer wrongly."""
+    everyone = gather({name: repr(value)[:200] for name, value in settings.items()})
+    for name in settings:
+        if len(values := sorted({str(theirs.get(name)) for theirs in everyone})) > 1:
+            raise StartupError(
+                f"The hosts differ in {name}: {' and '.join(values)}. "
+                "Run the same command, model and version on each."
+            )

@@ -1,1 +1,0 @@
-"""The device side of the engine: memory, compiled programs and sampling."""

@@ -1,0 +1,315 @@
+"""Live comparisons with transformers."""
+
+import importlib.util
+import itertools
+import json
+import shutil
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import sentencepiece
+
+import cases
+import drawing
+from jaxinfer import LLM, RequestError, SamplingParams
+from jaxinfer.config.options import EngineOptions
+from jaxinfer.executor import sampler
+from jaxinfer.executor.device import Runner
+from jaxinfer.frontend.assets import load_chat_template, load_tokenizer
+from jaxinfer.frontend.chat.messages import normalize_messages
+from jaxinfer.frontend.chat.renderer import Chat, load_renderer
+from jaxinfer.frontend.chat.tools import ToolConfig
+from jaxinfer.frontend.tokenizers.detokenizer import Detokenizer
+from jaxinfer.platform import compile_cache
+from serving import SMOLLM
+
+pytestmark = pytest.mark.oracle
+
+TEXTS = [
+    "The capital of France is Paris.",
+    " leading space,  two spaces\n\nand\ttabs ",
+    "你好，世界 😀 Привет 👩‍👩‍👧 ꙮ",
+    "<s>[INST] hi [/INST] there</s> again<|im_end|>\n<|im_start|>",
+    "\ndef f(x):\n        return 1234567 * x",
+]
+
+
+@pytest.fixture(scope="module")
+def reference():
+    import reference
+
+    return reference
+
+
+def assert_same_outputs(live, recorded):
+    assert live["tokens"] == recorded["tokens"]
+    np.testing.assert_allclose(live["logprobs"], recorded["logprobs"], atol=2e-4)
+
+
+@pytest.mark.parametrize("name", cases.TINY_MODELS | cases.FAMILIES)
+def test_recorded_tiny_outputs_are_those_of_transformers(reference, name):
+    assert_same_outputs(reference.tiny_outputs(name), cases.expected("tiny")[name])
+
+
+def test_recorded_real_outputs_are_those_of_transformers(reference, smollm_folder):
+    for length, live in reference.real_outputs(smollm_folder).items():
+        assert_same_outputs(live, cases.expected("smollm")[length])
+
+
+def engine_logits(monkeypatch, model, ids, **options):
+    """The whole rows of logits that the real step hands to the sampler."""
+    seen, sample, read = {}, sampler.sample, Runner.read
+    width = sampler.RESULT.itemsize // 4
+
+    def sample_and_append(logits, rows, *rest):
+        return jnp.hstack([sample(logits, rows, *rest), rows["position"], logits.view(jnp.int32)])
+
+    def strip_and_read(runner, launched):
+        launched = [(np.asarray(results), count) for results, count in launched]
+        for results, count in launched:
+            seen.update({row[width]: row[width + 1 :].view(np.float32) for row in results[:count]})
+        return read(runner, [(results[:, :width], count) for results, count in launched])
+
+    monkeypatch.setattr(sampler, "sample", sample_and_append)
+    monkeypatch.setattr(compile_cache, "_installation", lambda: "with logits")  # as an edit would
+    monkeypatch.setattr(Runner, "read", strip_and_read)
+    llm = LLM(model, tensor_parallel_size=1, num_blocks=64, max_model_len=1024, **options)
+    llm.generate(ids, SamplingParams(max_tokens=1, prompt_logprobs=0))
+    return np.stack([seen[position] for position in range(1, len(ids) + 1)])
+
+
+def test_float32_logits_agree(reference, smollm_folder, monkeypatch):
+    import torch
+
+    ids = cases.real_prompts(smollm_folder)[-2]
+    with torch.no_grad():
+        expected = reference.load(smollm_folder)(torch.tensor([ids])).logits[0].numpy()
+    error = np.abs(engine_logits(monkeypatch, SMOLLM, ids, dtype="float32") - expected).max()
+    print(f"largest difference in a logit: {error:.1e}")
+    assert error < 1e-3
+
+
+def test_default_path_is_as_close_to_float32_as_transformers_bfloat16(
+    reference, smollm_folder, monkeypatch
+):
+    import torch
+
+    ids = cases.real_prompts(smollm_folder)[-2]
+    exact = reference.logprobs(reference.load(smollm_folder), ids)
+    theirs = reference.logprobs(reference.load(smollm_folder, torch.bfloat16), ids)
+    ours = torch.tensor(engine_logits(monkeypatch, SMOLLM, ids)).log_softmax(-1)
+    our_kl, their_kl = ((exact.exp() * (exact - q)).sum(-1).mean() for q in (ours, theirs))
+    print(f"mean KL from float32: ours {our_kl:.1e}, transformers' bfloat16 {their_kl:.1e}")
+    assert our_kl <= their_kl
+
+
+@pytest.fixture(params=["byte-level", "tokenizer.model", "legacy", "converted", "tiny"])
+def tokenizer_pair(request, smollm_folder, sentencepiece_folder, tiny_folder, tmp_path):
+    from transformers import AutoTokenizer
+
+    folder = {"byte-level": smollm_folder, "tiny": tiny_folder}.get(request.param)
+    if folder is None:
+        folder = shutil.copytree(sentencepiece_folder, tmp_path / "files")
+        config = {
+            "tokenizer_class": "LlamaTokenizer",
+            "add_bos_token": True,
+            "legacy": request.param == "legacy",
+            "chat_template": "{{ bos_token }}{% for m in messages %}[{{ m.role }}] "
+            "{{ m.content | trim }}{{ eos_token }}{% endfor %}",
+        }
+        (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    if request.param == "converted":
+        AutoTokenizer.from_pretrained(folder).save_pretrained(folder := tmp_path / "json")
+    return folder, load_tokenizer(folder), AutoTokenizer.from_pretrained(folder)
+
+
+@pytest.mark.parametrize("text", TEXTS)
+def test_ids_and_added_text_equal_the_reference(tokenizer_pair, text):
+    folder, ours, theirs = tokenizer_pair
+    ids = theirs.encode(text, add_special_tokens=False)
+    if "  " in text and not (folder / "tokenizer.json").exists():
+        # transformers' conversion merges runs of spaces in another order than SentencePiece does.
+        model = sentencepiece.SentencePieceProcessor(str(folder / "tokenizer.model"))
+        assert ours.encode(text) == model.encode(text.removeprefix(" "))
+    else:
+        assert ours.encode(text) == ids
+        if not text.startswith("<s>"):  # where transformers would have two
+            assert ours.encode(text, add_special_tokens=True) == theirs.encode(text)
+    for skip in (True, False):
+        whole = theirs.decode(ids, skip_special_tokens=skip)
+        for cut in range(len(ids)):
+            before = theirs.decode(ids[:cut], skip_special_tokens=skip)
+            if "\ufffd" not in before:
+                detokenizer = Detokenizer(ours, ids[:cut], skip)
+                assert before + "".join(map(detokenizer.add, ids[cut:])) == whole
+
+
+@pytest.mark.parametrize("continued", [False, True])
+def test_chat_ids_equal_the_reference(tokenizer_pair, continued):
+    folder, ours, theirs = tokenizer_pair
+    messages = [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": " Hi 你好\n"},
+        {"role": "assistant", "content": "Well, "},
+    ]
+    options = {"add_generation_prompt": not continued, "continue_final_message": continued}
+    prompt = load_chat_template(folder, None, ours).render(messages, **options)
+    assert ours.encode(prompt) == theirs.apply_chat_template(messages, **options)["input_ids"]
+
+
+@pytest.mark.parametrize("model", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-360M-Instruct"])
+def test_other_real_models_give_the_same_greedy_text(reference, model):
+    from transformers import AutoTokenizer
+
+    tokenizer, theirs = AutoTokenizer.from_pretrained(model), reference.load(model)
+    llm = LLM(model, dtype="float32", num_blocks=64, max_model_len=512, max_num_batched_tokens=64)
+    params = SamplingParams(temperature=0, max_tokens=20, ignore_eos=True)
+    for result in llm.generate(["The meaning of life is", cases.real_text()[:600]], params):
+        tokens = reference.greedy(theirs, tokenizer.encode(result.prompt), 20)["tokens"]
+        assert result.outputs[0].text == tokenizer.decode(tokens, skip_special_tokens=True)
+
+
+def test_real_chat_templates_render_as_in_transformers(tiny_folder):
+    from transformers import AutoTokenizer
+
+    theirs, tokenizer = AutoTokenizer.from_pretrained(tiny_folder), load_tokenizer(tiny_folder)
+    folder = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")
+    call = {
+        "type": "function",
+        "id": "call00001",
+        "function": {"name": "f", "arguments": {"é": "<"}},
+    }
+    user = {"role": "user", "content": "Hi <b> 你好"}
+    conversations = [
+        [user],
+        [
+            {"role": "system", "content": "Be brief."},
+            user,
+            {"role": "assistant", "content": "Yes"},
+            user,
+        ],
+        [
+            user,
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+            {"role": "tool", "content": "7"},
+        ],
+    ]
+
+    def rendered(file, messages):
+        try:
+            return theirs.apply_chat_template(
+                messages, chat_template=file.read_text(), tokenize=False, add_generation_prompt=True
+            )
+        except Exception:
+            return ""
+
+    compared = set()
+    files = sorted(file for file in folder.glob("*.jinja") if "training" not in file.name)
+    for file, messages in itertools.product(files, conversations):
+        ours = load_chat_template(tiny_folder, str(file), tokenizer)
+        in_parts = [
+            turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in messages
+        ]
+        # Some templates of vision models pass over a plain string, and must be given parts.
+        reads_strings = "Hi" in rendered(file, [user])
+        if expected := rendered(file, messages if reads_strings else in_parts):
+            assert ours.render(normalize_messages(messages, str)) == expected, file.name
+            compared.add(file.stem)
+        else:
+            with pytest.raises(RequestError):
+                ours.render(normalize_messages(messages, str))
+    print(f"{len(compared)} templates")
+    assert {"gemma", "gemma3", "llama3", "llama3_1", "phi3", "qwen2_5", "qwen3"} <= compared
+
+
+def test_no_real_template_loses_a_tool_a_call_or_a_result(tiny_folder):
+    tokenizer = load_tokenizer(tiny_folder)
+    schema = {"type": "object", "properties": {"a": {"type": "string", "description": "a"}}}
+    tool_config = ToolConfig.of(
+        [{"function": {"name": "f", "description": "TOOL", "parameters": schema}}]
+    )
+    messages = [{"role": "user", "content": "QUESTION"}, {"role": "assistant", "tool_calls": []}]
+    for number in "12":
+        function = {"name": "f", "arguments": f'{{"a": "CALL{number}"}}'}
+        messages[1]["tool_calls"].append(
+            {"id": f"call_{number}", "type": "function", "function": function}
+        )
+        messages.append(
+            {"role": "tool", "tool_call_id": f"call_{number}", "content": f"RESULT{number}"}
+        )
+    found = {}
+    for file in Path(importlib.util.find_spec("trl").origin).parent.glob("chat_templates/*.jinja"):
+        renderer = load_renderer(
+            tiny_folder, None, tokenizer, EngineOptions(chat_template=str(file))
+        )
+        prompt = renderer.render(Chat(messages, tool_config)).text
+        for word in ("TOOL", "QUESTION", "CALL1", "CALL2", "RESULT1", "RESULT2"):
+            assert word in prompt, file.name
+        chat_format = renderer.chat_format
+        found[file.stem] = (
+            chat_format.is_native and chat_format.calls.name,
+            bool(chat_format.thinking),
+        )
+    expected = {
+        "qwen2_5": ("hermes", False),
+        "qwen3": ("hermes", True),
+        "llama3_1": ("llama3_json", False),
+        "mistral_medium_3_5": ("mistral", True),
+        "deepseek_r1_distill": (False, True),
+        "qwen3_coder": (False, False),
+        "gemma": (False, False),
+        "smollm2": (False, False),
+    }
+    assert {name: found[name] for name in expected} == expected
+
+
+@pytest.mark.parametrize("name", drawing.CONFIGS)
+def test_recorded_vision_outputs_are_those_of_transformers(reference, name):
+    assert_same_outputs(reference.tiny_vision_outputs(name), cases.expected("vision")[name])
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [[(900, 200)], pytest.param([(640, 480), (97, 301), (2100, 2100)], marks=pytest.mark.slow)],
+)
+def test_smolvlm_gives_the_same_tokens_and_greedy_text(sizes):
+    import torch
+    import transformers
+
+    processor = transformers.AutoProcessor.from_pretrained(drawing.SMOLVLM)
+    theirs = transformers.AutoModelForImageTextToText.from_pretrained(
+        drawing.SMOLVLM, dtype=torch.float32
+    )
+    llm = LLM(
+        drawing.SMOLVLM, dtype="float32", tensor_parallel_size=1, max_model_len=2048, num_blocks=128
+    )
+
+    def inputs(image):
+        turn = [
+            {
+                "role": "user",
+                "content": [{"type": "image"}, {"type": "text", "text": "What is it?"}],
+            }
+        ]
+        text = processor.apply_chat_template(turn, add_generation_prompt=True)
+        return processor(text=text, images=[image], return_tensors="pt")
+
+    for size in [
+        (1, 1),
+        (3000, 2),
+        (512, 513),
+        (2048, 513),
+        (1023, 4097),
+        (333, 1331),
+        (1000, 750),
+    ]:
+        rendered = llm._processor.renderer.render(Chat(drawing.ask(image := drawing.sketch(*size))))
+        assert (
+            llm._processor.tokenizer.encode(rendered.text) == inputs(image)["input_ids"][0].tolist()
+        )
+    for image in (drawing.sketch(*size) for size in sizes):
+        (ours,) = llm.chat(drawing.ask(image), SamplingParams(temperature=0, max_tokens=12))
+        expected = theirs.generate(**inputs(image), max_new_tokens=12, do_sample=False)[0].tolist()
+        assert ours.prompt_token_ids + ours.outputs[0].token_ids == expected

@@ -1,0 +1,122 @@
+"""transformers as the oracle. Run this file to write tests/expected/ again."""
+
+import copy
+import json
+import tempfile
+from pathlib import Path
+
+import torch
+import transformers
+from safetensors.numpy import load_file
+
+import cases
+import drawing
+import tiny
+from serving import SMOLLM
+
+
+def load(folder, dtype=torch.float32):
+    # The faster paths leave out soft caps, and need aligned sizes.
+    plain = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    options = plain if "tiny" in str(folder) else {}
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **options)
+
+
+@torch.no_grad()
+def logprobs(model, ids):
+    return model(torch.tensor([ids])).logits[0].float().log_softmax(-1)
+
+
+def saved_shapes(name):
+    """The tensors that transformers saves for a family."""
+    config = transformers.AutoConfig.for_model(**copy.deepcopy(cases.FAMILIES[name]))
+    with tempfile.TemporaryDirectory() as folder:
+        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+        tensors = load_file(Path(folder) / "model.safetensors")
+    return {name: tensor.shape for name, tensor in sorted(tensors.items())}
+
+
+def tiny_outputs(name):
+    """Every pass has the full length, on which dynamic and longrope frequencies depend."""
+    with tempfile.TemporaryDirectory(prefix="tiny") as folder:
+        model = load(cases.write_case(Path(folder), name))
+    start = len(cases.TINY_PROMPT)
+    ids = cases.TINY_PROMPT + [0] * cases.TINY_REPLY
+    for position in range(start, len(ids)):
+        scores = logprobs(model, ids)
+        ids[position] = int(scores[position - 1, : tiny.VOCABULARY].argmax())
+    chosen = scores[range(len(ids) - 1), ids[1:]]
+    return {"tokens": ids[start:], "logprobs": [round(value, 5) for value in chosen.tolist()]}
+
+
+@torch.no_grad()
+def greedy(model, ids, count):
+    tokens, scores, cache = [], [], None
+    for _ in range(count):
+        out = model(torch.tensor([tokens[-1:] or ids]), past_key_values=cache, logits_to_keep=1)
+        best = out.logits[0, -1].log_softmax(-1).max(-1)
+        tokens.append(int(best.indices))
+        scores.append(round(float(best.values), 5))
+        cache = out.past_key_values
+    return {"tokens": tokens, "logprobs": scores}
+
+
+def real_outputs(folder):
+    model = load(folder)
+    return {str(len(p)): greedy(model, p, cases.REAL_REPLY) for p in cases.real_prompts(folder)}
+
+
+def tiny_vision_outputs(name):
+    """The tensors that transformers saves, and its scores of a prompt with two images."""
+    models = transformers.AutoModelForImageTextToText
+    config = transformers.AutoConfig.for_model(**copy.deepcopy(drawing.CONFIGS[name]))
+    with tempfile.TemporaryDirectory() as folder:
+        models.from_config(config).save_pretrained(folder)
+        shapes = {
+            key: list(t.shape) for key, t in load_file(Path(folder) / "model.safetensors").items()
+        }
+        model = models.from_pretrained(
+            drawing.write_model(Path(folder), name, shapes), dtype=torch.float32
+        )
+        tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+    settings = drawing.PROCESSORS[name]
+    if name == "llava":
+        pixels = transformers.CLIPImageProcessorPil(**settings)
+        processor = transformers.LlavaProcessor(
+            pixels, tokenizer, 4, "default", num_additional_image_tokens=1
+        )
+    else:
+        processor = transformers.Idefics3Processor(
+            transformers.Idefics3ImageProcessorPil(**settings), tokenizer, 16
+        )
+    inputs = processor(
+        images=[drawing.tiny_images()],
+        text="user: <image><image>What is it?</s>",
+        return_tensors="pt",
+    )
+    with torch.no_grad():
+        scores = model(**inputs).logits[0].log_softmax(-1)
+    ids = inputs["input_ids"][0].tolist()
+    chosen = scores[range(len(ids) - 1), ids[1:]].tolist()
+    return {
+        "shapes": dict(sorted(shapes.items())),
+        "tokens": ids,
+        "logprobs": [round(value, 5) for value in chosen],
+    }
+
+
+def _write(name, outputs):
+    lines = [f"{json.dumps(key)}: {json.dumps(value)}" for key, value in outputs.items()]
+    (cases.EXPECTED / f"{name}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+if __name__ == "__main__":
+    from jaxinfer_convert import hub
+
+    _write("vision", {name: tiny_vision_outputs(name) for name in drawing.CONFIGS})
+    _write("tensors", {name: saved_shapes(name) for name in cases.FAMILIES})
+    _write("tiny", {name: tiny_outputs(name) for name in cases.TINY_MODELS | cases.FAMILIES})
+    _write(
+        "smollm",
+        real_outputs(hub.download(SMOLLM, hub.fetch_config(SMOLLM, None, None).name, None)),
+    )
