@@ -44,13 +44,14 @@ def main():
         sys.exit("JAX finds no GPU or TPU. To try this script on the CPU: ARGS=--tiny")
     bandwidth, flops = machine_limits(256 if args.tiny else 8192)
     print(f"{jax.devices()[0].device_kind}: {bandwidth / 1e9:.0f} GB/s, {flops / 1e12:.3g} TFLOP/s")
-    spec = spec_of(config)
-    compare_attention(spec, bandwidth)
+    spec = published.spec_of(config)
+    compare_attention(spec.layers[0].mixer, bandwidth)
     with tempfile.TemporaryDirectory() as folder:
-        engine, processor = start_random_engine(spec, Path(folder))
+        loaded = load_random_model(spec, Path(folder))
+    engine, processor = loaded.router(), loaded.processor  # driven from here, step by step
     from jaxinfer.executor.forecast import cost_of_a_token
 
-    devices = engine.engines[0].runner.device_count
+    devices = loaded.config.parallel.tp_size
     print(f"\n{'':<20}{'tokens/s':>10}{'bandwidth':>11}{'FLOPs':>8}{'transformers':>14}")
     for streams in (*STREAMS, 0):
         name = f"decode, {streams} streams" if streams else f"prefill of {PREFILL}"
@@ -92,33 +93,28 @@ def machine_limits(side):
     return data.nbytes / seconds(jnp.sum, data), 2 * side**3 / seconds(jnp.matmul, matrix, matrix)
 
 
-def spec_of(config):
-    from jaxinfer_convert.config import Config
-    from jaxinfer_convert.families import find_family
-
-    config = Config(config, Path("config.json"))
-    return find_family(config).read_spec(config)
-
-
 def compare_attention(spec, bandwidth):
     """The tuned kernel must agree with the portable path. Then it races dense attention."""
     import jax
     import jax.numpy as jnp
 
-    from jaxinfer.kernels import choose_kernels
-    from jaxinfer.kernels.interfaces import AttentionMetadata, AttentionParams, AttentionShape
+    from jaxinfer.config.resolved import BLOCK_SIZES, KernelConfig
+    from jaxinfer.kernels.interfaces import AttentionMetadata, AttentionParams
+    from jaxinfer.kernels.selection import select_backends
+    from jaxinfer.model.mixers.attention import attention_shape
 
-    device, scoring = jax.devices()[0], AttentionParams(spec.attention_scale)
-    plain = AttentionShape(spec.num_heads, spec.num_kv_heads, spec.head_dim, scoring)
+    device, plain = jax.devices()[0], attention_shape(spec, 1)
     others = [
-        plain._replace(head_dim=size, scoring=AttentionParams(1, 30, window=99))
+        plain._replace(head_dim=size, params=AttentionParams(1, 30, window=99))
         for size in (64, 256)
     ]
-    kernels = choose_kernels(device.platform, device, np.dtype("bfloat16"), shapes=[plain, *others])
+    config = KernelConfig(device.platform, "bfloat16", BLOCK_SIZES[device.platform])
+    backends = select_backends(config, device, [plain, *others])
+    kernels = backends.attention[plain]
     print(f"The {kernels.name} kernel agrees with the portable path.\n")
     dense = "cudnn" if device.platform == "gpu" else "xla"
     print(f"{'attention, a layer':<28}{'paged':>10}{'bandwidth':>11}{dense + ' dense':>14}")
-    normal = partial(jax.random.normal, jax.random.key(0), dtype=kernels.activation_dtype)
+    normal = partial(jax.random.normal, jax.random.key(0), dtype=backends.matmul.activation_dtype)
 
     def seconds(step, *arrays):
         """Twenty in one program, each fed by the last, so that launching costs nothing."""
@@ -132,7 +128,7 @@ def compare_attention(spec, bandwidth):
         return best_seconds(lambda: jax.block_until_ready(compiled(*arrays))) / 20
 
     def paged_step(carry, keys, batch):
-        out, cache = kernels.attend(carry[0], keys, keys, carry[1], batch, scoring)
+        out, cache = kernels.attend(carry[0], keys, keys, carry[1], batch, plain.params)
         return out.astype(carry[0].dtype), cache
 
     for rows, count, length in [(1, 1, 8192), (32, 1, 1024), (256, 1, 256), (1, PREFILL, PREFILL)]:
@@ -153,7 +149,8 @@ def compare_attention(spec, bandwidth):
         queries = normal((rows * count, spec.num_heads, spec.head_dim))
         keys = normal((rows, length, spec.num_kv_heads, spec.head_dim))
         fresh = keys[:, :count].reshape(rows * count, *keys.shape[2:])
-        ours = seconds(paged_step, (queries, jnp.zeros(pool.shape, pool.dtype)), fresh, batch)
+        cache = kernels.layer_cache([jnp.zeros(pool.shape, pool.dtype)], level=0, depth=1)
+        ours = seconds(paged_step, (queries, cache), fresh, batch)
         attend = partial(jax.nn.dot_product_attention, is_causal=count > 1, implementation=dense)
         try:
             shaped = queries.reshape(rows, count, *queries.shape[1:])
@@ -164,21 +161,21 @@ def compare_attention(spec, bandwidth):
         print(f"{name:<28}{ours * 1e6:>7.0f} us{share:>11.0%}{theirs:>14}", flush=True)
 
 
-def start_random_engine(spec, folder):
+def load_random_model(spec, folder):
     import jax
     from tokenizers import Tokenizer, decoders, models
 
     from jaxinfer.config.options import EngineOptions
-    from jaxinfer.startup import start_engine
-    from jaxinfer_convert.store import Checkpoint
+    from jaxinfer.startup import load_checkpoints
+    from jaxinfer_convert.store import Checkpoint, Manifest
 
-    shapes = spec.parameter_shapes()
+    stored = spec.parameters()
 
     class RandomCheckpoint(Checkpoint):
         def restore(self, shardings):
             return {
                 name: jax.device_put(
-                    jax.random.normal(jax.random.key(0), shapes[name], "bfloat16") / 50, to
+                    jax.random.normal(jax.random.key(0), stored[name].shape, "bfloat16") / 50, to
                 )
                 for name, to in shardings.items()
             }
@@ -195,7 +192,8 @@ def start_random_engine(spec, folder):
         attention_backend=jax.default_backend(),
         enable_prefix_caching=False,
     )
-    return start_engine(RandomCheckpoint(folder, spec, "bfloat16", (), {}, "random"), options)
+    manifest = Manifest(source="random", eos_token_ids=(), generation={}, spec=spec)
+    return load_checkpoints([RandomCheckpoint(folder, manifest)], options)
 
 
 def submit(engine, processor, count, length, new_tokens):

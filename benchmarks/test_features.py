@@ -35,7 +35,7 @@ LOOKUP = '{"method": "ngram", "num_speculative_tokens": 8}'
 
 
 @pytest.fixture(scope="module")
-def guessing(serve):
+def speculating(serve):
     with serve("--speculative-config", LOOKUP) as server:
         yield server
 
@@ -43,14 +43,14 @@ def guessing(serve):
 @pytest.mark.parametrize(
     ("task", "temperature"), [("rewriting", 0.2), ("rewriting", 0.8), ("free text", 0.8)]
 )
-def test_speculation(alternate, report, ours, guessing, task, temperature):
+def test_speculation(alternate, report, ours, speculating, task, temperature):
     """With one seed, both write the same text. At 0.8 a small model often strays from its task."""
 
     def speed(server, seed):
         workload = Workload(task, 1, 0, 110, {"seed": seed, "temperature": temperature})
         return workload.tokens_a_second(server.url, [REWRITE if task == "rewriting" else STORY])
 
-    on, off = alternate(partial(speed, guessing), partial(speed, ours))
+    on, off = alternate(partial(speed, speculating), partial(speed, ours))
     report(f"n-grams, {task} at {temperature}: {on:.0f} against {off:.0f}: {on / off:.2f} times")
 
 

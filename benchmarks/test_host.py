@@ -14,18 +14,25 @@ import uvloop
 from aiohttp import web
 
 from jaxinfer import SamplingParams
-from jaxinfer.config.options import EngineOptions
-from jaxinfer.engine.core import EngineCore, SchedulerStats
-from jaxinfer.executor.programs import Sizes, pack_plan
+from jaxinfer.config.resolved import FrontendConfig, SchedulerConfig
+from jaxinfer.engine.client import EngineClient
+from jaxinfer.engine.core import SchedulerStats
+from jaxinfer.engine.factory import create_engine
+from jaxinfer.engine.tasks import TaskFactory
+from jaxinfer.executor.device import DeviceResults
+from jaxinfer.executor.interface import ExecutorInfo, Forward
+from jaxinfer.executor.packing import InputPacker
 from jaxinfer.executor.sampler import RESULT
 from jaxinfer.frontend.assets import load_tokenizer
 from jaxinfer.frontend.chat.renderer import load_renderer
+from jaxinfer.frontend.defaults import RequestDefaults
 from jaxinfer.frontend.input_processor import InputProcessor
 from jaxinfer.frontend.request import Output
-from jaxinfer.scheduling.scheduler import Scheduler
+from jaxinfer.scheduling.cache_layout import CacheLayout
+from jaxinfer.scheduling.cache_specs import FullKV
 from jaxinfer_convert.locate import open_model
+from jaxinfer_server.admission import Admission
 from jaxinfer_server.app import Gate, create_app
-from jaxinfer_server.bridge import Bridge
 from jaxinfer_server.metrics import Metrics
 from jaxinfer_server.service import Service
 
@@ -36,27 +43,28 @@ CHAT = {"messages": [{"role": "user", "content": "Hi"}], "stream": True, "max_to
 def load_processor(model):
     assets = open_model(model).assets
     tokenizer = load_tokenizer(assets)
-    renderer = load_renderer(assets, None, tokenizer, EngineOptions())
-    return InputProcessor(tokenizer, renderer, len(tokenizer.token_bytes), 2048, frozenset(), {})
+    renderer = load_renderer(assets, None, tokenizer, FrontendConfig())
+    return InputProcessor(
+        tokenizer, renderer, len(tokenizer.token_bytes), 2048, frozenset(), RequestDefaults({})
+    )
 
 
-class StubRunner:
+class StubExecutor:
     """Packs what a device would be sent, and answers with random tokens."""
 
     def __init__(self, vocab):
-        self.sizes, self.padded_vocab = Sizes(8192, 2048, STREAMS, (2048,), (STREAMS,)), vocab
+        self.info = ExecutorInfo(STREAMS, 2048, vocab, CacheLayout.of([FullKV("page")], 16), 8192)
+        self._packer = InputPacker(tokens=2048, sequences=STREAMS, tables=1)
         self._draw = np.random.default_rng(0)
 
-    def forward(self, plan):
-        pack_plan(plan, max(len(plan.tokens), STREAMS), STREAMS)
-
-    def sample(self, rows, bans):
-        return len(rows)
-
-    def read(self, count):
-        results = np.ones(count, RESULT)
-        results["token"] = self._draw.integers(self.padded_vocab, size=count)
-        return results
+    def submit(self, command):
+        if isinstance(command, Forward):
+            self._packer.pack(command.plan.inputs)
+            return None
+        results = np.ones(len(command.rows), RESULT)
+        results["token"] = self._draw.integers(self.info.padded_vocab, size=len(results))
+        words = results.view(np.int32).reshape(len(results), RESULT.itemsize // 4)
+        return DeviceResults([(words, len(words))], [])
 
 
 def test_host_time_of_a_step(alternate, report, pytestconfig):
@@ -64,10 +72,9 @@ def test_host_time_of_a_step(alternate, report, pytestconfig):
     gc.freeze()  # as the server does
 
     def seconds(_):
-        runner, scheduler = StubRunner(processor.vocab_size), Scheduler(8192, 16, STREAMS, 2048)
-        engine = EngineCore(
-            runner, scheduler, processor.tokenizer, processor.vocab_size, random.Random(0)
-        )
+        vocab, config = processor.vocab_size, SchedulerConfig(STREAMS, (2048,), (STREAMS,))
+        tasks = TaskFactory(processor.tokenizer, vocab, vocab, random.Random(0))
+        engine = create_engine(config, None, tasks, StubExecutor(vocab))
         for number in range(STREAMS):
             engine.add(
                 processor.request(
@@ -86,14 +93,17 @@ def test_host_time_of_a_step(alternate, report, pytestconfig):
 class StubEngine(SimpleNamespace):
     """Once all the streams are there, gives each a word at every step."""
 
-    slots, page_size = STREAMS, 16
+    num_slots, block_size = STREAMS, 16
 
     @property
     def busy(self):
         return len(self.requests) == STREAMS
 
-    def load(self):
-        return SchedulerStats(0, 0, 1, 0, 0, 0, 0)
+    def stats(self):
+        return SchedulerStats(0, 0, 1, 0, 0)
+
+    def abort(self, request):
+        pass
 
     def add(self, request):
         self.requests.append(request)
@@ -113,9 +123,13 @@ class StubEngine(SimpleNamespace):
 
 async def serve_both(model, listener):
     """/bare writes the real route's bytes in a loop. /clock tells the CPU time."""
-    engine, responses, done = StubEngine(requests=[], steps=0), [], asyncio.Condition()
-    metrics = Metrics("model", 16, engine.load())
-    service = Service(load_processor(model), Bridge(engine, metrics, 0), ["model"], "model", 60)
+    client, responses, done = (
+        EngineClient(StubEngine(requests=[], steps=0)),
+        [],
+        asyncio.Condition(),
+    )
+    metrics = Metrics("model", client)
+    service = Service(load_processor(model), Admission(client, metrics, 0), ["model"], "model", 60)
 
     async def bare(request):
         event, response = (await request.json())["event"].encode(), web.StreamResponse()

@@ -12,3 +12,5 @@ def test_pool_size(alternate, report, serve, ours, corpus):
             *(partial(rate, WORKLOADS[0], corpus, s.url) for s in (ours, small))
         )
     report(f"1 stream, default pool and context against 256 tokens: {large / least:.2f} times")
+    # Runs vary by about a tenth. Copying the pool in each step would halve the speed.
+    assert large / least > 0.8

@@ -16,3 +16,7 @@ class StartupError(ValueError):
 
 class EngineError(RuntimeError):
     """An admitted request could not be finished."""
+
+
+class BackendUnavailable(Exception):
+    """This machine lacks what a tuned backend needs. The portable one can serve instead."""

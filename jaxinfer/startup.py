@@ -1,90 +1,137 @@
-"""From a model's name and the engine's settings to a ready engine."""
+"""From a model's name and the engine's options to a running engine."""
 
+import hashlib
 import logging
 import multiprocessing
 import operator
 import random
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import jax
 
-from jaxinfer.config.options import EngineOptions
+from jaxinfer import __version__
+from jaxinfer.config.options import EngineOptions, flag
+from jaxinfer.config.resolved import EngineConfig, FrontendConfig, resolve
 from jaxinfer.config.sampling_params import SamplingParams
-from jaxinfer.engine.core import EngineCore
+from jaxinfer.engine.client import EngineClient
+from jaxinfer.engine.factory import create_engine
 from jaxinfer.engine.router import DataParallelRouter
-from jaxinfer.engine.spec_decode.draft_model import Draft
-from jaxinfer.engine.spec_decode.engine import Speculator
-from jaxinfer.engine.spec_decode.ngram import Lookup
+from jaxinfer.engine.tasks import TaskFactory
 from jaxinfer.errors import RequestError, StartupError
-from jaxinfer.executor.device import Runner
-from jaxinfer.executor.startup import start_runners
+from jaxinfer.executor import multihost
+from jaxinfer.executor.interface import Executor
+from jaxinfer.executor.startup import start_executors
 from jaxinfer.frontend.assets import load_tokenizer
 from jaxinfer.frontend.chat.renderer import load_renderer
+from jaxinfer.frontend.defaults import RequestDefaults
 from jaxinfer.frontend.input_processor import InputProcessor
 from jaxinfer.frontend.tokenizers.base import Tokenizer
-from jaxinfer.platform.cluster import Cluster
-from jaxinfer.platform.devices import configure_jax
+from jaxinfer.platform import cluster, devices
 from jaxinfer.platform.profiling import Profiler
-from jaxinfer.scheduling.scheduler import Scheduler
 from jaxinfer_convert.locate import open_model
 from jaxinfer_convert.store import Checkpoint
 
 logger = logging.getLogger(__name__)
 
-
-def load_engine(
-    model: str, options: EngineOptions, cluster: Cluster | None = None
-) -> tuple[DataParallelRouter, InputProcessor]:
-    configure_jax(options.gpu_memory_utilization)
-    opener = _open_elsewhere if cluster else open_model
-    checkpoint, draft = opener(model, options.revision, options.download_path), None
-    if (speculation := options.speculation) and speculation.model:
-        draft = opener(speculation.model, speculation.revision, options.download_path)
-    if cluster:
-        cluster.join()
-    return start_engine(checkpoint, options, draft)
+# Hosts may find the same model in different places, and only the leader takes requests.
+_HOST_LOCAL_OPTIONS = "download_dir", "revision", "profile", "allowed_media_domains"
 
 
-def start_engine(
-    checkpoint: Checkpoint, options: EngineOptions, draft: Checkpoint | None = None
-) -> tuple[DataParallelRouter, InputProcessor]:
-    """Whatever can be refused without the device is checked first."""
+class LoadedModel(NamedTuple):
+    """On the device and warmed up, with no loop running yet."""
+
+    config: EngineConfig
+    processor: InputProcessor
+    executors: Sequence[Sequence[Executor]]  # for each replica: the model's, then any draft's
+    profiler: Profiler | None
+
+    def start(self, followers: multihost.Followers | None = None) -> EngineClient:
+        return EngineClient(self.router(followers))
+
+    def router(self, followers: multihost.Followers | None = None) -> DataParallelRouter:
+        config, replicas = self.config, self.executors
+        if followers:  # several hosts have one replica
+            replicas = [followers.lead(replicas[0])]
+        tasks = TaskFactory(
+            tokenizer=self.processor.tokenizer,
+            vocab_size=self.processor.vocab_size,
+            padded_vocab=replicas[0][0].info.padded_vocab,
+            seeds=random.Random(config.seed),  # shared, so that replicas do not repeat each other
+        )
+        engines = [
+            create_engine(config.scheduler, config.speculative, tasks, *executors)
+            for executors in replicas
+        ]
+        return DataParallelRouter(engines, self.profiler)
+
+
+def load_model(
+    model: str, options: EngineOptions, hosts: cluster.Cluster | None = None
+) -> LoadedModel:
+    devices.configure_jax(options.gpu_memory_utilization)
+    opener = _open_in_subprocess if hosts else open_model
+    checkpoints = [opener(model, options.revision, options.download_path)]
+    if (speculative := options.speculative) and speculative.model:
+        checkpoints.append(opener(speculative.model, speculative.revision, options.download_path))
+    if hosts:
+        hosts.join()
+    return load_checkpoints(checkpoints, options)
+
+
+def load_checkpoints(checkpoints: list[Checkpoint], options: EngineOptions) -> LoadedModel:
+    """The model's, then any draft model's. Every cheap check comes before the weights load."""
+    checkpoint, draft = checkpoints[0], checkpoints[1] if len(checkpoints) > 1 else None
     tokenizer = load_tokenizer(checkpoint.assets)
-    renderer = load_renderer(checkpoint.assets, checkpoint.spec.vision, tokenizer, options)
-    defaults = _sampling_defaults(checkpoint, options)
-    profiler = Profiler(options.profile) if options.profile else None
     vocab_size = min(checkpoint.spec.vocab_size, len(tokenizer.token_bytes))
+    devices.refuse_idle_accelerator()
+    _require_same_on_all_hosts(checkpoints, vocab_size, options)
+    hardware = devices.describe_hardware(jax.devices())
+    config = resolve(options, checkpoint.spec, hardware, draft.spec if draft else None)
+    renderer = load_renderer(checkpoint.assets, checkpoint.spec.vision, tokenizer, config.frontend)
+    defaults = _request_defaults(checkpoint, config.frontend)
+    profiler = Profiler(config.profile_dir) if config.profile_dir else None
     if draft:
         _check_same_tokens(tokenizer, load_tokenizer(draft.assets))
 
-    runners = start_runners(checkpoint, options, vocab_size, draft)
-    seeds = random.Random(options.seed)  # shared, so that replicas do not repeat each other
-    engines = [
-        EngineCore(
-            own,
-            _scheduler(own, options),
-            tokenizer,
-            vocab_size,
-            seeds,
-            _speculator(options, *drafts),
-        )
-        for own, *drafts in runners
-    ]
-    eos_ids = {*checkpoint.eos_token_ids}
+    executors = start_executors(config, checkpoints, vocab_size)
+    eos_ids = {*checkpoint.manifest.eos_token_ids}
     if (named := tokenizer.named_tokens.get("eos_token")) in tokenizer.control_ids:
         eos_ids.add(tokenizer.control_ids[named])
-    usable_eos_ids = frozenset(token for token in eos_ids if token < vocab_size)
-    length = engines[0].runner.sizes.max_length
-    processor = InputProcessor(tokenizer, renderer, vocab_size, length, usable_eos_ids, defaults)
-    return DataParallelRouter(
-        engines, [runner for own in runners for runner in own], profiler
-    ), processor
+    processor = InputProcessor(
+        tokenizer=tokenizer,
+        renderer=renderer,
+        vocab_size=vocab_size,
+        max_model_len=executors[0][0].info.max_model_len,
+        eos_ids=frozenset(token for token in eos_ids if token < vocab_size),
+        defaults=defaults,
+    )
+    return LoadedModel(config, processor, executors, profiler)
 
 
-def _sampling_defaults(checkpoint: Checkpoint, options: EngineOptions) -> dict[str, Any]:
-    defaults = checkpoint.generation if options.generation_config == "auto" else {}
+def _require_same_on_all_hosts(
+    checkpoints: list[Checkpoint], vocab_size: int, options: EngineOptions
+) -> None:
+    model, *draft = (
+        (each.manifest.digest, hashlib.sha256(repr(each.spec).encode()).hexdigest()[:8])
+        for each in checkpoints
+    )
+    shared = asdict(options).items()
+    cluster.require_same(
+        {
+            "the model": (*model, vocab_size),
+            "the draft model": draft,
+            "versions": (__version__, jax.__version__),
+            **{flag(name): value for name, value in shared if name not in _HOST_LOCAL_OPTIONS},
+        }
+    )
+
+
+def _request_defaults(checkpoint: Checkpoint, config: FrontendConfig) -> RequestDefaults:
+    defaults = checkpoint.manifest.generation if config.uses_generation_config else {}
     try:
         SamplingParams(**defaults)
     except RequestError as error:
@@ -93,11 +140,11 @@ def _sampling_defaults(checkpoint: Checkpoint, options: EngineOptions) -> dict[s
         ) from None
     if defaults:
         logger.info("Sampling defaults from the model's generation config: %s", defaults)
-    return defaults
+    return RequestDefaults(defaults)
 
 
 def _check_same_tokens(own: Tokenizer, draft: Tokenizer) -> None:
-    """Models of one family differ in a few added tokens, which only costs a guess."""
+    """Models of one family may differ in a few added tokens, which only costs a rejected draft."""
     same = sum(map(operator.eq, own.token_bytes, draft.token_bytes))
     if same < 0.9 * len(own.token_bytes):
         raise StartupError(
@@ -106,21 +153,7 @@ def _check_same_tokens(own: Tokenizer, draft: Tokenizer) -> None:
         )
 
 
-def _scheduler(runner: Runner, options: EngineOptions) -> Scheduler:
-    sizes, caching = runner.sizes, options.enable_prefix_caching
-    return Scheduler(sizes.pages, runner.page_size, sizes.slots, sizes.token_buckets[-1], caching)
-
-
-def _speculator(options: EngineOptions, draft: Runner | None = None) -> Speculator | None:
-    if not (speculation := options.speculation):
-        return None
-    if draft:
-        return Speculator(Draft(draft, _scheduler(draft, options)), speculation)
-    lookup = Lookup(speculation.prompt_lookup_min, speculation.prompt_lookup_max)
-    return Speculator(lookup, speculation)
-
-
-def _open_elsewhere(model: str, revision: str | None, download_dir: Path | None) -> Checkpoint:
+def _open_in_subprocess(model: str, revision: str | None, download_dir: Path | None) -> Checkpoint:
     """Converting starts JAX, after which this process could no longer join the other hosts."""
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, spawn) as pool:

@@ -9,7 +9,7 @@ from jaxinfer_convert import source
 from jaxinfer_convert.files import refuse_placeholder
 
 # Raise this when the same source would convert differently, so that it is converted again.
-CONVERTER_VERSION = 1
+CONVERTER_VERSION = 2
 # File times are coarse: a file changed this recently could change again and look the same.
 SETTLED_SECONDS = 2
 

@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--dtype",
         choices=["auto", "bfloat16", "float32"],
         default="auto",
-        help="the type of the stored weights; auto keeps the source's",
+        help="the type of the stored weights; auto keeps each tensor's own",
     )
     parser.add_argument(
         "--quantization", "-q", choices=["int8", "fp8"], help="store the large matrices in 8 bits"

@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 class Config:
-    """One JSON object of a config file. A null counts as absent; a wrong value names itself."""
+    """One JSON object of a config file. A null counts as absent; errors name the key."""
 
     def __init__(self, values: dict[str, Any], path: Path) -> None:
         self._values = values

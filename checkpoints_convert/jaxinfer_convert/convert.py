@@ -4,12 +4,13 @@ import logging
 import math
 import re
 import shutil
+from collections import Counter
 from collections.abc import Collection, Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
@@ -17,8 +18,8 @@ from jaxinfer_convert import generation, source, store
 from jaxinfer_convert.errors import CheckpointError
 from jaxinfer_convert.families import find_family
 from jaxinfer_convert.families.base import Family, Origin
-from jaxinfer_convert.parameters import ParameterReader
 from jaxinfer_convert.quantization import PublishedFp8
+from jaxinfer_convert.reader import ParameterReader
 from jaxinfer_convert.source import StoredTensor
 from jaxinfer_convert.spec import ModelSpec
 
@@ -45,20 +46,15 @@ def convert_folder(
     reader = ParameterReader(tensors, origins, fp8)
     _check_tensors(folder, family.unused_tensors(spec), origins.values(), reader.weights)
     spec = replace(spec, quantization=reader.quantization(spec, quantization))
-    stored = {tensors[name].dtype for origin in origins.values() for name in origin.names}
-    stored = {kind for kind in stored if kind.itemsize > 1}
-    if dtype == "auto":  # only float32 holds a mix of types without loss
-        dtype = stored.pop().name if len(stored) == 1 else "float32"
-    checkpoint = store.Checkpoint(
-        out,
-        spec,
-        dtype,
-        generation.read_eos_ids(folder, spec.vocab_size),
-        generation.read_defaults(folder),
-        name,
+    spec = _with_dtypes(spec, origins, tensors, dtype)
+    manifest = store.Manifest(
+        source=name,
+        eos_token_ids=generation.read_eos_ids(folder, spec.vocab_size),
+        generation=generation.read_defaults(folder),
+        spec=spec,
     )
-    shapes, dtypes = spec.parameter_shapes(), spec.parameter_dtypes(dtype)
-    size = sum(math.prod(shapes[path]) * np.dtype(dtypes[path]).itemsize for path in shapes)
+    stored = spec.parameters()
+    size = sum(leaf.size * np.dtype(leaf.dtype).itemsize for leaf in stored.values())
     _check_disk(out, size)
 
     columns = "Converting", BarColumn(), DownloadColumn(), TimeRemainingColumn()
@@ -67,12 +63,31 @@ def convert_folder(
 
         def parameters() -> Iterator[tuple[str, np.ndarray]]:
             for path in origins:
-                leaves = reader.read(path, shapes, dtypes)
+                leaves = reader.read(path, stored)
                 progress.advance(task, sum(array.nbytes for array in leaves.values()))
                 while leaves:  # so that nothing here keeps an array once it is written
                     yield leaves.popitem()
 
-        store.write(checkpoint, parameters(), assets)
+        store.write(store.Checkpoint(out, manifest), parameters(), assets)
+
+
+def _with_dtypes(
+    spec: ModelSpec, origins: dict[str, Origin], tensors: Tensors, asked: str
+) -> ModelSpec:
+    """With `auto`, each parameter keeps its source's dtype, and the commonest is the model's."""
+    dtypes, sizes = {}, Counter[str]()
+    for path, origin in origins.items():
+        own = {tensors[name].dtype for name in origin.names}
+        if all(dtype.itemsize > 1 for dtype in own):
+            # Only float32 holds experts of different dtypes without loss.
+            dtypes[path] = own.pop().name if len(own) == 1 else "float32"
+            sizes[dtypes[path]] += math.prod(origin.shape) * len(origin.names)
+    if asked != "auto":
+        return replace(spec, dtype=asked)
+    usual = max(sizes, key=sizes.__getitem__)
+    quantized = set(spec.quantization.paths if spec.quantization else ())
+    others = {p: dtype for p, dtype in dtypes.items() if dtype != usual and p not in quantized}
+    return replace(spec, dtype=usual, other_dtypes=others)
 
 
 def _by_usual_name(family: Family, stored: Tensors) -> Tensors:

@@ -1,5 +1,6 @@
-"""Reading the small text files that come with a model."""
+"""Reading the text files that users hand us."""
 
+import io
 import json
 from pathlib import Path
 from typing import Any
@@ -9,8 +10,14 @@ from jaxinfer_convert.errors import CheckpointError
 LFS_POINTER = b"version https://git-lfs"
 
 
+def open_text(path: Path, errors: str = "strict") -> io.TextIOWrapper:
+    """Any encoding that `json.loads` reads (UTF-8, UTF-16 or UTF-32), with LF line ends."""
+    file = path.open("rb")
+    return io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), errors)
+
+
 def refuse_placeholder(path: Path) -> None:
-    """Fail on a file that is missing or that stands in for one which was never fetched."""
+    """Fail on a file that is missing, or is a pointer to one that was never fetched."""
     try:
         with path.open("rb") as file:
             start = file.read(len(LFS_POINTER))
@@ -21,14 +28,12 @@ def refuse_placeholder(path: Path) -> None:
 
 
 def read_text(path: Path) -> str:
-    """Read UTF-8, UTF-16 or UTF-32, with or without a byte-order mark, with LF line ends."""
     refuse_placeholder(path)
-    data = path.read_bytes()
     try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError:
+        with open_text(path) as file:
+            return file.read()
+    except UnicodeError:
         raise CheckpointError(f"{path} is not Unicode text. Save it as UTF-8.") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_json(path: Path) -> dict[str, Any]:

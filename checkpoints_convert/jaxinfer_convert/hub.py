@@ -13,8 +13,10 @@ from jaxinfer_convert.families import find_family
 
 
 def fetch_config(repo: str, revision: str | None, download_dir: Path | None) -> Path:
-    """The folder that holds config.json. Its name is the commit that `revision` names now, or
-    named when the hub was last in reach."""
+    """The folder that holds config.json, which is named after the commit of `revision`.
+
+    Offline, that is the last commit that the hub reported.
+    """
     with _explained(repo, revision):
         path = huggingface_hub.hf_hub_download(
             repo, "config.json", revision=revision, cache_dir=download_dir

@@ -2,11 +2,12 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from etils import epath
+from msgspec.structs import replace
 
 from jaxinfer_convert import cache, source, store
 from jaxinfer_convert.convert import convert_folder
@@ -66,20 +67,17 @@ def convert_model(
         convert_folder(folder, out, found.name, dtype, quantization)
 
 
-def read_architecture(
-    model: str, revision: str | None, download_dir: Path | None
-) -> tuple[ModelSpec, str]:
-    """The spec and the type of the weights, from the config alone."""
+def read_architecture(model: str, revision: str | None, download_dir: Path | None) -> ModelSpec:
+    """The spec, from the config alone."""
     if _is_converted(model):
-        checkpoint = open_model(model, revision)
-        return checkpoint.spec, checkpoint.dtype
+        return open_model(model, revision).spec
     config = source.read_config(_find(model, revision, download_dir).config_folder)
     is_float32 = config.get("dtype", config.get("torch_dtype")) == "float32"
     spec = find_family(config).read_spec(config)
     if fp8 := PublishedFp8.of(config):  # only the files say which tensors; this is the usual set
-        paths = tuple(path for path in spec.quantizable() if path.startswith("layers/"))
+        paths = tuple(path for path in spec.quantizable_paths() if path.startswith("layers/"))
         spec = replace(spec, quantization=QuantizationSpec("fp8", paths, *fp8.block[1:]))
-    return spec, "float32" if is_float32 else "bfloat16"
+    return replace(spec, dtype="float32" if is_float32 else "bfloat16")
 
 
 def _is_converted(model: str) -> bool:

@@ -13,20 +13,20 @@ from jaxinfer_convert.source import FP8, StoredTensor
 from jaxinfer_convert.spec import QUANTIZED_DTYPES
 
 LARGEST = {"int8": 127, "fp8": 448}
-# For engines that quantize activations and KV pages by stored scales. We need neither.
+# Stored scales for activations and the KV cache, which jaxinfer does not use.
 OTHER_SCALES = re.compile(
     r".*\.(input_scale|input_scale_ub|activation_scale|k_scale|v_scale|kv_scale)"
 )
 
 
 def quantize(matrix: Any, kind: str, axis: int) -> tuple[Any, Any]:
-    """The values, and a scale for each output. It takes NumPy's arrays and JAX's."""
+    """The 8-bit values, and a scale for each output. `matrix` is a NumPy or a JAX array."""
     xp = matrix.__array_namespace__()
     matrix = matrix.astype("float32")
     scale = xp.maximum(abs(matrix).max(axis, keepdims=True) * (1 / LARGEST[kind]), 1e-30)
     values = matrix / scale
     values = xp.round(values) if kind == "int8" else values
-    # A NaN has no int8, but it lives on in the scale.
+    # int8 cannot hold a NaN, but the scale is then NaN, so the fault still shows.
     return xp.nan_to_num(values).astype(QUANTIZED_DTYPES[kind]), scale
 
 
@@ -57,7 +57,7 @@ class PublishedFp8:
         return cls(block)
 
     def scale_name(self, tensors: Mapping[str, StoredTensor], name: str) -> str | None:
-        """Where the scales of a weight are, if it is FP8. Either name holds multipliers."""
+        """The tensor with an FP8 weight's scales. `_scale_inv` holds multipliers too."""
         weight = tensors.get(name)
         if weight is None or weight.stored_dtype != FP8:
             return None
@@ -85,6 +85,6 @@ class PublishedFp8:
         return layouts[scale.shape]
 
     def read_scales(self, weight: StoredTensor, scale: StoredTensor) -> np.ndarray:
-        """[outputs, blocks of inputs or 1], so that they can be cut as the weight is."""
+        """[outputs, blocks of inputs or 1], so that a fused weight's scales split as it does."""
         values = scale.read().reshape(*scale.shape[:1] or [1], -1)
         return np.repeat(values, self.outputs_in_a_scale(weight, scale), 0)[: weight.shape[0]]

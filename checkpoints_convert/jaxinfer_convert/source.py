@@ -57,7 +57,7 @@ class StoredTensor:
         return np.dtype(DTYPES[self.stored_dtype])
 
     def read(self) -> np.ndarray:
-        """Mapped, not copied: the kernel may drop its pages, and does once the array is gone."""
+        """Memory-mapped, so that the OS can drop its pages and conversion stays small."""
         return np.memmap(self.file, self.dtype, "r", self.offset, self.shape)
 
 

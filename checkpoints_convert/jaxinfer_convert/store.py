@@ -1,7 +1,6 @@
 """The versioned checkpoint on disk. docs/checkpoints.md describes the format."""
 
 import atexit
-import json
 import os
 import shutil
 import tempfile
@@ -15,66 +14,72 @@ from typing import Any
 
 import filelock
 import jax
+import msgspec
 import numpy as np
 from flax import traverse_util
 from orbax.checkpoint import v1 as ocp
 
+from jaxinfer_convert import migration
 from jaxinfer_convert.errors import CheckpointError
 from jaxinfer_convert.files import read_json
 from jaxinfer_convert.spec import ModelSpec
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "jaxinfer.json"
 # Orbax holds about three copies of what one call moves.
 BATCH_BYTES = 128 << 20
 
 
+class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+    """The contents of jaxinfer.json."""
+
+    format_version: int = FORMAT_VERSION
+    source: str
+    digest: str = ""  # of the parameters' bytes, so that hosts can compare their copies
+    eos_token_ids: tuple[int, ...]
+    generation: dict[str, Any]  # sampling defaults
+    spec: ModelSpec
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     path: Any  # a Path, or an epath.Path in a bucket
-    spec: ModelSpec
-    dtype: str  # of every parameter that is not quantized
-    eos_token_ids: tuple[int, ...]
-    generation: dict[str, Any]
-    source: str
-    digest: str = ""  # of the parameters' bytes, by which hosts know that they have the same ones
+    manifest: Manifest
+
+    @property
+    def spec(self) -> ModelSpec:
+        return self.manifest.spec
 
     @cached_property
     def assets(self) -> Path:
-        """A local folder, also where the checkpoint lies in a bucket."""
+        """A local folder, even if the checkpoint is in a bucket."""
         return _local_copy(self.path / "assets")
 
     @classmethod
     def open(cls, path: Any) -> "Checkpoint":
-        manifest = read_json(_local_copy(path / MANIFEST))
-        version = manifest.get("format_version")
-        if version != FORMAT_VERSION:
+        fields = read_json(_local_copy(path / MANIFEST))
+        version = fields.get("format_version")
+        if version not in (1, FORMAT_VERSION):
             raise CheckpointError(
-                f"{path} has format version {version}, and this release reads {FORMAT_VERSION}. "
-                "Upgrade jaxinfer, or convert the model again."
+                f"{path} has format version {version}, and this release reads 1 to "
+                f"{FORMAT_VERSION}. Upgrade jaxinfer, or convert the model again."
             )
         try:
-            return cls(
-                path.resolve() if isinstance(path, Path) else path,
-                ModelSpec.from_json(manifest["spec"]),
-                manifest["dtype"],
-                tuple(manifest["eos_token_ids"]),
-                manifest["generation"],
-                manifest["source"],
-                manifest["digest"],
-            )
-        except (KeyError, TypeError) as error:
+            current = migration.from_version_1(fields) if version == 1 else fields
+            manifest = msgspec.convert(current, Manifest)
+        except (KeyError, TypeError, ValueError) as error:
             raise CheckpointError(
                 f"{path / MANIFEST} is damaged or from a newer release ({error!r}). "
                 "Upgrade jaxinfer, or convert the model again."
             ) from None
+        return cls(path.resolve() if isinstance(path, Path) else path, manifest)
 
     def restore(self, shardings: dict[str, jax.sharding.Sharding]) -> dict[str, jax.Array]:
         """Read the named parameters, each straight into its sharding."""
-        shapes, dtypes = self.spec.parameter_shapes(), self.spec.parameter_dtypes(self.dtype)
+        stored = self.spec.parameters()
         wanted = {
-            name: jax.ShapeDtypeStruct(shapes[name], dtypes[name], sharding=sharding)
-            for name, sharding in shardings.items()
+            path: jax.ShapeDtypeStruct(stored[path].shape, stored[path].dtype, sharding=sharding)
+            for path, sharding in shardings.items()
         }
         context = ocp.Context()
         context.pytree.loading.partial_load = True
@@ -135,16 +140,8 @@ def write(
             (staging / "assets" / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, staging / "assets" / name)
         digest = _write_parameters(staging / "params", parameters)
-        manifest = {
-            "format_version": FORMAT_VERSION,
-            "source": checkpoint.source,
-            "dtype": checkpoint.dtype,
-            "digest": digest,
-            "eos_token_ids": checkpoint.eos_token_ids,
-            "generation": checkpoint.generation,
-            "spec": checkpoint.spec.to_json(),
-        }
-        (staging / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
+        manifest = msgspec.json.encode(msgspec.structs.replace(checkpoint.manifest, digest=digest))
+        (staging / MANIFEST).write_bytes(msgspec.json.format(manifest, indent=1) + b"\n")
         for file in staging.rglob("*"):
             _flush_to_disk(file)
         staging.rename(checkpoint.path)

@@ -2,7 +2,7 @@
 
 import itertools
 import os
-import threading
+import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from numbers import Integral
@@ -15,12 +15,11 @@ from jaxinfer.api.outputs import RequestOutput, request_output
 from jaxinfer.config import vllm_options
 from jaxinfer.config.options import EngineOptions
 from jaxinfer.config.sampling_params import SamplingParams
-from jaxinfer.engine.repetition import with_loop_detection
 from jaxinfer.errors import EngineError, RequestError
 from jaxinfer.frontend.chat.renderer import Chat
 from jaxinfer.frontend.chat.tools import ToolConfig
 from jaxinfer.frontend.request import Deltas, Request
-from jaxinfer.startup import load_engine
+from jaxinfer.startup import load_model
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
 Conversation = Sequence[Mapping[str, Any]]
@@ -35,13 +34,14 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         own = {option.name for option in fields(EngineOptions)}
-        if unknown := options.keys() - own - vllm_options.FOREIGN.keys():
+        if unknown := options.keys() - own - vllm_options.VLLM_ONLY.keys():
             raise TypeError(f"LLM has no option {min(unknown)}. It has: {', '.join(sorted(own))}.")
         vllm_options.review(options, os.fspath(model))
         settings = EngineOptions(**{name: options[name] for name in own & options.keys()})
-        self._engine, self._processor = load_engine(os.fspath(model), settings)
+        loaded = load_model(os.fspath(model), settings)
+        self._processor, self._client = loaded.processor, loaded.start()
+        weakref.finalize(self, self._client.close)  # its thread would keep the model in memory
         self._request_ids = itertools.count()
-        self._lock = threading.Lock()
 
     def generate(
         self,
@@ -80,9 +80,13 @@ class LLM:
         requests, prompts = [], []
         for turns, params in zip(batch, self._params_for(len(batch), sampling_params), strict=True):
             chat = Chat(
-                turns, tool_config, add_generation_prompt, continue_final_message, None, variables
+                turns,
+                tool_config=tool_config,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                variables=variables,
             )
-            params = with_loop_detection(params) if params.max_tokens is None else params
+            params = self._processor.defaults.for_chat(_as_fields(params))
             request, rendered = self._processor.chat_request(chat, params)
             requests.append(request)
             prompts.append(self._processor.tokenizer.unescape(rendered.text))
@@ -90,7 +94,7 @@ class LLM:
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What a call with no `sampling_params` uses: the model's own generation config."""
-        return SamplingParams(**self._processor.defaults)
+        return SamplingParams(**self._processor.defaults.model)
 
     def _params_for(self, count: int, given: Params) -> Sequence[SamplingParams]:
         if given is None or isinstance(given, SamplingParams):
@@ -109,22 +113,18 @@ class LLM:
         console = Console(stderr=True)
         hidden = not (show_progress and console.is_terminal)
         deltas = Deltas()
-        with self._lock, Progress(console=console, disable=hidden, transient=True) as progress:
-            task = progress.add_task("Generating", total=sum(r.params.candidates for r in requests))
-            try:
-                for request in requests:
-                    self._engine.add(request)
-                while self._engine.busy:
-                    for output in self._engine.step():
-                        if output.finish_reason == "error":
-                            place = requests.index(output.request)
-                            raise EngineError(f"Prompt {place}: {output.stop_reason}")
-                        deltas.add(output)
-                        if output.finish_reason:
-                            progress.advance(task)
-            finally:  # after an error or Ctrl-C, the next call starts clean
-                for request in requests:
-                    self._engine.abort(request)
+        with (
+            Progress(console=console, disable=hidden, transient=True) as progress,
+            self._client.generate(requests) as outputs,
+        ):
+            bar = progress.add_task("Generating", total=sum(r.params.candidates for r in requests))
+            for output in outputs:
+                if output.finish_reason == "error":
+                    place = requests.index(output.request)
+                    raise EngineError(f"Prompt {place}: {output.stop_reason}")
+                deltas.add(output)
+                if output.finish_reason:
+                    progress.advance(bar)
         tokenizer = self._processor.tokenizer
         return [
             request_output(
@@ -132,6 +132,10 @@ class LLM:
             )
             for request, prompt in zip(requests, prompts, strict=True)
         ]
+
+
+def _as_fields(params: SamplingParams) -> dict[str, Any]:
+    return {field.name: getattr(params, field.name) for field in fields(SamplingParams)}
 
 
 def _unwrap(prompt: Prompt) -> tuple[str | Sequence[int], str]:

@@ -42,28 +42,28 @@ def request_output(
     choices: list[Output],
     tokenizer: Tokenizer,
 ) -> RequestOutput:
-    shown = request.params.logprobs is not None
-    completions = [
-        CompletionOutput(
-            index,
-            choice.text,
-            choice.token_ids,
-            sum(score.logprob for score in choice.logprobs)
-            if request.params.scores_reply
-            else None,
-            [logprob_table(score, tokenizer) for score in choice.logprobs] if shown else None,
-            choice.finish_reason,
-            choice.stop_reason,
+    params = request.params
+
+    def completion(index: int, choice: Output) -> CompletionOutput:
+        total = sum(entry.logprob for entry in choice.logprobs)
+        is_shown = params.logprobs is not None
+        return CompletionOutput(
+            index=index,
+            text=choice.text,
+            token_ids=choice.token_ids,
+            cumulative_logprob=total if params.scores_reply else None,
+            logprobs=[logprob_table(e, tokenizer) for e in choice.logprobs] if is_shown else None,
+            finish_reason=choice.finish_reason,
+            stop_reason=choice.stop_reason,
         )
-        for index, choice in enumerate(choices)
-    ]
+
     return RequestOutput(
-        request_id,
-        prompt,
-        request.prompt_ids,
-        prompt_logprob_tables(choices[0], tokenizer),
-        completions,
-        min(choice.cached_tokens for choice in choices),
+        request_id=request_id,
+        prompt=prompt,
+        prompt_token_ids=request.prompt_ids,
+        prompt_logprobs=prompt_logprob_tables(choices[0], tokenizer),
+        outputs=[completion(index, choice) for index, choice in enumerate(choices)],
+        num_cached_tokens=min(choice.cached_tokens for choice in choices),
     )
 
 

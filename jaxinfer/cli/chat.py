@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import signal
 import sys
-import threading
 import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -15,12 +14,11 @@ from jaxinfer.config.sampling_params import SamplingParams
 from jaxinfer.errors import RequestError, StartupError
 
 if TYPE_CHECKING:
-    from jaxinfer.engine.router import DataParallelRouter
+    from jaxinfer.engine.client import EngineClient
     from jaxinfer.frontend.input_processor import InputProcessor
-    from jaxinfer.frontend.request import Output, Request
 
 HELP = "Ctrl-C stops a reply. /clear forgets the conversation, and /exit or Ctrl-D leaves."
-# A terminal would obey these.
+# Control characters in a reply are replaced, because a terminal would act on them.
 _CONTROLS = {code: "\ufffd" for code in [*range(32), *range(127, 160)] if chr(code) not in "\n\t"}
 
 
@@ -45,13 +43,22 @@ def run(args: argparse.Namespace) -> int:
         SamplingParams(**given)
     except RequestError as error:
         raise StartupError(str(error)) from None
-    from jaxinfer.startup import load_engine
+    from jaxinfer.startup import load_model
 
-    engine, processor = load_engine(args.model, options)
-    if not processor.renderer.template:
+    loaded = load_model(args.model, options)
+    if not loaded.processor.renderer.template:
         raise StartupError("This model has no chat template. Give one with --chat-template.")
-    settings: dict[str, Any] = {"max_tokens": None, **processor.defaults, **given}
+    params = loaded.processor.defaults.for_chat(given)
     opening = [{"role": "system", "content": args.system_prompt}] if args.system_prompt else []
+    with contextlib.closing(loaded.start()) as client:
+        _converse(client, loaded.processor, params, opening)
+    return 0
+
+
+def _converse(
+    client: "EngineClient", processor: "InputProcessor", params: SamplingParams, opening: list[Any]
+) -> None:
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a parent may have ignored it
     messages = list(opening)
     _note(HELP)
     for line in _lines():
@@ -60,12 +67,11 @@ def run(args: argparse.Namespace) -> int:
             continue
         question = {"role": "user", "content": line}
         try:
-            answer = _reply(engine, processor, [*messages, question], SamplingParams(**settings))
+            answer = _reply(client, processor, [*messages, question], params)
             messages += [question, {"role": "assistant", "content": answer}]
         except RequestError as error:
             is_full = error.code == "context_length_exceeded"
             _note(f"{str(error).partition(' Shorten')[0]} Use /clear." if is_full else str(error))
-    return 0
 
 
 def _lines() -> Iterator[str]:
@@ -87,51 +93,33 @@ def _lines() -> Iterator[str]:
 
 
 def _reply(
-    engine: "DataParallelRouter",
-    processor: "InputProcessor",
-    messages: list[Any],
-    params: SamplingParams,
+    client: "EngineClient", processor: "InputProcessor", messages: list[Any], params: SamplingParams
 ) -> str:
-    """Prints the reply as it comes, and returns its answer."""
-    from jaxinfer.engine.repetition import with_loop_detection
+    """Prints the reply as it comes, until it ends or Ctrl-C. Returns it without its reasoning."""
     from jaxinfer.frontend.chat.parser import ReplyParser
     from jaxinfer.frontend.chat.renderer import Chat
 
-    params = params if params.max_tokens else with_loop_detection(params)
     request, rendered = processor.chat_request(Chat(messages), params)
-    parser, answer, has_thought = ReplyParser(rendered.layout), "", False
+    parser, answer, has_reasoned = ReplyParser(rendered.layout), "", False
     started, tokens, ending = time.monotonic(), 0, "stopped"
-    for output in _outputs(engine, request):
-        tokens += len(output.token_ids)
-        for kind, text in parser.feed(output.text, bool(output.finish_reason)):
-            shown = text.translate(_CONTROLS)
-            if kind == "reasoning":
-                has_thought, shown = True, _dim(shown)
-            else:
-                shown, answer = "\n\n" * (has_thought and not answer) + shown, answer + text
-            print(shown, end="", flush=True)
-        if output.finish_reason:
-            ending = {"stop": "done", "length": "cut off"}.get(
-                output.finish_reason, str(output.stop_reason)
-            )
+    with contextlib.suppress(KeyboardInterrupt), client.generate([request]) as outputs:
+        for output in outputs:
+            tokens += len(output.token_ids)
+            for kind, text in parser.feed(output.text, bool(output.finish_reason)):
+                shown = text.translate(_CONTROLS)
+                if kind == "reasoning":
+                    has_reasoned, shown = True, _dim(shown)
+                else:
+                    shown = f"\n\n{shown}" if has_reasoned and not answer else shown
+                    answer += text
+                print(shown, end="", flush=True)
+            if output.finish_reason:
+                endings = {"stop": "done", "length": "cut off"}
+                ending = endings.get(output.finish_reason, str(output.stop_reason))
     print(flush=True)
     context = f"{len(request.prompt_ids) + tokens} of {processor.max_model_len} tokens"
     _note(f"[{ending}; {tokens / (time.monotonic() - started):.0f} tokens/s; {context}]")
     return answer
-
-
-def _outputs(engine: "DataParallelRouter", request: "Request") -> Iterator["Output"]:
-    """Until the end, or Ctrl-C. An exception inside a step would lose the device's buffers."""
-    interrupted = threading.Event()
-    before = signal.signal(signal.SIGINT, lambda *_: interrupted.set())
-    try:
-        engine.add(request)
-        while engine.busy:
-            yield from engine.step()
-            if interrupted.is_set():
-                engine.abort(request)
-    finally:
-        signal.signal(signal.SIGINT, before)
 
 
 def _dim(text: str) -> str:

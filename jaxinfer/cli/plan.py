@@ -30,11 +30,11 @@ def run(args: argparse.Namespace) -> int:
     from jaxinfer.executor.forecast import forecast
     from jaxinfer_convert.locate import read_architecture
 
-    spec, dtype = read_architecture(args.model, options.revision, options.download_path)
+    spec = read_architecture(args.model, options.revision, options.download_path)
     draft = None
-    if (speculation := options.speculation) and speculation.model:
-        draft = read_architecture(speculation.model, speculation.revision, options.download_path)
-    result = forecast(spec, dtype, target, options, draft)
+    if (speculative := options.speculative) and speculative.model:
+        draft = read_architecture(speculative.model, speculative.revision, options.download_path)
+    result = forecast(spec, target, options, draft)
     if args.json:
         print(json.dumps(asdict(result), indent=1))
     else:

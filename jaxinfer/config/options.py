@@ -1,17 +1,16 @@
-"""The engine's settings: the flags of every command, and the keywords of `LLM`."""
+"""The engine's options as users give them: every command's flags, and the keywords of `LLM`."""
 
 import argparse
-import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
+from jaxinfer.config.speculative import SpeculativeConfig
 from jaxinfer.errors import StartupError
 
 MODEL_HELP = "a hub id, a Hugging Face folder or a converted checkpoint"
-MAX_DRAFT_TOKENS = 15
 TOOL_CALL_PARSERS = "auto", "hermes", "llama3_json", "mistral"
 REASONING_PARSERS = "auto", "none", "deepseek_r1", "qwen3", "mistral"
 
@@ -24,47 +23,6 @@ def token_count(text: str) -> int | None:
     if match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmKM])", text):
         return int(float(match[1]) * scales[match[2]])
     return int(text)
-
-
-@dataclass(frozen=True)
-class SpeculativeConfig:
-    """vLLM's --speculative-config."""
-
-    num_speculative_tokens: int = 5
-    model: str | None = None  # the draft; without one, n-grams are looked up
-    revision: str | None = None
-    quantization: str | None = None
-    prompt_lookup_min: int = 2
-    prompt_lookup_max: int = 5
-    disable_by_batch_size: int = 1 << 30
-
-    @classmethod
-    def parse(cls, config: str | Mapping[str, Any]) -> "SpeculativeConfig":
-        def refuse(problem: str) -> NoReturn:
-            example = '{"method": "ngram", "num_speculative_tokens": 5}'
-            raise StartupError(f"--speculative-config {problem}. For example: {example}")
-
-        try:
-            loaded = json.loads(config) if isinstance(config, str) else config
-            given = {key: value for key, value in loaded.items() if value is not None}
-        except (ValueError, AttributeError):
-            refuse("must be a JSON object")
-        is_lookup = given.get("model") in ("ngram", "[ngram]") and given.pop("model")
-        method = given.pop("method", "ngram" if is_lookup else "draft_model")
-        if method != ("draft_model" if "model" in given else "ngram"):
-            refuse("takes the method `ngram`, or `draft_model` with a `model`")
-        kinds = {f.name: int if f.type is int else str for f in fields(cls)}
-        for key, value in given.items():
-            if key not in kinds:
-                refuse(f"has no key `{key}`. It has: method, {', '.join(kinds)}")
-            if type(value) is not kinds[key] or (isinstance(value, int) and value < 1):
-                refuse(f"needs {'a count' if kinds[key] is int else 'a text'} for `{key}`")
-        least = given.setdefault("prompt_lookup_min", min(2, given.get("prompt_lookup_max", 2)))
-        if least > given.setdefault("prompt_lookup_max", max(5, least)):
-            refuse("has a prompt_lookup_min above its prompt_lookup_max")
-        if given.get("num_speculative_tokens", 0) > MAX_DRAFT_TOKENS:
-            refuse(f"takes at most {MAX_DRAFT_TOKENS} for num_speculative_tokens")
-        return cls(**given)
 
 
 def _option(default: Any, description: str, *aliases: str, **argument: Any) -> Any:
@@ -82,7 +40,7 @@ class EngineOptions:
     seed: int | None = _option(None, "seeds the requests that bring no seed", type=int)
     dtype: str = _option(
         "auto",
-        "the type of weights and KV cache; auto is bfloat16 unless the weights are float32",
+        "the type of weights and KV cache; auto is bfloat16, but keeps float32 weights",
         choices=("auto", "bfloat16", "float32"),
     )
     quantization: str | None = _option(
@@ -103,10 +61,13 @@ class EngineOptions:
         None, "tokens in one step; 512 on a CPU, else 2048", type=token_count
     )
     block_size: int | None = _option(
-        None, "tokens in a KV page; 16 on a CPU, 64 on a GPU, 128 on a TPU", type=int
+        None, "tokens in a KV block; 16 on a CPU, 64 on a GPU, 128 on a TPU", type=int
     )
     num_blocks: int | None = _option(
-        None, "usable pages in the KV cache", "--num-gpu-blocks-override", type=int
+        None,
+        "the KV cache's size, in blocks",
+        "--num-gpu-blocks-override",
+        type=int,
     )
     gpu_memory_utilization: float = _option(
         0.9, "the share of each device's memory to use at most", type=float
@@ -123,10 +84,10 @@ class EngineOptions:
         choices=("auto", "cpu", "gpu", "tpu", "xla"),
     )
     enable_prefix_caching: bool = _option(
-        True, "reuse the KV pages of shared prefixes", action=argparse.BooleanOptionalAction
+        True, "reuse the KV blocks of shared prefixes", action=argparse.BooleanOptionalAction
     )
     speculative_config: str | Mapping[str, Any] | None = _option(
-        None, "guess ahead, by n-gram lookup or with a draft model", metavar="JSON"
+        None, "speculative decoding, by n-gram lookup or with a draft model", metavar="JSON"
     )
     tool_call_parser: str = _option(
         "auto", "how the model writes tool calls; auto asks the template", choices=TOOL_CALL_PARSERS
@@ -166,7 +127,7 @@ class EngineOptions:
             SpeculativeConfig.parse(self.speculative_config)
 
     @property
-    def speculation(self) -> SpeculativeConfig | None:
+    def speculative(self) -> SpeculativeConfig | None:
         config = self.speculative_config
         return None if config is None else SpeculativeConfig.parse(config)
 

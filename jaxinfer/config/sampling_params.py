@@ -18,7 +18,7 @@ MAX_PATTERN_SIZE = 4096
 
 @dataclass(frozen=True)
 class RepetitionDetectionParams:
-    """End a reply whose last `min_span` or more tokens are one block, `min_count` times over."""
+    """End a reply whose last `min_span` or more tokens repeat one pattern `min_count` times."""
 
     max_pattern_size: int = MAX_PATTERN_SIZE  # 0 turns detection off
     min_pattern_size: int = 1
@@ -37,7 +37,7 @@ class RepetitionDetectionParams:
 
 @dataclass(frozen=True, kw_only=True)
 class StructuredOutputsParams:
-    """The form that an answer must have. Exactly one field is set."""
+    """The format that an answer must have. Exactly one field is set."""
 
     json: Mapping[str, Any] | str | None = None  # a JSON schema
     regex: str | None = None

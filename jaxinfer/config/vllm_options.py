@@ -13,37 +13,37 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Foreign:
-    harmless: tuple[str, ...]  # the values that ask for nothing which we do not do, in lower case
+class VllmOption:
+    harmless: tuple[str, ...]  # the values that match what jaxinfer does anyway, in lower case
     advice: str
     switch: bool = False
 
 
-def _idle(advice: str) -> Foreign:
-    return Foreign(("true", "false"), advice, switch=True)
+def _no_effect(advice: str) -> VllmOption:
+    return VllmOption(("true", "false"), advice, switch=True)
 
 
-FOREIGN = {
-    "trust_remote_code": _idle("jaxinfer never runs a model's own code"),
-    "enforce_eager": _idle("every step is a compiled program"),
-    "disable_log_requests": _idle("request logs hold only counts and timings"),
-    "enable_chunked_prefill": Foreign(
+VLLM_ONLY = {
+    "trust_remote_code": _no_effect("jaxinfer never runs a model's own code"),
+    "enforce_eager": _no_effect("every step is a compiled program"),
+    "disable_log_requests": _no_effect("request logs hold only counts and timings"),
+    "enable_chunked_prefill": VllmOption(
         ("true",), "prefill is always chunked; --max-num-batched-tokens sets the chunk", True
     ),
-    "enable_lora": Foreign(("false",), "merge the adapter into the model, and serve that", True),
-    "enable_auto_tool_choice": Foreign(("true",), "tool calls are always parsed", True),
-    "allowed_local_media_path": Foreign((), "local files are never read for a client"),
-    "load_format": Foreign(("auto", "safetensors"), "weights are read from safetensors"),
-    "tokenizer": Foreign((), "the model's own tokenizer is used; put another in its folder"),
-    "tokenizer_mode": Foreign(("auto",), "tokenizer.json is used, or else tokenizer.model"),
-    "pipeline_parallel_size": Foreign(("1",), "use --tensor-parallel-size for more devices"),
-    "swap_space": Foreign(("0",), "preempted requests are recomputed, never swapped"),
+    "enable_lora": VllmOption(("false",), "merge the adapter into the model, and serve that", True),
+    "enable_auto_tool_choice": VllmOption(("true",), "tool calls are always parsed", True),
+    "allowed_local_media_path": VllmOption((), "local files are never read for a client"),
+    "load_format": VllmOption(("auto", "safetensors"), "weights are read from safetensors"),
+    "tokenizer": VllmOption((), "the model's own tokenizer is used; put another in its folder"),
+    "tokenizer_mode": VllmOption(("auto",), "tokenizer.json is used, or else tokenizer.model"),
+    "pipeline_parallel_size": VllmOption(("1",), "use --tensor-parallel-size for more devices"),
+    "swap_space": VllmOption(("0",), "preempted requests are recomputed, never swapped"),
 }
 _ALIASES = {"pipeline_parallel_size": ["-pp"]}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    for name, option in FOREIGN.items():
+    for name, option in VLLM_ONLY.items():
         parser.add_argument(
             flag(name),
             *_ALIASES.get(name, []),
@@ -54,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def review(settings: Mapping[str, Any], model: str) -> None:
     """Log or refuse each of vLLM's settings that is present."""
-    for name, option in FOREIGN.items():
+    for name, option in VLLM_ONLY.items():
         value = settings.get(name)
         if value is None:
             continue

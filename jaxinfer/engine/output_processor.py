@@ -1,6 +1,4 @@
-"""One choice of a request: turns its tokens into Outputs, and decides when it ends."""
-
-from dataclasses import replace
+"""Turns one sequence's tokens into Outputs, and decides when it ends."""
 
 from jaxinfer.engine.repetition import LoopDetector
 from jaxinfer.engine.stops import StopMatcher, StopStrings
@@ -16,7 +14,6 @@ class OutputProcessor:
         params = request.params
         self.request = request
         self.index = index
-        self._prompt_scores: list[TokenLogprobs] = []
         self._count = 0
         self._detokenizer = Detokenizer.for_reply(tokenizer, request)
         self._stand_ins = {
@@ -27,16 +24,9 @@ class OutputProcessor:
         self._matcher = StopMatcher(stops, params.include_stop_str_in_output)
         self._loops: LoopDetector | None = None
 
-    def add_prompt_score(self, score: TokenLogprobs) -> None:
-        self._prompt_scores.append(score)
-
-    def add(self, token: int, score: TokenLogprobs | None) -> Output:
+    def add(self, token: int, logprobs: TokenLogprobs | None) -> Output:
         request, params = self.request, self.request.params
-        output = Output(request, self.index, "", [token], [score] if score else [])
-        if not self._count and params.prompt_logprobs is not None:
-            output.prompt_logprobs, self._prompt_scores = self._prompt_scores, []
-        if request.max_tokens == 0:  # only the prompt was wanted
-            return replace(output, token_ids=[], logprobs=[], finish_reason="length")
+        output = Output(request, self.index, "", [token], [logprobs] if logprobs else [])
         self._count += 1
 
         text = ""
@@ -60,13 +50,10 @@ class OutputProcessor:
             output.text += self._matcher.finish()
         return output
 
-    def fail(self, message: str) -> Output:
-        return Output(self.request, self.index, finish_reason="error", stop_reason=message)
-
     def _is_looping(self, token: int) -> bool:
         detection = self.request.params.repetition_detection
         if detection is None or not detection.max_pattern_size:
             return False
-        if self._loops is None:  # made on use, so that a waiting reply stays small
+        if self._loops is None:  # made on first use, so a waiting sequence stays small
             self._loops = LoopDetector(detection)
         return self._loops.add(token)

@@ -1,24 +1,15 @@
-"""Noticing a reply that has fallen into a loop."""
-
-from dataclasses import replace
+"""Detecting a reply that repeats itself."""
 
 import numpy as np
 
-from jaxinfer.config.sampling_params import RepetitionDetectionParams, SamplingParams
-
-DEFAULT_DETECTION = RepetitionDetectionParams(min_count=4, min_span=256)
-
-
-def with_loop_detection(params: SamplingParams) -> SamplingParams:
-    """For a chat that sets no token limit, where a loop would run to the end of the context."""
-    return replace(params, repetition_detection=params.repetition_detection or DEFAULT_DETECTION)
+from jaxinfer.config.sampling_params import RepetitionDetectionParams
 
 
 class LoopDetector:
-    """For each block size p, counts down the tokens that must still equal the one p before."""
+    """For each pattern size p, counts down how many more tokens must equal the token p earlier."""
 
     def __init__(self, params: RepetitionDetectionParams) -> None:
-        sizes = np.arange(params.max_pattern_size, 0, -1, dtype=np.int32)  # as `_recent` runs
+        sizes = np.arange(params.max_pattern_size, 0, -1, dtype=np.int32)  # in `_recent`'s order
         self._needed = np.maximum(sizes * params.min_count, params.min_span) - sizes
         self._needed[sizes < params.min_pattern_size] = np.iinfo(np.int32).max
         self._remaining = self._needed.copy()

@@ -1,42 +1,43 @@
-"""Copies of a model behind one interface, and the choice of one for each request."""
+"""Data parallelism: several engines behind one interface, and the choice of one for a request."""
 
 import time
 from collections import OrderedDict
+from typing import Protocol
 
 from jaxinfer.engine.core import EngineCore, SchedulerStats
-from jaxinfer.executor.device import Runner
 from jaxinfer.frontend.request import Output, Request
-from jaxinfer.platform.profiling import Profiler
-from jaxinfer.scheduling.block_pool import page_key, root_key
+from jaxinfer.scheduling.block_pool import block_key, root_key
 
 POLL_SECONDS = 1e-4
 PREFIX_STEP = 64  # tokens; shorter shared prefixes are not worth an uneven load
 REMEMBERED_PREFIXES = 1 << 16
-# A replica that holds a request's prefix gets it unless it has this many more replies to make.
+# A request goes to the replica with its prefix, unless that has this many more sequences.
 EXTRA_LOAD = 8
 
 
-class DataParallelRouter:
-    """One thread drives them all: launches do not wait, and the GIL would serialize threads."""
+class StepObserver(Protocol):
+    def before_step(self) -> None: ...
 
-    def __init__(
-        self, engines: list[EngineCore], runners: list[Runner], profiler: Profiler | None = None
-    ) -> None:
+    def after_step(self, is_busy: bool) -> None: ...
+
+
+class DataParallelRouter:
+    """One thread drives all the replicas: their launches do not block, so more would not help."""
+
+    def __init__(self, engines: list[EngineCore], observer: StepObserver | None = None) -> None:
         self.engines = engines
-        self.runners = runners  # the drafts' too
-        self._profiler = profiler
-        self.slots = sum(engine.runner.sizes.slots for engine in engines)
-        self.page_size = engines[0].runner.page_size
+        self.num_slots = sum(engine.executor.info.num_slots for engine in engines)
+        self.block_size = engines[0].executor.info.cache_layout.block_size
+        self._observer = observer
         self._prefixes = [OrderedDict[bytes, None]() for _ in engines]
 
     @property
     def busy(self) -> bool:
         return any(engine.busy for engine in self.engines)
 
-    def load(self) -> SchedulerStats:
-        return SchedulerStats(
-            *map(sum, zip(*(engine.load() for engine in self.engines), strict=True))
-        )
+    def stats(self) -> SchedulerStats:
+        by_field = zip(*(engine.stats() for engine in self.engines), strict=True)
+        return SchedulerStats(*map(sum, by_field))
 
     def add(self, request: Request) -> None:
         self.engines[self._route(request) if len(self.engines) > 1 else 0].add(request)
@@ -47,9 +48,9 @@ class DataParallelRouter:
 
     def step(self) -> list[Output]:
         """Advance whichever replicas are done first, so that none waits for another's prefill."""
+        if self._observer and self._has_requests():
+            self._observer.before_step()
         busy = [engine for engine in self.engines if engine.busy]
-        if self._profiler and busy:
-            self._profiler.before_step()
         if len(busy) > 1:
             for engine in busy:
                 engine.launch()
@@ -57,17 +58,20 @@ class DataParallelRouter:
                 time.sleep(POLL_SECONDS)
             busy = ready
         outputs = [output for engine in busy for output in engine.step()]
-        if self._profiler:
-            self._profiler.after_step(self.busy)
+        if self._observer:
+            self._observer.after_step(self._has_requests())
         return outputs
+
+    def _has_requests(self) -> bool:
+        return any(engine.has_requests for engine in self.engines)
 
     def _route(self, request: Request) -> int:
         """The replica that has seen the longest part of the prompt, or else the least loaded."""
         keys, ids = [root_key(request.cache_salt)], request.prompt_ids
         for end in range(PREFIX_STEP, len(ids) + 1, PREFIX_STEP):
-            keys.append(page_key(keys[-1], ids[end - PREFIX_STEP : end]))
+            keys.append(block_key(keys[-1], ids[end - PREFIX_STEP : end]))
         del keys[0]
-        loads = [load.running + load.waiting for load in map(EngineCore.load, self.engines)]
+        loads = [stats.running + stats.waiting for stats in map(EngineCore.stats, self.engines)]
         chosen = min(
             (index for index, load in enumerate(loads) if load <= min(loads) + EXTRA_LOAD),
             key=lambda index: (-sum(key in self._prefixes[index] for key in keys), loads[index]),

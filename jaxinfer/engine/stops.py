@@ -34,7 +34,7 @@ class StopStrings:
 
 
 class StopMatcher:
-    """Passes text on, except what may yet turn out to begin a stop string."""
+    """Passes text on, but holds back an ending that could be the start of a stop string."""
 
     def __init__(self, stops: StopStrings, include_stop: bool) -> None:
         self._stops = stops

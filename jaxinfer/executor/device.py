@@ -1,133 +1,161 @@
-"""Owns the device's state and launches the programs. Only `read` waits for the device."""
+"""The executor for real devices: it owns their arrays, and launches the compiled programs."""
 
 from bisect import bisect_left
 from collections import OrderedDict
-from typing import Any
+from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from jaxinfer.executor import sampler
-from jaxinfer.executor.programs import KEPT_TILES, Programs, pack_plan
-from jaxinfer.executor.sampling_inputs import ROW, PenaltyState, empty_history
-from jaxinfer.model.loader import Weights
-from jaxinfer.model.vision.tower import Tower
+from jaxinfer.executor.interface import (
+    Command,
+    ExecutorInfo,
+    Forward,
+    Pending,
+    RowLogprobs,
+    RowResult,
+    Sample,
+    SetPenalties,
+)
+from jaxinfer.executor.programs import KEPT_TILES, Programs
+from jaxinfer.executor.sampling_inputs import ROW, PenaltyState
+from jaxinfer.model.sharded import Arrays
 from jaxinfer.scheduling.plan import Placement, StepPlan
 from jaxinfer.scheduling.sequence import Tile
 
-Launched = list[tuple[Any, int]]  # padded results, and how many are real
+
+class DeviceResults(NamedTuple):
+    launches: list[tuple[Any, int]]  # padded results, and how many of each are real
+    logprob_rows: list[int]
+
+    def done(self) -> bool:
+        return all(words.is_ready() for words, _ in self.launches)
+
+    def result(self) -> list[RowResult]:
+        if not self.launches:
+            return []
+        words = np.concatenate([np.asarray(words)[:count] for words, count in self.launches])
+        rows = words.view(sampler.RESULT).ravel()
+        logprobs: list[RowLogprobs | None] = [None] * len(rows)
+        for index in self.logprob_rows:
+            _, _, logprob, rank, top_ids, top_logprobs = rows[index].item()
+            top = zip(top_ids.tolist(), top_logprobs.tolist(), strict=True)
+            logprobs[index] = RowLogprobs(logprob, rank, list(top))
+        is_finite = rows["finite"].astype(bool)
+        return list(map(RowResult, rows["token"].tolist(), is_finite.tolist(), logprobs))
 
 
-class Runner:
-    def __init__(self, programs: Programs, weights: Weights) -> None:
-        self.sizes = sizes = programs.sizes
-        self.padded_vocab = programs.decoder.shard.padded_vocab
-        self.device_count = programs.decoder.shard.tp_size
-        self.page_size = programs.decoder.kernels.page_size
-        self._forward = {tokens: programs.forward(tokens) for tokens in sizes.token_buckets}
-        self._sample = {rows: programs.sample(rows) for rows in sizes.row_buckets}
-        self._set_pages = programs.set_pages()
-        self._set_history = programs.set_history()
-        self._weights = programs.decoder.text_weights(weights)
-        self._head_weights = programs.decoder.head_weights(weights)
-        self._tiles = _Tiles(programs, programs.tower, weights) if programs.tower else None
-        state, self._no_bans = programs.zeros()()
-        self._caches, self._page_table, self._hidden, self._last_tokens, self._history = state
+NO_RESULTS = DeviceResults([], [])
 
-    def forward(self, plan: StepPlan, pad_to: int = 0) -> None:
-        for slot, pages in plan.shared_pages:
-            row = np.zeros(self._page_table.shape[1], np.int32)
-            row[: len(pages)] = pages
-            (self._page_table,) = self._set_pages(self._page_table, np.int32(slot), row)
-        if self._tiles:
-            self._hidden = self._tiles.place(self._hidden, plan.placements)
-        tokens = _bucket(self.sizes.token_buckets, max(len(plan.tokens), pad_to))
-        self._caches, self._page_table, self._hidden = self._forward[tokens](
-            self._weights,
-            self._caches,
-            self._page_table,
-            self._hidden,
-            self._last_tokens,
-            pack_plan(plan, tokens, self.sizes.slots),
+
+class DeviceExecutor:
+    def __init__(self, programs: Programs, weights: Arrays) -> None:
+        model, config = programs.model, programs.config
+        self.info = ExecutorInfo(
+            num_slots=config.max_num_seqs,
+            max_model_len=programs.plan.max_model_len,
+            padded_vocab=model.padded_vocab,
+            cache_layout=model.cache_layout,
+            num_blocks=programs.plan.num_blocks,
         )
+        self.state = programs.allocate() | programs.weights(weights)
+        self._config = config
+        self._vision = model.spec.vision
+        self._packers = {tokens: programs.packer(tokens) for tokens in config.token_buckets}
+        self._forward = {tokens: programs.forward(tokens) for tokens in config.token_buckets}
+        self._sample = {rows: programs.sample(rows) for rows in config.logits_buckets}
+        self._set_pages = programs.set_pages()
+        self._set_penalties = programs.set_penalties()
+        if self._vision:
+            self._embed_tile, self._place_tile = programs.embed_tile(), programs.place_tile()
+        self._tile_entries: OrderedDict[bytes, int] = OrderedDict()  # least recently used first
 
-    def set_history(self, slot: int, history: PenaltyState) -> None:
-        (self._history,) = self._set_history(self._history, np.int32(slot), history)
-
-    def sample(self, rows: np.ndarray, bans: dict[int, np.ndarray]) -> Launched:
-        """Sample or score `rows` of the last forward pass. `bans` has the bitmasks of some."""
-        launched = []
-        # With nothing to read, the host would plan ever further ahead, and abort ever later.
-        rows = rows if len(rows) else np.zeros(1, ROW)
-        # As plain words, which NumPy copies far sooner than records.
-        words, block = rows.view(np.int32).reshape(len(rows), -1), self.sizes.row_buckets[-1]
-        for first in range(0, len(rows), block):
-            count = min(block, len(rows) - first)
-            size = _bucket(self.sizes.row_buckets, count)
-            padded = np.zeros((size, words.shape[1]), np.int32)
-            padded[:count] = words[first : first + count]
-            mask: Any = self._no_bans[size]
-            if banned := [row - first for row in bans if 0 <= row - first < count]:
-                mask = np.zeros(mask.shape, mask.dtype)
-                mask[banned] = [bans[first + row] for row in banned]
-                padded.view(ROW)["has_bans"][banned] = True
-            self._last_tokens, self._history, results = self._sample[size](
-                self._head_weights,
-                self._hidden,
-                self._last_tokens,
-                self._history,
-                padded,
-                mask,
-            )
-            results.copy_to_host_async()
-            launched.append((results, count))
-        return launched
-
-    def read(self, launched: Launched) -> np.ndarray:
-        """A sampler.RESULT for each row, and perhaps a spare one."""
-        words = np.concatenate([np.asarray(results)[:count] for results, count in launched])
-        return np.frombuffer(words, sampler.RESULT)
+    def submit(self, command: Command) -> Pending:
+        match command:
+            case Forward(plan):
+                self._run_forward(plan)
+            case SetPenalties(slot, state):
+                self._set_penalties(self.state, slot=np.int32(slot), new=state)
+            case Sample(rows, masks):
+                return self._run_sampler(rows, masks)
+        return NO_RESULTS
 
     def warm_up(self) -> None:
         """Run every program at its full size, so that none can first fail under traffic."""
-        sizes = self.sizes
-        if self._tiles:
-            self._hidden = self._tiles.place(self._hidden, [Placement(self._tiles.blank, 0, 1, 0)])
-        for tokens in sizes.token_buckets:
-            # Scratch memory is set by the bucket. A few live tokens run the same program sooner.
-            count = min(tokens, sizes.max_length, 8)
-            slots, counts, lengths = np.array([[0], [count], [count]], np.int32)
-            pages = np.arange(count, dtype=np.int32) // self.page_size
-            plan = StepPlan(np.zeros(count, np.int32), pages, slots, counts, lengths, [(0, [0])])
-            self.forward(plan, pad_to=tokens)
-        self.set_history(0, empty_history(self.padded_vocab))
-        for size in sizes.row_buckets:
+        if self._vision:
+            pixels = np.zeros((self._vision.tile_size, self._vision.tile_size, 3), np.uint8)
+            blank = Tile(0, 0, b"", pixels, np.zeros((2, 3), np.float32))
+            self._place(Placement(blank, first_row=0, num_rows=1, offset=0))
+        self._load_prefix(0, np.zeros((self.info.cache_layout.num_tables, 1), np.int32))
+        for tokens, packer in self._packers.items():
+            # Scratch memory depends only on the bucket, so a few real tokens are enough.
+            count = min(tokens, self.info.max_model_len, 8)
+            packed = np.zeros(packer.size, np.int32)
+            inputs = packer.unpack(packed)
+            inputs.positions[:count] = range(count)
+            inputs.query_lens[0] = inputs.seq_lens[0] = count
+            self._forward[tokens](self.state, packed=packed)
+        self.submit(SetPenalties(0, PenaltyState.empty(self.info.padded_vocab)))
+        for size in self._sample:
             rows = np.ones(size, ROW)
             rows["slot"] = rows["offset"] = 0
-            self.read(self.sample(rows, {0: np.zeros(self.padded_vocab // 8, np.uint8)}))
+            self.submit(Sample(rows, {0: np.zeros(self.info.padded_vocab // 8, np.uint8)})).result()
 
+    def _run_forward(self, plan: StepPlan) -> None:
+        for slot, pages in plan.prefix_pages.items():
+            self._load_prefix(slot, pages)
+        for placement in plan.placements:
+            self._place(placement)
+        tokens = _bucket(self._config.token_buckets, len(plan.inputs.token_ids))
+        self._forward[tokens](self.state, packed=self._packers[tokens].pack(plan.inputs))
 
-class _Tiles:
-    """Runs the vision tower, one tile at a time, as steps reach them."""
+    def _load_prefix(self, slot: int, pages: np.ndarray) -> None:
+        padding = self.state["page_table"].shape[1] - pages.shape[1]
+        self._set_pages(
+            self.state, slot=np.int32(slot), pages=np.pad(pages, [(0, 0), (0, padding)])
+        )
 
-    def __init__(self, programs: Programs, tower: Tower, weights: Weights) -> None:
-        pixels = np.zeros((tower.spec.tile_size, tower.spec.tile_size, 3), np.uint8)
-        self.blank = Tile(0, 0, b"", pixels, np.zeros((2, 3), np.float32))
-        self._weights = tower.own_weights(weights)
-        self._embed, self._place = programs.embed_tile(tower), programs.place_tile(tower)
-        self._recent: OrderedDict[bytes, jax.Array] = OrderedDict()
+    def _place(self, placement: Placement) -> None:
+        """The vision tower runs on a tile when a step first reaches it."""
+        tile, entries = placement.tile, self._tile_entries
+        entry = entries.pop(tile.key, None)
+        if entry is None:
+            entry = entries.popitem(last=False)[1] if len(entries) == KEPT_TILES else len(entries)
+            self._embed_tile(
+                self.state,
+                entry=np.int32(entry),
+                pixels=tile.pixels,
+                normalization=tile.normalization,
+            )
+        entries[tile.key] = entry
+        self._place_tile(
+            self.state,
+            entry=np.int32(entry),
+            first_row=np.int32(placement.first_row),
+            num_rows=np.int32(placement.num_rows),
+            offset=np.int32(placement.offset),
+        )
 
-    def place(self, hidden: jax.Array, placements: list[Placement]) -> jax.Array:
-        for tile, *numbers in placements:
-            embeddings = self._recent.pop(tile.key, None)
-            if embeddings is None:
-                if len(self._recent) == KEPT_TILES:
-                    # Launches do not wait, so their results could pile up past the budget.
-                    self._recent.popitem(last=False)[1].block_until_ready()
-                (embeddings,) = self._embed(self._weights, tile.pixels, tile.colours)
-            self._recent[tile.key] = embeddings
-            (hidden,) = self._place(hidden, embeddings, np.array(numbers, np.int32))
-        return hidden
+    def _run_sampler(self, rows: np.ndarray, masks: dict[int, np.ndarray]) -> DeviceResults:
+        # As plain words, which NumPy copies much faster than records.
+        words = rows.view(np.int32).reshape(len(rows), ROW.itemsize // 4)
+        launches, most = [], self._config.logits_buckets[-1]
+        # Even with no rows there is one launch. Waiting for it stops the host from planning ever
+        # further ahead of a long prefill, which would delay aborts and new requests.
+        for first in range(0, max(len(rows), 1), most):
+            count = min(most, len(rows) - first)
+            size = _bucket(self._config.logits_buckets, count)
+            padded = np.zeros((size, words.shape[1]), np.int32)
+            padded[:count] = words[first : first + count]
+            own_masks = self.state["no_masks"][size]
+            if masked := [row - first for row in masks if 0 <= row - first < count]:
+                own_masks = np.zeros(own_masks.shape, own_masks.dtype)
+                own_masks[masked] = [masks[first + row] for row in masked]
+                padded.view(ROW)["has_mask"][masked] = True
+            results = self._sample[size](self.state, words=padded, masks=own_masks)
+            results.copy_to_host_async()
+            launches.append((results, count))
+        return DeviceResults(launches, np.flatnonzero(rows["wants_logprobs"]).tolist())
 
 
 def _bucket(buckets: tuple[int, ...], size: int) -> int:

@@ -1,16 +1,17 @@
 """Compiles the serving step for a target, and reads the budget and a bound on speed from it."""
 
-import math
 from dataclasses import dataclass, replace
 
 from jaxinfer.config.options import EngineOptions
+from jaxinfer.config.parallel import head_counts, possible_tp_sizes
+from jaxinfer.config.resolved import EngineConfig, resolve
 from jaxinfer.errors import StartupError
-from jaxinfer.executor.builder import Blueprint
-from jaxinfer.executor.memory import MIN_CONTEXT, Budget
-from jaxinfer.model.sharding import possible_tp_sizes
+from jaxinfer.executor.builder import ReplicaBuilder
+from jaxinfer.executor.memory import MIN_CONTEXT, MemoryBudget, MemoryPlan
+from jaxinfer.model.sharding import build_meshes
 from jaxinfer.platform import devices
 from jaxinfer.platform.targets import Target
-from jaxinfer_convert.spec import ModelSpec
+from jaxinfer_convert.spec import ExpertsSpec, ModelSpec, plain_axis
 
 
 @dataclass(frozen=True)
@@ -18,14 +19,14 @@ class Forecast:
     target: str
     devices_used: int
     fits: bool
-    compiled: bool  # not where the weights alone overflow; scratch is then 0
+    compiled: bool  # False if the weights alone overflow; scratch is then 0
     attention: str
     dtype: str
     memory_bytes_per_device: int
     weight_bytes_per_device: int
     scratch_bytes_per_device: int
     kv_bytes_per_device: int
-    kv_tokens: int
+    kv_tokens: int  # in sequences of `max_model_len`
     max_model_len: int
     # Rooflines, in tokens a second: no hardware can do better, and none was measured.
     decode_bound: float
@@ -34,45 +35,38 @@ class Forecast:
 
 
 def forecast(
-    spec: ModelSpec,
-    stored_dtype: str,
-    target: Target,
-    options: EngineOptions,
-    draft: tuple[ModelSpec, str] | None = None,
+    spec: ModelSpec, target: Target, options: EngineOptions, draft: ModelSpec | None = None
 ) -> Forecast:
     with target.devices() as stand_ins:
-        replicas = options.data_parallel_size
-        mesh, *_ = devices.build_meshes(spec, stand_ins, options.tensor_parallel_size, replicas)
-        common = spec.vocab_size, mesh, options, False
-        guessing = Blueprint.of_draft(draft[0], draft[1], *common) if draft else None
-        blueprint = Blueprint(spec, stored_dtype, *common, guessing)
-        limit = int(target.chip.memory_gib * 2**30 * options.gpu_memory_utilization)
-        budget = blueprint.budget_without_scratch(limit, devices.fragmentation(limit))
-        if compiled := budget.affordable_pages > 0:
-            budget = blueprint.with_scratch(budget)
+        config = resolve(options, spec, devices.describe_hardware(stand_ins), draft)
+        mesh, *_ = build_meshes(config.parallel, stand_ins)
+        builder = ReplicaBuilder(config, mesh, spec.vocab_size)
+        limit = int(target.chip.memory_gib * 2**30 * config.memory.utilization)
+        budget = builder.budget(limit, devices.fragmentation(limit))
     try:
-        (length, pages), advice = blueprint.choose(budget), None
+        plan, advice = budget.plan(config.memory, spec.context), None
     except StartupError as refusal:
-        length, pages = 0, budget.affordable_pages
-        needed = options.max_model_len or min(spec.context, MIN_CONTEXT)
-        advice = f"{refusal}{_larger_target(spec, target, mesh.size, budget, needed, replicas)}"
-    width = {"float32": 4, "bfloat16": 2}.get(blueprint.weight_type, 1)
-    read = cost_of_a_token(spec, 1, 0, weight_bytes=width)[0]
+        plan = MemoryPlan(config.memory.max_model_len or spec.context, budget.affordable_blocks)
+        advice = f"{refusal}{_larger_target(config, target, budget)}"
+    weight_format = builder.model.weight_format
+    weight_bytes = {"float32": 4, "bfloat16": 2}.get(weight_format, 1)
+    bytes_read, _ = cost_of_a_token(spec, batch=1, context=0, weight_bytes=weight_bytes)
+    _, operations = cost_of_a_token(spec, batch=1, context=0, prefill=True)
     return Forecast(
         target=str(target),
-        devices_used=mesh.size * replicas,
+        devices_used=config.parallel.num_devices,
         fits=advice is None,
-        compiled=compiled,
-        attention=blueprint.kernels.name,
-        dtype=blueprint.weight_type,
+        compiled=budget.scratch > 0,
+        attention=builder.model.backends.attention_names,
+        dtype=weight_format,
         memory_bytes_per_device=limit,
         weight_bytes_per_device=budget.weights,
         scratch_bytes_per_device=budget.scratch,
-        kv_bytes_per_device=pages * budget.page_bytes,
-        kv_tokens=pages * budget.page_size,
-        max_model_len=length,
-        decode_bound=mesh.size * target.chip.bandwidth / read,
-        prefill_bound=mesh.size * target.chip.flops / cost_of_a_token(spec, 1, 0, prefill=True)[1],
+        kv_bytes_per_device=plan.num_blocks * budget.block_bytes,
+        kv_tokens=budget.kv_tokens(plan),
+        max_model_len=0 if advice else plan.max_model_len,
+        decode_bound=mesh.size * target.chip.bandwidth / bytes_read,
+        prefill_bound=mesh.size * target.chip.flops / operations,
         advice=advice,
     )
 
@@ -80,30 +74,33 @@ def forecast(
 def cost_of_a_token(
     spec: ModelSpec, batch: float, context: float, prefill: bool = False, weight_bytes: int = 2
 ) -> tuple[float, float]:
-    """The least bytes read (KV at 16 bits) and operations done in a step of `batch` tokens."""
-    used: float = 0 if prefill else spec.vocab_size * spec.hidden_size
-    for path, shape in spec.text_shapes().items():
-        if path.startswith("layers/"):
-            experts = spec.layers[int(path.split("/")[1])].experts if len(shape) == 3 else None
-            used += math.prod(shape) * (experts.active / experts.count if experts else 1)
-    attended = (
-        2 * spec.head_dim * sum(min(context, layer.window or context) for layer in spec.layers)
-    )
-    kv_read = attended * spec.num_kv_heads / (batch if prefill else 1)
-    return weight_bytes * used / batch + 2 * kv_read, 2 * (used + attended * spec.num_heads)
+    """The least bytes read (KV at 16 bits) and operations done, in a step of `batch` tokens."""
+    weights: float = 0 if prefill else spec.vocab_size * spec.hidden_size
+    kv_elements = attention_products = 0.0
+    for layer in spec.layers:
+        active = layer.ffn.active if isinstance(layer.ffn, ExpertsSpec) else 1
+        for parameter in layer.parameters(plain_axis(spec.hidden_size)).values():
+            experts = parameter.num_experts
+            weights += parameter.size * active / experts if experts else parameter.size
+        attended = 2 * layer.mixer.head_dim * min(context, layer.mixer.window or context)
+        kv_elements += attended * layer.mixer.num_kv_heads
+        attention_products += attended * layer.mixer.num_heads
+    kv_bytes = 2 * kv_elements / (batch if prefill else 1)
+    return weight_bytes * weights / batch + kv_bytes, 2 * (weights + attention_products)
 
 
-def _larger_target(
-    spec: ModelSpec, target: Target, used: int, budget: Budget, needed: int, replicas: int
-) -> str:
-    for tp_size in (tp_size for tp_size in possible_tp_sizes(spec) if tp_size > used):
-        kv_share = min(used, spec.num_kv_heads) / min(tp_size, spec.num_kv_heads)
+def _larger_target(config: EngineConfig, target: Target, budget: MemoryBudget) -> str:
+    spec, used = config.model.spec, config.parallel.tp_size
+    needed = budget.blocks_needed(config.memory.max_model_len or min(spec.context, MIN_CONTEXT))
+    kv_heads = min(head_counts(spec)[1])
+    for tp_size in (size for size in possible_tp_sizes(spec) if size > used):
         scaled = replace(
             budget,
             weights=budget.weights * used // tp_size,
             scratch=budget.scratch or 1 << 30,
-            page_bytes=int(budget.page_bytes * kv_share),
+            block_bytes=budget.block_bytes * min(used, kv_heads) // min(tp_size, kv_heads),
         )
-        if scaled.affordable_pages * scaled.page_size >= needed:
-            return f" By estimate, it fits on {replace(target, count=tp_size * replicas)}."
+        if scaled.affordable_blocks >= needed:
+            larger = replace(target, count=tp_size * config.parallel.dp_size)
+            return f" By estimate, it fits on {larger}."
     return ""

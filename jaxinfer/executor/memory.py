@@ -1,75 +1,100 @@
-"""The memory budget of one device, and the context and KV pool that it allows."""
+"""The memory budget of one device, and the context and KV cache that it allows. No JAX."""
 
+from bisect import bisect_right
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from jaxinfer.config.resolved import MemoryConfig
 from jaxinfer.errors import StartupError
+from jaxinfer.scheduling.cache_layout import CacheLayout
 
-CPU_POOL_BYTES = 1 << 30
-MIN_CONTEXT = 2048  # a context that nobody asked for is never cut below this
+MIN_CONTEXT = 2048  # the default context is never cut below this
+
+
+class MemoryPlan(NamedTuple):
+    max_model_len: int
+    num_blocks: int
 
 
 @dataclass(frozen=True)
-class Budget:
+class MemoryBudget:
+    """In bytes. A draft model is counted in, and has as many blocks as the model."""
+
     limit: int
-    runtime: int  # in use before the model, with an allowance
+    runtime: int  # in use before the model loads, with an allowance
     weights: int
     scratch: int  # of the largest step, with the tables that steps share
-    page_bytes: int
-    page_size: int
+    block_bytes: int
+    layouts: tuple[CacheLayout, ...]  # the model's, and the draft model's
+    step_tokens: int
 
     @property
-    def affordable_pages(self) -> int:
-        return max(0, self.limit - self.runtime - self.weights - self.scratch) // self.page_bytes
+    def affordable_blocks(self) -> int:
+        return max(0, self.limit - self.runtime - self.weights - self.scratch) // self.block_bytes
 
-    def describe(self, pages: int) -> str:
-        pool = pages * self.page_bytes
+    def blocks_needed(self, length: int) -> int:
+        return max(layout.blocks_needed(length, self.step_tokens) for layout in self.layouts)
+
+    def longest_length(self, num_blocks: int, context: int) -> int:
+        """The longest sequence, up to `context`, that fits in `num_blocks`."""
+        return bisect_right(range(1, context + 1), num_blocks, key=self.blocks_needed)
+
+    def kv_tokens(self, plan: MemoryPlan) -> int:
+        """What the model's cache holds in sequences of the longest length."""
+        return self.layouts[0].capacity(plan.num_blocks, plan.max_model_len, self.step_tokens)
+
+    def describe(self, plan: MemoryPlan) -> str:
+        pool = plan.num_blocks * self.block_bytes
         total = self.runtime + self.weights + self.scratch + pool
         return (
             f"weights {_size(self.weights)} + scratch {_size(self.scratch)} + runtime "
-            f"{_size(self.runtime)} + KV pool {_size(pool)} ({pages} pages, "
-            f"{pages * self.page_size} tokens) = {_size(total)} of {_size(self.limit)} a device"
+            f"{_size(self.runtime)} + KV pool {_size(pool)} ({plan.num_blocks} blocks, "
+            f"{self.kv_tokens(plan)} tokens) = {_size(total)} of {_size(self.limit)} a device"
         )
 
-    def choose(
-        self, context: int, max_length: int | None, pages: int | None, pool_bytes: int | None
-    ) -> tuple[int, int]:
-        """The context length and the number of pages. A setting that is given is never changed.
+    def plan(self, config: MemoryConfig, context: int) -> MemoryPlan:
+        """For a model of that `context`. A setting that is given is never changed.
 
-        Without `pages`, the pool takes `pool_bytes` or one whole context if that is more; without
-        either, all that is left.
+        By default, the cache takes `pool_bytes`, or one whole context if that is more.
         """
-        affordable = self.affordable_pages
-        if pages is not None and pages > affordable:
-            raise self._refusal(f"--num-blocks {pages}", pages, in_pages=True)
-        room = (pages or affordable) * self.page_size
-        needed = max_length or min(context, MIN_CONTEXT)
-        if needed > room:
-            wanted = f"--max-model-len {needed}" if max_length else f"A context of {needed} tokens"
-            if pages:
+        affordable, given = self.affordable_blocks, config.num_blocks
+        least = config.max_model_len or min(context, MIN_CONTEXT)
+        if given is not None and given > affordable:
+            cure = f"--num-blocks {self._spare_blocks}" if self._spare_blocks else None
+            raise self._refusal(f"--num-blocks {given}", MemoryPlan(least, given), cure)
+        length = self.longest_length(given or affordable, config.max_model_len or context)
+        if length < least:
+            wanted = (
+                f"--max-model-len {least}"
+                if config.max_model_len
+                else f"A context of {least} tokens"
+            )
+            needed = self.blocks_needed(least)
+            if given:
                 raise StartupError(
-                    f"{wanted} does not fit in --num-blocks {pages}: {self.describe(pages)}. "
-                    f"Use --max-model-len {room}, or --num-blocks {self._pages_for(needed)}."
+                    f"{wanted} does not fit in --num-blocks {given}: "
+                    f"{self.describe(MemoryPlan(length, given))}. "
+                    f"Use --max-model-len {length}, or --num-blocks {needed}."
                 )
-            raise self._refusal(wanted, self._pages_for(needed), in_pages=False)
-        length = max_length or min(context, room)
-        if pages is None and pool_bytes is not None:
-            pages = min(affordable, max(pool_bytes // self.page_bytes, self._pages_for(length)))
-        return length, pages or affordable
+            shorter = self.longest_length(self._spare_blocks, least)
+            cure = f"--max-model-len {shorter}" if shorter > 1 else None
+            raise self._refusal(wanted, MemoryPlan(least, needed), cure)
+        if given is None and config.pool_bytes is not None:
+            wanted_blocks = max(config.pool_bytes // self.block_bytes, self.blocks_needed(length))
+            return MemoryPlan(length, min(affordable, wanted_blocks))
+        return MemoryPlan(length, given or affordable)
 
-    def _refusal(self, wanted: str, pages: int, in_pages: bool) -> StartupError:
-        # A little less than fits now: the next start will not find quite the same memory in use.
-        spare = max(0, self.affordable_pages - 1 - self.runtime // 50 // self.page_bytes)
-        smaller = (
-            f"--num-blocks {spare}" if in_pages else f"--max-model-len {spare * self.page_size}"
-        )
-        cure = f"Use {smaller}, or" if spare * self.page_size > 1 else "No context fits: either"
+    @property
+    def _spare_blocks(self) -> int:
+        """A little less than fits now: the next start will not find quite the same memory free."""
+        return max(0, self.affordable_blocks - 1 - self.runtime // 50 // self.block_bytes)
+
+    def _refusal(self, wanted: str, plan: MemoryPlan, smaller: str | None) -> StartupError:
+        cure = f"Use {smaller}, or" if smaller else "No context fits: either"
         return StartupError(
-            f"{wanted} does not fit: {self.describe(pages)}. {cure} raise "
+            f"{wanted} does not fit: {self.describe(plan)}. {cure} raise "
             "--gpu-memory-utilization, lower --max-num-batched-tokens, or add memory or devices."
         )
-
-    def _pages_for(self, tokens: int) -> int:
-        return -(-tokens // self.page_size)
 
 
 def _size(count: int) -> str:

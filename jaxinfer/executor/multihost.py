@@ -1,7 +1,7 @@
-"""The leader schedules, and sends each call on its Runner to the followers, which replay it.
+"""Several hosts: the leader schedules, and sends each executor command to the followers.
 
-The link is a socket of its own. A collective would block for as long as the server is idle, and
-would not tell of a host's death for minutes.
+Commands travel over a socket. A collective would block for as long as the server is idle, and
+would take minutes to notice that a host has died.
 """
 
 import contextlib
@@ -13,28 +13,25 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from multiprocessing import AuthenticationError, connection
 from typing import Any
 
 import jax
-import numpy as np
 
 from jaxinfer.errors import StartupError
-from jaxinfer.executor.device import Launched, Runner
-from jaxinfer.executor.sampling_inputs import PenaltyState
+from jaxinfer.executor.interface import Command, Executor, Pending
 from jaxinfer.platform import cluster
-from jaxinfer.scheduling.plan import StepPlan
 
 logger = logging.getLogger(__name__)
 
-PULSE_SECONDS = 1
+HEARTBEAT_SECONDS = 1
 SILENCE_SECONDS = 15  # after which a host counts as dead
 CONNECT_SECONDS = 60
 
 
 class Link:
-    """One end of a connection. Messages are pickles, so both ends have proved a shared secret."""
+    """One end of a connection. Messages are pickles, so both ends first prove a shared secret."""
 
     def __init__(self, pipe: connection.Connection) -> None:
         self._pipe = pipe
@@ -50,10 +47,10 @@ class Link:
     def listen(self, deliver: Callable[[tuple[Any, ...]], None]) -> None:
         """Delivers each message on a thread, and last of all ("lost",)."""
 
-        def pulse() -> None:
+        def heartbeat() -> None:
             while True:
                 self.send()
-                time.sleep(PULSE_SECONDS)
+                time.sleep(HEARTBEAT_SECONDS)
 
         def receive() -> None:
             with contextlib.suppress(EOFError, OSError):
@@ -62,62 +59,53 @@ class Link:
                         deliver(message)
             deliver(("lost",))
 
-        for work in (pulse, receive):
+        for work in (heartbeat, receive):
             threading.Thread(target=work, name=f"link-{work.__name__}", daemon=True).start()
 
 
-class LeadingRunner(Runner):
-    """The calls that launch programs go to every host. Results are whole on each."""
+class LeaderExecutor:
+    """Runs each command on this host and on every follower. Each host gets the whole results."""
 
-    links: list[Link] = []  # noqa: RUF012 - none while each host warms up on its own
-    number = 0  # among the host's runners
+    def __init__(self, own: Executor, index: int, links: list[Link]) -> None:
+        self.info = own.info
+        self._own = own
+        self._index = index  # among the host's executors
+        self._links = links
 
-    def forward(self, plan: StepPlan, pad_to: int = 0) -> None:
-        self._tell("forward", self.number, plan, pad_to)
-        super().forward(plan, pad_to)
+    def submit(self, command: Command) -> Pending:
+        for link in self._links:
+            link.send(self._index, command)
+        return self._own.submit(command)
 
-    def set_history(self, slot: int, history: PenaltyState) -> None:
-        self._tell("set_history", self.number, slot, history)
-        super().set_history(slot, history)
 
-    def sample(self, rows: np.ndarray, bans: dict[int, np.ndarray]) -> Launched:
-        self._tell("sample", self.number, rows, bans)
-        return super().sample(rows, bans)
+class Followers:
+    """The leader's links to the other hosts."""
+
+    def __init__(self) -> None:
+        with _explained():
+            self._links = _accept(cluster.leader_name())
+
+    def lead(self, executors: Sequence[Executor]) -> list[Executor]:
+        return [LeaderExecutor(own, index, self._links) for index, own in enumerate(executors)]
 
     def watch(self, on_loss: Callable[[], None], on_signal: Callable[[], None]) -> None:
         """The callbacks run on other threads: when a follower dies, and when one gets SIGTERM."""
-        for link in self.links:
+        for link in self._links:
             link.listen(lambda message: on_loss() if message == ("lost",) else on_signal())
 
     def dismiss(self) -> None:
-        self._tell("stop")
-
-    def _tell(self, *message: Any) -> None:
-        for link in self.links:
-            link.send(*message)
+        for link in self._links:
+            link.send("stop")
 
 
-def lead_or_follow(runners: list[Runner]) -> bool:
-    """Whether this host serves. A follower returns only once the leader has stopped."""
-    if jax.process_count() == 1:
-        return True
-    links = _connect()
-    if not cluster.is_leader():
-        _follow(runners, *links)
-    for number, runner in enumerate(runners):
-        if isinstance(runner, LeadingRunner):
-            runner.links, runner.number = links, number
-    return cluster.is_leader()
-
-
-def _connect() -> list[Link]:
-    """On the leader, a link to each follower. On a follower, the one to the leader."""
-    name = cluster.leader_name()
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
     try:
-        return _accept(name) if cluster.is_leader() else [_dial(name)]
+        yield
     except OSError as error:
         raise StartupError(
-            f"The hosts could not connect to {name} ({error}). Allow TCP between them on any port."
+            f"The hosts could not connect to {cluster.leader_name()} ({error}). "
+            "Allow TCP between them on any port."
         ) from None
 
 
@@ -130,7 +118,7 @@ def _accept(name: str) -> list[Link]:
         cluster.gather([listener.getsockname()[1], secret])
         while len(links) < jax.process_count() - 1:
             pipe = connection.Connection(listener.accept()[0].detach())
-            with contextlib.suppress(AuthenticationError, EOFError):  # a stranger
+            with contextlib.suppress(AuthenticationError, EOFError):  # not one of our hosts
                 connection.deliver_challenge(pipe, secret.encode())
                 connection.answer_challenge(pipe, secret.encode())
                 links.append(Link(pipe))
@@ -147,9 +135,11 @@ def _dial(name: str) -> Link:
     return Link(pipe)
 
 
-def _follow(runners: list[Runner], link: Link) -> None:
-    """Replay the leader's calls until it says to stop. If it is lost, the process exits."""
-    calls: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
+def follow(executors: Sequence[Executor]) -> None:
+    """Run the leader's commands until it says to stop. If it is lost, the process exits."""
+    with _explained():
+        link = _dial(cluster.leader_name())
+    messages: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
     stopping = threading.Event()
 
     def deliver(message: tuple[Any, ...]) -> None:
@@ -158,7 +148,7 @@ def _follow(runners: list[Runner], link: Link) -> None:
             os._exit(1)  # the main thread may be inside a collective that will never end
         if message == ("stop",):
             stopping.set()
-        calls.put(message)
+        messages.put(message)
 
     def ask_to_drain(*_: Any) -> None:
         threading.Thread(target=link.send, args=["signal"], daemon=True).start()
@@ -168,8 +158,8 @@ def _follow(runners: list[Runner], link: Link) -> None:
     link.listen(deliver)
     logger.info("Following the leading host")
     try:
-        for name, index, *arguments in iter(calls.get, ("stop",)):
-            getattr(runners[index], name)(*arguments)
+        for index, command in iter(messages.get, ("stop",)):
+            executors[index].submit(command)
     except Exception:
         logger.exception("A step failed")
         os._exit(1)  # an ordinary exit would wait for the other hosts

@@ -3,278 +3,309 @@
 import operator
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from flax import nnx
+from jax.sharding import NamedSharding
 
-from jaxinfer.config.sampling_params import MAX_LOGIT_BIASES
+from jaxinfer.config.resolved import SchedulerConfig
 from jaxinfer.executor import sampler
-from jaxinfer.executor.sampling_inputs import ROW, SAMPLE, PenaltyState, empty_history
-from jaxinfer.kernels.interfaces import AttentionMetadata
-from jaxinfer.model.decoder import Decoder
-from jaxinfer.model.loader import Weights
-from jaxinfer.model.sharding import REPLICATED, SHARDED, own_slice
-from jaxinfer.model.vision.tower import Tower
+from jaxinfer.executor.memory import MemoryPlan
+from jaxinfer.executor.packing import InputPacker
+from jaxinfer.executor.sampling_inputs import ROW, PenaltyState
+from jaxinfer.model import cache
+from jaxinfer.model.params import sources
+from jaxinfer.model.sharded import Arrays, ShardedModel
+from jaxinfer.model.sharding import REPLICATED, global_shape, own_slice
 from jaxinfer.platform import host
 from jaxinfer.platform.compile_cache import compiled
-from jaxinfer.scheduling.plan import LAST_SAMPLED, StepPlan
+from jaxinfer.scheduling.plan import LAST_SAMPLED, SAMPLE
 
-KEPT_TILES = 8  # whose embeddings stay on the device, since a step may end inside one
+KEPT_TILES = 8  # whose embeddings stay on the device, since a step may end inside a tile
 
-
-@dataclass(frozen=True)
-class Sizes:
-    pages: int
-    max_length: int
-    slots: int
-    token_buckets: tuple[int, ...]  # rising
-    row_buckets: tuple[int, ...]  # rows of logits, rising
+State = dict[str, Any]  # the arrays that stay on the device, by name
 
 
-class State(NamedTuple):
-    """What stays on the device from step to step. Each program updates its part in place."""
+class Program(NamedTuple):
+    executable: Any
+    updates: tuple[str, ...]  # names in the State: donated, and replaced by the results
+    reads: tuple[str, ...]
 
-    caches: list[Any]  # for each layer, or one for all
-    page_table: Any  # [slots, pages in a context]
-    hidden: Any  # [tokens, hidden size] of the last forward pass; before one, its images
-    last_tokens: Any  # [slots]
-    history: Any
-
-
-def pack_plan(plan: StepPlan, tokens: int, slots: int) -> np.ndarray:
-    """One transfer costs less than many: [7, tokens], with zeros in the unused places."""
-    live, rows = len(plan.tokens), len(plan.slots)
-    packed = np.zeros((7, tokens), np.int32)
-    packed[3] = slots  # past the end, so that padding writes to no table
-    packed[:4, :live] = (
-        plan.tokens,
-        plan.pages,
-        np.arange(live) + np.repeat(plan.lengths - np.cumsum(plan.counts), plan.counts),
-        np.repeat(plan.slots, plan.counts),
-    )
-    packed[4:, :rows] = plan.slots, plan.counts, plan.lengths
-    return packed
+    def __call__(self, state: State, **inputs: Any) -> Any:
+        updated, result = self.executable(
+            {name: state[name] for name in self.updates},
+            {name: state[name] for name in self.reads} | inputs,
+        )
+        state.update(updated)
+        return result
 
 
 class Programs:
     """Compiles from shapes alone, so memory can be planned before any of it is taken."""
 
     def __init__(
-        self, decoder: Decoder, mesh: Mesh, weights: Weights, sizes: Sizes, usable_vocab: int
+        self, model: ShardedModel, config: SchedulerConfig, plan: MemoryPlan, usable_vocab: int
     ) -> None:
-        self.decoder = decoder
-        self.sizes = sizes
-        self._mesh = mesh
-        self._devices = list(mesh.devices.flat)
-        self._weights = weights
-        self._vocabulary = sampler.Vocabulary(usable_vocab, decoder.spec.vocab_size)
-        self._compiled: dict[tuple[str, int], Any] = {}
-        spec, shard, kernels = decoder.spec, decoder.shard, decoder.kernels
-        self.tower = Tower(spec.vision, spec.hidden_size, kernels) if spec.vision else None
-        pools = 1 if kernels.shares_pool else len(spec.layers)
-        cache = kernels.cache_shape(
-            sizes.pages * len(spec.layers) // pools, shard.kv_heads, spec.head_dim
+        self.model = model
+        self.config = config
+        self.plan = plan
+        modelled = model.spec.vocab_size
+        self._vocabulary = sampler.Vocabulary(min(usable_vocab, modelled), modelled)
+        self._compiled: dict[tuple[str, int], Program] = {}
+        self.buffers = self._buffer_shapes()  # the State, without the weights
+        self._shapes = self.buffers | self.weights(model.store.shapes)
+
+    def weights(self, arrays: Arrays) -> State:
+        """The rest of the State: what each child of the model reads."""
+        children = nnx.iter_children(self.model.modules)
+        return {str(name): self.model.arrays_of(module, arrays) for name, module in children}
+
+    def packer(self, tokens: int) -> InputPacker:
+        sequences = min(tokens, self.config.max_num_seqs)
+        tables = self.model.cache_layout.num_tables
+        return InputPacker(tokens=tokens, sequences=sequences, tables=tables)
+
+    def forward(self, tokens: int) -> Program:
+        model, packer = self.model, self.packer(tokens)
+
+        def forward(
+            pools: cache.Pools,
+            page_table: jax.Array,
+            hidden: jax.Array,
+            decoder: Arrays,
+            last_tokens: jax.Array,
+            packed: jax.Array,
+        ) -> tuple[State, None]:
+            inputs = packer.unpack(packed)
+            is_sampled = inputs.token_ids == LAST_SAMPLED
+            token_ids = jnp.where(is_sampled, last_tokens[inputs.token_slots], inputs.token_ids)
+            inputs = inputs._replace(token_ids=token_ids)
+            kv_cache = cache.KVCache(model.cache_layout, pools, page_table, inputs)
+            module = model.bind(model.modules.decoder, decoder)
+            states = module(inputs, hidden[:tokens], kv_cache, self.plan.max_model_len)
+            hidden = jax.lax.dynamic_update_slice(hidden, states, (0, 0))
+            updated = {"pools": kv_cache.pools, "page_table": kv_cache.page_table, "hidden": hidden}
+            return updated, None
+
+        return self._compile(
+            forward,
+            updates=("pools", "page_table", "hidden"),
+            reads=("decoder", "last_tokens"),
+            inputs={"packed": self._array((packer.size,), np.int32)},
+            bucket=tokens,
+            identity=(model.identity, self.plan.max_model_len),
         )
-        self.state = State(
-            [self._array((shard.tp_size * cache.shape[0], *cache.shape[1:]), cache.dtype, SHARDED)]
-            * pools,
-            self._array((sizes.slots, -(-sizes.max_length // kernels.page_size)), np.int32),
-            self._array((sizes.token_buckets[-1], spec.hidden_size), np.float32),
-            self._array((sizes.slots,), np.int32),
-            PenaltyState(
-                self._array((shard.tp_size * sizes.slots, shard.vocab), np.uint16, SHARDED),
-                self._array((sizes.slots, MAX_LOGIT_BIASES), np.int32),
-                self._array((sizes.slots, MAX_LOGIT_BIASES), np.float32),
-            ),
+
+    def sample(self, rows: int) -> Program:
+        """Its result has a sampler.RESULT for each row, as int32 words."""
+        model, head_module = self.model, self.model.modules.head
+
+        def sample(
+            last_tokens: jax.Array,
+            penalties: PenaltyState,
+            head: Arrays,
+            hidden: jax.Array,
+            words: jax.Array,
+            masks: jax.Array,
+        ) -> tuple[State, jax.Array]:
+            rows = sampler.unpack_rows(words)
+            used = rows["position"] > 0
+            logits = model.bind(head_module, head)(hidden[rows["offset"][:, 0]], used.sum())
+            results = sampler.sample(logits, rows, masks, penalties, self._vocabulary)
+            is_recorded = used & (rows["target"] == SAMPLE)
+            slots = jnp.where(is_recorded, rows["slot"], len(last_tokens))[:, 0]
+            updated = {
+                "last_tokens": last_tokens.at[slots].set(results[:, 0], mode="drop"),
+                "penalties": sampler.count_tokens(penalties, slots, results[:, 0]),
+            }
+            return updated, results
+
+        # Not `model.identity`, so that models which differ only in their layers share it.
+        identity = sources(head_module), model.spec.final_norm, model.spec.logit_soft_cap
+        return self._compile(
+            sample,
+            updates=("last_tokens", "penalties"),
+            reads=("head", "hidden"),
+            inputs={
+                "words": self._array((rows, ROW.itemsize // 4), np.int32),
+                "masks": self.buffers["no_masks"][rows],
+            },
+            bucket=rows,
+            identity=(identity, self._vocabulary),
         )
 
-    def forward(self, tokens: int) -> Any:
-        """(weights, caches, page_table, hidden, last_tokens, plan) -> the middle three."""
-        plan = self._array((7, tokens), np.int32)
-        arguments = self.decoder.text_weights(self._weights), *self.state[:4], plan
-        return self._compile(self._forward, tokens, arguments, self.decoder, updated=(1, 2, 3))
+    def set_pages(self) -> Program:
+        layout = self.model.cache_layout
 
-    def sample(self, rows: int) -> Any:
-        """(head weights, hidden, last_tokens, history, rows, bans) -> the middle two, results."""
-        arguments = (
-            self.decoder.head_weights(self._weights),
-            *self.state[2:],
-            self._array((rows, ROW.itemsize // 4), np.int32),
-            self.bans(rows),
+        def set_pages(page_table: jax.Array, slot: jax.Array, pages: jax.Array) -> Any:
+            rows = cache.table_rows(layout, page_table, slot)
+            return {"page_table": page_table.at[rows].set(pages)}, None
+
+        pages = self._array((layout.num_tables, self.buffers["page_table"].shape[1]), np.int32)
+        inputs = {"slot": self._array((), np.int32), "pages": pages}
+        return self._compile(set_pages, updates=("page_table",), inputs=inputs)
+
+    def set_penalties(self) -> Program:
+        def set_penalties(penalties: PenaltyState, slot: jax.Array, new: PenaltyState) -> Any:
+            new = new._replace(counts=own_slice(new.counts))
+            updated = jax.tree.map(lambda table, row: table.at[slot].set(row), penalties, new)
+            return {"penalties": updated}, None
+
+        like = PenaltyState.empty(self.model.padded_vocab)
+        new = jax.tree.map(lambda leaf: self._array(leaf.shape, leaf.dtype), like)
+        inputs = {"slot": self._array((), np.int32), "new": new}
+        return self._compile(set_penalties, updates=("penalties",), inputs=inputs)
+
+    def embed_tile(self) -> Program:
+        """Runs the vision tower, into one entry of `tiles`."""
+        model, tower, spec = self.model, self.model.modules.vision, self.model.spec.vision
+        assert tower is not None and spec is not None
+
+        def embed_tile(tiles: jax.Array, vision: Arrays, entry: jax.Array, **tile: Any) -> Any:
+            return {"tiles": tiles.at[entry].set(model.bind(tower, vision)(**tile))}, None
+
+        return self._compile(
+            embed_tile,
+            updates=("tiles",),
+            reads=("vision",),
+            inputs={
+                "entry": self._array((), np.int32),
+                "pixels": self._array((spec.tile_size, spec.tile_size, 3), np.uint8),
+                "normalization": self._array((2, 3), np.float32),
+            },
+            identity=model.identity,
         )
-        facts = self.decoder.head, self._vocabulary
-        return self._compile(self._sample, rows, arguments, facts, updated=(2, 3), results=1)
 
-    def bans(self, rows: int) -> Any:
-        return self._array((rows, self.decoder.shard.padded_vocab // 8), np.uint8)
+    def place_tile(self) -> Program:
+        """Copies a Placement's rows from `tiles` to where the next forward pass reads them."""
 
-    def set_pages(self) -> Any:
-        """(page_table, slot, its pages) -> (page_table,)."""
-        table = self.state.page_table
-        arguments = table, self._array((), np.int32), self._array(table.shape[1:], np.int32)
-        return self._compile(_set_slot, 0, arguments, updated=(0,))
+        def place_tile(
+            hidden: jax.Array,
+            tiles: jax.Array,
+            entry: jax.Array,
+            first_row: jax.Array,
+            num_rows: jax.Array,
+            offset: jax.Array,
+        ) -> Any:
+            rows = jnp.arange(tiles.shape[1]) - first_row
+            places = jnp.where((rows >= 0) & (rows < num_rows), offset + rows, len(hidden))
+            return {"hidden": hidden.at[places].set(tiles[entry], mode="drop")}, None
 
-    def set_history(self) -> Any:
-        """(history, slot, its History) -> (history,)."""
-        one = empty_history(self.decoder.shard.padded_vocab)
-        values = jax.tree.map(lambda leaf: self._array(leaf.shape, leaf.dtype), one)
-        arguments = self.state.history, self._array((), np.int32), values
-        return self._compile(_set_history, 0, arguments, updated=(0,))
+        names = "entry", "first_row", "num_rows", "offset"
+        inputs = dict.fromkeys(names, self._array((), np.int32))
+        return self._compile(place_tile, updates=("hidden",), reads=("tiles",), inputs=inputs)
 
-    def embed_tile(self, tower: Tower) -> Any:
-        """(tower weights, pixels, colours) -> (embeddings,)."""
+    def allocate(self) -> State:
+        """Arrays like `buffers`."""
+        layout, mesh = self.model.cache_layout, self.model.mesh
 
-        def embed_tile(*arguments: Any) -> tuple[jax.Array]:
-            return (tower.embed(*arguments),)
+        def allocate() -> State:
+            others = {name: like for name, like in self.buffers.items() if name != "pools"}
+            zeros = jax.tree.map(
+                lambda like: jnp.zeros(like.sharding.shard_shape(like.shape), like.dtype), others
+            )
+            return zeros | {"pools": cache.allocate_pools(layout, self.plan.num_blocks)}
 
-        pixels = self._array((tower.spec.tile_size, tower.spec.tile_size, 3), np.uint8)
-        arguments = tower.own_weights(self._weights), pixels, self._array((2, 3), np.float32)
-        return self._compile(embed_tile, 0, arguments, tower, updated=(), results=1)
-
-    def place_tile(self, tower: Tower) -> Any:
-        """(hidden, embeddings, the numbers of a Placement) -> (hidden,)."""
-        embeddings = self._array((tower.spec.tile_tokens, tower.text_size), np.float32)
-        arguments = self.state.hidden, embeddings, self._array((3,), np.int32)
-        return self._compile(_place_tile, 0, arguments, updated=(0,))
-
-    def zeros(self) -> Any:
-        """() -> a State, and empty bans for each bucket of rows."""
-        like = self.state, {rows: self.bans(rows) for rows in self.sizes.row_buckets}
-
-        def pieces() -> Any:
-            state, bans = jax.tree.map(_on_device, like)
-            caches = list(map(self.decoder.kernels.empty_cache, state.caches))
-            rest = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), (state[1:], bans))
-            return State(caches, *rest[0]), rest[1]
-
-        specs = jax.tree.map(lambda leaf: leaf.sharding.spec, like)
-        zeros = jax.shard_map(
-            pieces, mesh=self._mesh, in_specs=(), out_specs=specs, check_vma=False
-        )
-        return compiled(zeros, (), self._devices, ("zeros", like, self.decoder.kernels))
+        specs = _partition_specs(self.buffers)
+        sharded = jax.shard_map(allocate, mesh=mesh, in_specs=(), out_specs=specs, check_vma=False)
+        identity = "allocate", self.buffers, layout.pools
+        return compiled(sharded, (), list(mesh.devices.flat), identity)()
 
     def compile_all(self) -> None:
-        """Tracing takes turns for the GIL, but compiling runs on every core."""
-        jobs = [partial(self.forward, tokens) for tokens in self.sizes.token_buckets]
-        jobs += [partial(self.sample, rows) for rows in self.sizes.row_buckets]
+        """Tracing holds the GIL, but compiling runs on every core."""
+        jobs = [partial(self.forward, tokens) for tokens in self.config.token_buckets]
+        jobs += [partial(self.sample, rows) for rows in self.config.logits_buckets]
         with ThreadPoolExecutor(min(host.cpu_threads(), 8)) as pool:
             list(pool.map(operator.call, jobs))
 
     def scratch_bytes(self) -> int:
-        """On each device, for the largest step. The next one's forward pass may be launched before
-        sampling has ended, so both count."""
+        """On each device, for the largest step. A forward pass may be launched before the last
+        step's sampling has ended, so both count."""
         programs = [
-            self.forward(self.sizes.token_buckets[-1]),
-            self.sample(self.sizes.row_buckets[-1]),
+            self.forward(self.config.token_buckets[-1]),
+            self.sample(self.config.logits_buckets[-1]),
+            *([self.embed_tile()] if self.model.spec.vision else []),
         ]
-        tiles = 0
-        if tower := self.tower:
-            programs.append(self.embed_tile(tower))
-            tiles = KEPT_TILES * tower.spec.tile_tokens * tower.text_size * 4
-        return tiles + sum(
+        return sum(
             use.temp_size_in_bytes + use.output_size_in_bytes - use.alias_size_in_bytes
-            for use in (program.memory_analysis() for program in programs)
+            for use in (program.executable.memory_analysis() for program in programs)
         )
 
-    def _forward(
-        self,
-        weights: Weights,
-        caches: list[jax.Array],
-        page_table: jax.Array,
-        hidden: jax.Array,
-        last_tokens: jax.Array,
-        plan: jax.Array,
-    ) -> tuple[list[jax.Array], jax.Array, jax.Array]:
-        tokens, pages, positions, token_slots = plan[:4]
-        slots, counts, lengths = plan[4:, : self.sizes.slots]
-        # The table is kept current from the step's own tokens: a whole one is too large to send.
-        columns = positions // self.decoder.kernels.page_size
-        page_table = page_table.at[token_slots, columns].set(pages, mode="drop")
-        tokens = jnp.where(tokens == LAST_SAMPLED, last_tokens[token_slots], tokens)
-        batch = AttentionMetadata(
-            counts.sum(), positions, pages, slots, counts, lengths, page_table
-        )
-        states, caches = self.decoder.hidden_states(
-            weights, tokens, hidden[: len(tokens)], caches, batch
-        )
-        return caches, page_table, jax.lax.dynamic_update_slice(hidden, states, (0, 0))
+    def _buffer_shapes(self) -> State:
+        model, slots = self.model, self.config.max_num_seqs
+        layout, mesh, hidden_size = model.cache_layout, model.mesh, model.spec.hidden_size
+        pools = cache.pool_shapes(layout, self.plan.num_blocks)
+        table_shape = cache.page_table_shape(layout, slots, self.plan.max_model_len)
+        counts, bias_ids, biases = PenaltyState.empty(model.padded_vocab // mesh.size)
+        buffers = {
+            "pools": jax.tree.map(lambda shape: global_shape(shape, mesh), pools),
+            "page_table": self._array(table_shape, np.int32),
+            # The last forward pass's result. Before the next, image embeddings are put in it.
+            "hidden": self._array((self.config.max_step_tokens, hidden_size), np.float32),
+            "last_tokens": self._array((slots,), np.int32),
+            "penalties": PenaltyState(
+                counts=global_shape(self._array((slots, *counts.shape), counts.dtype), mesh),
+                bias_ids=self._array((slots, *bias_ids.shape), bias_ids.dtype),
+                biases=self._array((slots, *biases.shape), biases.dtype),
+            ),
+            # So that a step with no token masks transfers none.
+            "no_masks": {
+                rows: self._array((rows, model.padded_vocab // 8), np.uint8)
+                for rows in self.config.logits_buckets
+            },
+        }
+        if vision := model.spec.vision:
+            tiles = KEPT_TILES, vision.tile_tokens, hidden_size
+            buffers["tiles"] = self._array(tiles, np.float32)
+        return buffers
 
-    def _sample(
-        self,
-        head_weights: Weights,
-        hidden: jax.Array,
-        last_tokens: jax.Array,
-        history: PenaltyState,
-        words: jax.Array,
-        bans: jax.Array,
-    ) -> tuple[jax.Array, PenaltyState, jax.Array]:
-        rows = sampler.unpack_rows(words)
-        used = rows["position"] > 0
-        logits = self.decoder.head.logits(head_weights, hidden[rows["offset"][:, 0]], used.sum())
-        results = sampler.sample(logits, rows, bans, history, self._vocabulary)
-        slots = jnp.where(used & (rows["target"] == SAMPLE), rows["slot"], self.sizes.slots)[:, 0]
-        tokens = results[:, 0]
-        last_tokens = last_tokens.at[slots].set(tokens, mode="drop")
-        return last_tokens, sampler.count_tokens(history, slots, tokens), results
-
-    def _array(self, shape: tuple[int, ...], dtype: Any, spec: PartitionSpec = REPLICATED) -> Any:
-        return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(self._mesh, spec))
+    def _array(self, shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
+        sharding = NamedSharding(self.model.mesh, REPLICATED)
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
 
     def _compile(
         self,
-        function: Callable[..., Any],
-        variant: int,
-        arguments: tuple[Any, ...],
-        facts: Any = None,
+        function: Callable[..., tuple[State, Any]],
         *,
-        updated: tuple[int, ...],
-        results: int = 0,
-    ) -> Any:
-        """`function` returns its `updated` arguments, which are donated, and then its results.
+        updates: tuple[str, ...],
+        reads: tuple[str, ...] = (),
+        inputs: dict[str, Any],
+        bucket: int = 0,
+        identity: Any = None,
+    ) -> Program:
+        """`function` takes all three by name, and returns the new `updates` and a result.
 
-        `facts` is all that it reads beside its arguments.
+        The repr of `identity` must cover everything else that it depends on.
         """
-        key = function.__name__, variant
-        if key not in self._compiled:
-            specs = jax.tree.map(lambda leaf: leaf.sharding.spec, arguments)
-            sharded = jax.shard_map(
-                function,
-                mesh=self._mesh,
-                in_specs=specs,
-                out_specs=(*(specs[index] for index in updated), *[REPLICATED] * results),
-                check_vma=False,
+        key, mesh = (function.__name__, bucket), self.model.mesh
+        if key in self._compiled:
+            return self._compiled[key]
+        donated = {name: self._shapes[name] for name in updates}
+        others = {name: self._shapes[name] for name in reads} | inputs
+        sharded = jax.shard_map(
+            lambda donated, others: function(**donated, **others),
+            mesh=mesh,
+            in_specs=_partition_specs((donated, others)),
+            out_specs=(_partition_specs(donated), REPLICATED),
+            check_vma=False,
+        )
+        sharded.__name__ = function.__name__
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):  # tells kernels which chip it is
+            executable = compiled(
+                sharded,
+                (donated, others),
+                list(mesh.devices.flat),
+                (key, identity),
+                self.model.backends.compiler_options,
+                donate_argnums=0,
             )
-            with jax.sharding.use_abstract_mesh(self._mesh.abstract_mesh):  # names the chip
-                self._compiled[key] = compiled(
-                    sharded,
-                    arguments,
-                    self._devices,
-                    (key, facts),
-                    self.decoder.kernels.compiler_options,
-                    donate_argnums=updated,
-                )
+        self._compiled[key] = Program(executable, updates, reads)
         return self._compiled[key]
 
 
-def _on_device(leaf: Any) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(leaf.sharding.shard_shape(leaf.shape), leaf.dtype)
-
-
-def _set_slot(tables: Any, slot: jax.Array, values: Any) -> tuple[Any]:
-    return (jax.tree.map(lambda table, value: table.at[slot].set(value), tables, values),)
-
-
-def _place_tile(hidden: jax.Array, embeddings: jax.Array, numbers: jax.Array) -> tuple[jax.Array]:
-    first, count, offset = numbers
-    rows = jnp.arange(len(embeddings)) - first
-    places = jnp.where((rows >= 0) & (rows < count), offset + rows, len(hidden))
-    return (hidden.at[places].set(embeddings, mode="drop"),)
-
-
-def _set_history(history: PenaltyState, slot: jax.Array, values: Any) -> tuple[Any]:
-    return _set_slot(history, slot, values._replace(counts=own_slice(values.counts)))
+def _partition_specs(shapes: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf.sharding.spec, shapes)

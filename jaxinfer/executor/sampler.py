@@ -14,7 +14,7 @@ from jaxinfer.executor.sampling_inputs import MAX_COUNT, ROW, PenaltyState
 from jaxinfer.model.sharding import (
     AXIS,
     VOCAB_BLOCK,
-    join_over_devices,
+    all_gather,
     max_over_devices,
     own_index,
     own_slice,
@@ -27,7 +27,7 @@ BEST_BLOCKS = 65  # above the top_k of any model's generation config
 RESULT = np.dtype(
     [
         ("token", "i4"),
-        ("finite", "i4"),  # otherwise the token means nothing
+        ("finite", "i4"),  # whether the logits were; if not, the token is meaningless
         ("logprob", "f4"),
         ("rank", "i4"),
         ("top_ids", "i4", MAX_TOP_LOGPROBS),
@@ -50,7 +50,7 @@ def unpack_rows(words: jax.Array) -> Rows:
 
 
 def sample(
-    logits: jax.Array, rows: Rows, bans: jax.Array, history: Any, vocabulary: Vocabulary
+    logits: jax.Array, rows: Rows, masks: jax.Array, penalties: PenaltyState, vocabulary: Vocabulary
 ) -> jax.Array:
     """One RESULT for each row, as int32 words."""
     ids = _first_id(logits) + jnp.arange(logits.shape[1])
@@ -58,37 +58,37 @@ def sample(
     finite = jnp.isfinite(_row_sums(jnp.where(ids < vocabulary.modelled, logits, 0)))
     usable = jnp.where(ids < vocabulary.usable, logits, -jnp.inf)
     weights = jax.lax.switch(
-        jnp.maximum(rows["has_bans"], 2 * rows["has_history"]).max(),
+        jnp.maximum(rows["has_mask"], 2 * rows["has_penalties"]).max(),
         [
             lambda: _weights(usable, rows),
-            lambda: _weights(_without(usable, bans), rows),
-            lambda: _weights(_without(_adjusted(usable, rows, history), bans), rows),
+            lambda: _weights(_masked(usable, masks), rows),
+            lambda: _weights(_masked(_penalized(usable, rows, penalties), masks), rows),
         ],
     )
     drawn = _draw_within_top_p(weights, _top_k_floor(weights, rows["top_k"]), rows)
     token = jnp.where(rows["target"] < 0, drawn, rows["target"])
     scores = jax.lax.cond(
-        jnp.any(rows["scored"]),
-        lambda: _scores(logits, usable, token),
+        jnp.any(rows["wants_logprobs"]),
+        lambda: _logprobs(logits, usable, token),
         lambda: jnp.zeros((len(token), RESULT.itemsize // 4 - 2), jnp.int32),
     )
     return jnp.concatenate([token, finite.astype(jnp.int32), scores], -1)
 
 
-def count_tokens(history: Any, slots: jax.Array, tokens: jax.Array) -> Any:
-    """Slots past the end are left out."""
-    tokens = own_index(tokens, history.counts.shape[1])
-    before = history.counts[slots, tokens]
+def count_tokens(penalties: PenaltyState, slots: jax.Array, tokens: jax.Array) -> PenaltyState:
+    """Add sampled tokens to their slots' counts. A slot that is out of range is skipped."""
+    tokens = own_index(tokens, penalties.counts.shape[1])
+    before = penalties.counts[slots, tokens]
     after = jnp.where(before < 2 * MAX_COUNT, before + 2, before)
-    return PenaltyState(history.counts.at[slots, tokens].set(after, mode="drop"), *history[1:])
+    return PenaltyState(penalties.counts.at[slots, tokens].set(after, mode="drop"), *penalties[1:])
 
 
-def _adjusted(logits: jax.Array, rows: Rows, history: Any) -> jax.Array:
-    counts, bias_ids, biases = (table[rows["slot"][:, 0]] for table in history)
+def _penalized(logits: jax.Array, rows: Rows, penalties: PenaltyState) -> jax.Array:
+    counts, bias_ids, biases = (table[rows["slot"][:, 0]] for table in penalties)
     every_row, width = jnp.arange(len(logits))[:, None], logits.shape[1]
     counts = counts.astype(jnp.int32)
-    counts = counts.at[every_row, own_index(rows["assumed"], width)].add(2, mode="drop")
-    counts, biases = (jnp.where(rows["has_history"], table, 0) for table in (counts, biases))
+    counts = counts.at[every_row, own_index(rows["drafts"], width)].add(2, mode="drop")
+    counts, biases = (jnp.where(rows["has_penalties"], table, 0) for table in (counts, biases))
     logits = logits.at[every_row, own_index(bias_ids, width)].add(biases, mode="drop")
     penalty = jnp.where(counts > 0, rows["repetition_penalty"], 1)
     logits = jnp.where(logits > 0, logits / penalty, logits * penalty)
@@ -96,12 +96,12 @@ def _adjusted(logits: jax.Array, rows: Rows, history: Any) -> jax.Array:
     return logits - rows["frequency_penalty"] * in_reply - rows["presence_penalty"] * (in_reply > 0)
 
 
-def _without(logits: jax.Array, bans: jax.Array) -> jax.Array:
-    return jnp.where(jnp.unpackbits(own_slice(bans), axis=-1, bitorder="little"), -jnp.inf, logits)
+def _masked(logits: jax.Array, masks: jax.Array) -> jax.Array:
+    return jnp.where(jnp.unpackbits(own_slice(masks), axis=-1, bitorder="little"), -jnp.inf, logits)
 
 
 def _weights(logits: jax.Array, rows: Rows) -> jax.Array:
-    """Probabilities over that of the best token, with min_p applied."""
+    """Each token's probability divided by the best token's, or 0 if that is below min_p."""
     gaps = logits - _row_maxima(logits)
     greedy = rows["temperature"] == 0
     weights = jnp.where(
@@ -111,9 +111,9 @@ def _weights(logits: jax.Array, rows: Rows) -> jax.Array:
 
 
 def _top_k_floor(weights: jax.Array, top_k: jax.Array) -> jax.Array:
-    """A weight that only the best k exceed, ties included.
+    """A threshold that only the k largest weights, and any that tie with them, exceed.
 
-    They lie in the k blocks with the best maxima. So for a usual k, most blocks need no search.
+    They lie in the k blocks with the largest maxima, so for a usual k only those are searched.
     """
     blocks = weights.reshape(len(weights), -1, VOCAB_BLOCK)
 
@@ -130,7 +130,7 @@ def _top_k_floor(weights: jax.Array, top_k: jax.Array) -> jax.Array:
 
 
 def _bisected_floor(weights: jax.Array, top_k: jax.Array) -> jax.Array:
-    """Weights are not negative, so they are in the order of their bits."""
+    """Bisects over the weights' bit patterns, which sort as non-negative floats do."""
 
     def as_weight(bits: jax.Array) -> jax.Array:
         return jax.lax.bitcast_convert_type(bits, jnp.float32)
@@ -149,16 +149,17 @@ def _bisected_floor(weights: jax.Array, top_k: jax.Array) -> jax.Array:
 
 
 def _draw_within_top_p(weights: jax.Array, floor: jax.Array, rows: Rows) -> jax.Array:
-    """Draw a token. If the likelier ones already hold top_p, draw again from among those.
+    """Rejection sampling: if the tokens likelier than the draw reach top_p, redraw among those.
 
-    Each round keeps the whole nucleus in play, so the token that stands follows its distribution.
+    Every round draws from a superset of the nucleus, so the accepted token follows the nucleus'
+    distribution. A draw picks a block of the vocabulary, and then a token in it.
     """
     blocks = weights.reshape(len(weights), -1, VOCAB_BLOCK)
     every_row = jnp.arange(len(weights))
     greedy = rows["temperature"] == 0
 
     def block_masses(floor: jax.Array) -> jax.Array:
-        return join_over_devices(jnp.where(blocks > floor[..., None], blocks, 0).sum(-1))
+        return all_gather(jnp.where(blocks > floor[..., None], blocks, 0).sum(-1))
 
     def pick(masses: jax.Array, noise: jax.Array) -> jax.Array:
         return jnp.argmax(jnp.where(greedy, masses > 0, jnp.log(masses) + noise), -1)
@@ -172,9 +173,9 @@ def _draw_within_top_p(weights: jax.Array, floor: jax.Array, rows: Rows) -> jax.
         floor = within[every_row, place, None]
         masses = block_masses(floor)
         likelier = masses.sum(-1, keepdims=True)
-        stands = (likelier < nucleus) | (likelier == 0) | (rows["top_p"] >= 1)
+        is_accepted = (likelier < nucleus) | (likelier == 0) | (rows["top_p"] >= 1)
         token = jnp.where(done, token, (block * VOCAB_BLOCK + place)[:, None])
-        return attempt + 1, floor, masses, token, done | stands
+        return attempt + 1, floor, masses, token, done | is_accepted
 
     masses = block_masses(floor)
     nucleus = rows["top_p"] * masses.sum(-1, keepdims=True)
@@ -198,14 +199,14 @@ def _gumbel_noise(rows: Rows, attempt: jax.Array, count: int) -> jax.Array:
         )
 
 
-def _scores(logits: jax.Array, usable: jax.Array, token: jax.Array) -> jax.Array:
+def _logprobs(logits: jax.Array, usable: jax.Array, token: jax.Array) -> jax.Array:
     largest = _row_maxima(logits)
     normalizer = largest + jnp.log(_row_sums(jnp.exp(logits - largest)))
     own = _from_any_device(logits, token[:, 0])[:, None]
     rank = 1 + _row_sums(usable > own)
     near, near_ids = jax.lax.top_k(usable, MAX_TOP_LOGPROBS)
-    top, places = jax.lax.top_k(join_over_devices(near), MAX_TOP_LOGPROBS)
-    top_ids = jnp.take_along_axis(join_over_devices(near_ids + _first_id(logits)), places, -1)
+    top, places = jax.lax.top_k(all_gather(near), MAX_TOP_LOGPROBS)
+    top_ids = jnp.take_along_axis(all_gather(near_ids + _first_id(logits)), places, -1)
     fields = own - normalizer, rank, top_ids, top - normalizer
     return jnp.concatenate([jax.lax.bitcast_convert_type(f, jnp.int32) for f in fields], -1)
 
@@ -223,6 +224,6 @@ def _row_maxima(values: jax.Array) -> jax.Array:
 
 
 def _from_any_device(values: jax.Array, index: jax.Array) -> jax.Array:
-    """values[row, index[row]], where the second axis runs on across the devices."""
+    """values[row, index[row]], where the second axis is sharded."""
     places = jnp.arange(len(values)), own_index(index, values.shape[1])
     return sum_over_devices(values.at[places].get(mode="fill", fill_value=0))

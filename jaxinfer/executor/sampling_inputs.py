@@ -1,25 +1,23 @@
-"""What the host tells the sampler about a reply: its settings, its history and its bans."""
+"""The sampler's inputs, as the host builds them. No JAX."""
 
-from collections import defaultdict
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxinfer.config.options import MAX_DRAFT_TOKENS
 from jaxinfer.config.sampling_params import MAX_LOGIT_BIASES, SamplingParams
-from jaxinfer.frontend.request import Request
-from jaxinfer.scheduling.plan import Guesses, LogitsIndex
+from jaxinfer.config.speculative import MAX_DRAFT_TOKENS
+from jaxinfer.scheduling.plan import LogitsIndex
 
-# One row of logits. Every field has 32 bits, so that a batch travels as one array.
+# One row of logits. Every field has 32 bits, so that all rows travel as one array.
 ROW = np.dtype(
     [
         ("offset", "i4"),  # of the hidden state in the step
         ("slot", "i4"),
         ("position", "i4"),  # of the token to choose; 0 in an unused row
-        ("target", "i4"),  # a token to score instead of sampling, or SAMPLE or CHECK
-        ("scored", "i4"),  # logprobs are wanted
-        ("has_history", "i4"),  # the slot's History applies
-        ("has_bans", "i4"),
+        ("target", "i4"),  # as in LogitsIndex
+        ("wants_logprobs", "i4"),
+        ("has_penalties", "i4"),  # the slot's PenaltyState applies
+        ("has_mask", "i4"),
         ("seed_high", "u4"),
         ("seed_low", "u4"),
         ("choice", "u4"),
@@ -30,30 +28,44 @@ ROW = np.dtype(
         ("presence_penalty", "f4"),
         ("frequency_penalty", "f4"),
         ("repetition_penalty", "f4"),
-        (
-            "assumed",
-            "i4",
-            MAX_DRAFT_TOKENS,
-        ),  # guessed tokens that the History lacks; -1 where unused
+        ("drafts", "i4", MAX_DRAFT_TOKENS),  # not yet in the PenaltyState; -1 where unused
     ]
 )
-SAMPLE = -1
-CHECK = -2  # sample, but leave the slot as it is: only the host will know which rows count
 GREEDY_BELOW = 1e-5
-# `History.counts` holds twice a token's count in the reply, plus 1 if it is in the prompt.
 MAX_COUNT = 2**15 - 1
 
 
 class PenaltyState(NamedTuple):
-    """One slot's state for penalties and biases. On the device, each has a first axis of slots."""
+    """One sequence's token counts and logit biases. On the device, each has an axis of slots."""
 
-    counts: np.ndarray  # [padded vocabulary] uint16
-    bias_ids: np.ndarray  # [MAX_LOGIT_BIASES] int32
-    biases: np.ndarray  # [MAX_LOGIT_BIASES] float32, 0 where unused
+    # [padded vocabulary] uint16: twice a token's count in the reply, plus 1 if it is in the prompt.
+    counts: Any
+    bias_ids: Any  # [MAX_LOGIT_BIASES] int32
+    biases: Any  # [MAX_LOGIT_BIASES] float32, 0 where unused
+
+    @classmethod
+    def empty(cls, padded_vocab: int) -> "PenaltyState":
+        return cls(
+            counts=np.zeros(padded_vocab, np.uint16),
+            bias_ids=np.zeros(MAX_LOGIT_BIASES, np.int32),
+            biases=np.zeros(MAX_LOGIT_BIASES, np.float32),
+        )
+
+    @classmethod
+    def of(
+        cls, params: SamplingParams, prompt: list[int], reply: list[int], padded_vocab: int
+    ) -> "PenaltyState":
+        state, bias = cls.empty(padded_vocab), params.logit_bias or {}
+        in_reply = np.bincount(np.array(reply, np.int64), minlength=padded_vocab)
+        state.counts[:] = 2 * np.minimum(in_reply, MAX_COUNT)
+        state.counts[prompt] |= 1
+        state.bias_ids[: len(bias)] = list(bias)
+        state.biases[: len(bias)] = list(bias.values())
+        return state
 
 
 def settings_row(params: SamplingParams, seed: int, choice: int, vocab_size: int) -> np.ndarray:
-    """The fields of ROW that stay the same for a whole reply."""
+    """The fields of ROW that stay the same for a whole sequence."""
     greedy = params.temperature < GREEDY_BELOW or params.top_p == 0 or params.top_k == 1
     row = np.zeros((), ROW)
     for name in ("top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty"):
@@ -62,9 +74,9 @@ def settings_row(params: SamplingParams, seed: int, choice: int, vocab_size: int
     row["top_k"] = params.top_k if 0 < params.top_k < vocab_size and not greedy else 0
     row["seed_high"], row["seed_low"] = divmod(int(seed) % 2**64, 2**32)
     row["choice"] = choice
-    row["assumed"] = -1
-    row["scored"] = params.scores_reply
-    row["has_history"] = bool(
+    row["drafts"] = -1
+    row["wants_logprobs"] = params.scores_reply
+    row["has_penalties"] = bool(
         params.logit_bias
         or params.presence_penalty
         or params.frequency_penalty
@@ -73,66 +85,16 @@ def settings_row(params: SamplingParams, seed: int, choice: int, vocab_size: int
     return row
 
 
-def rows_for(readouts: list[LogitsIndex], settings: np.ndarray, guesses: Guesses) -> np.ndarray:
-    """`settings` has a ROW for each slot."""
-    slots = np.array([readout.sequence.slot for readout in readouts], np.int32)
+def sampler_rows(indices: list[LogitsIndex], settings: np.ndarray) -> np.ndarray:
+    """A ROW for each index. `settings` has a `settings_row` for each slot."""
+    slots = np.array([index.sequence.slot for index in indices], np.int32)
     rows = settings.take(slots)
     rows["slot"] = slots
-    rows["offset"] = [readout.offset for readout in readouts]
-    rows["position"] = [readout.position for readout in readouts]
-    rows["target"] = [SAMPLE if r.target is None else r.target for r in readouts]
-    rows["scored"] |= rows["target"] != SAMPLE
-    for row, readout in enumerate(readouts if guesses else ()):
-        if readout.sequence in guesses and readout.target is None:
-            rows["target"][row] = CHECK
-            rows["assumed"][row, : len(readout.assumed)] = readout.assumed
+    rows["offset"] = [index.offset for index in indices]
+    rows["position"] = [index.position for index in indices]
+    rows["target"] = [index.target for index in indices]
+    rows["wants_logprobs"] |= rows["target"] >= 0
+    for row, index in enumerate(indices):
+        if index.drafts:
+            rows["drafts"][row, : len(index.drafts)] = index.drafts
     return rows
-
-
-def empty_history(padded_vocab: int) -> PenaltyState:
-    biases = np.zeros(MAX_LOGIT_BIASES, np.int32), np.zeros(MAX_LOGIT_BIASES, np.float32)
-    return PenaltyState(np.zeros(padded_vocab, np.uint16), *biases)
-
-
-def history(request: Request, tokens: list[int], padded_vocab: int) -> PenaltyState:
-    """`tokens` is the prompt, and after a preemption also the reply so far."""
-    counts, ids, biases = filled = empty_history(padded_vocab)
-    reply = np.array(tokens[len(request.prompt_ids) :], np.int64)
-    counts[:] = 2 * np.minimum(np.bincount(reply, minlength=padded_vocab), MAX_COUNT)
-    counts[request.prompt_ids] |= 1
-    bias = request.params.logit_bias or {}
-    ids[: len(bias)], biases[: len(bias)] = list(bias), list(bias.values())
-    return filled
-
-
-class TokenMask:
-    """The tokens that a request may not choose next."""
-
-    def __init__(self, request: Request, padded_vocab: int) -> None:
-        self._request = request
-        self._always = np.full(padded_vocab, request.params.allowed_token_ids is not None)
-        self._always[list(request.params.allowed_token_ids or ())] = False
-        self._after: dict[tuple[int, ...], list[int]] = defaultdict(list)
-        for *start, last in request.bad_sequences:
-            self._after[tuple(start)].append(last)
-        self._always[self._after.pop((), [])] = True
-        self._lengths = sorted(set(map(len, self._after)))
-        self._any_always = self._always.any()
-
-    @staticmethod
-    def apply_to(request: Request) -> bool:
-        params = request.params
-        return bool(params.allowed_token_ids or params.min_tokens or request.bad_sequences)
-
-    def bitmask(self, tokens: list[int]) -> np.ndarray | None:
-        """A bit for each token, the lowest first, given the prompt and the reply so far."""
-        generated = len(tokens) - len(self._request.prompt_ids)
-        now = list(self._request.stop_ids) if generated < self._request.params.min_tokens else []
-        for length in self._lengths:
-            if length <= generated:
-                now += self._after.get(tuple(tokens[-length:]), ())
-        if not now and not self._any_always:
-            return None
-        banned = self._always.copy()
-        banned[now] = True
-        return np.packbits(banned, bitorder="little")

@@ -23,7 +23,7 @@ def load_tokenizer(folder: Path) -> Tokenizer:
 def _load_tokenizer(folder: Path) -> Tokenizer:
     config = read_optional_json(folder / "tokenizer_config.json")
     declared = config
-    if "added_tokens_decoder" not in config:  # the older layout, in which the map wins
+    if "added_tokens_decoder" not in config:  # the older layout: the map file has priority
         declared = config | read_optional_json(folder / "special_tokens_map.json")
     named = {
         name: content

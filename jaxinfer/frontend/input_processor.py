@@ -1,15 +1,16 @@
 """From a prompt and its options to a Request that the engine can always finish."""
 
 import threading
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from jaxinfer.config.sampling_params import SamplingParams
 from jaxinfer.errors import RequestError
 from jaxinfer.frontend.chat.parser import ReplyLayout
 from jaxinfer.frontend.chat.renderer import Chat, ChatRenderer, Rendered
+from jaxinfer.frontend.defaults import RequestDefaults
 from jaxinfer.frontend.grammar.builder import GrammarBuilder
 from jaxinfer.frontend.request import Request
 from jaxinfer.frontend.tokenizers.base import Tokenizer
@@ -19,21 +20,21 @@ if TYPE_CHECKING:
 
 # Texts up to this many characters are always tokenized whole, so their counts are exact.
 WHOLE_TEXT = 1 << 19
-# How far into a text's tail the tokens may differ from those of the whole text.
+# A tail's first tokens may differ from the whole text's, so this many are dropped.
 SEAM_TOKENS = 64
 MAX_BAD_WORD_CHARACTERS = 1 << 16
 
 
 @dataclass
 class InputProcessor:
-    """Any thread may use it."""
+    """Thread-safe."""
 
     tokenizer: Tokenizer
     renderer: ChatRenderer
     vocab_size: int  # the ids that both the tokenizer and the model know
     max_model_len: int
     eos_ids: frozenset[int]
-    defaults: Mapping[str, Any]  # SamplingParams fields that the model's authors recommend
+    defaults: RequestDefaults
 
     def __post_init__(self) -> None:
         self._compiler: GrammarCompiler | None = None
@@ -47,7 +48,7 @@ class InputProcessor:
         salt: str = "",
         format_param: str = "structured_outputs",
     ) -> Request:
-        """`form_param` is the client's name for the form of the answer."""
+        """`format_param` is the client's name for the response format, for error messages."""
         request = self._checked(self._prompt_ids(prompt, params, add_special_tokens), params, salt)
         builder = self.renderer.grammar(
             ReplyLayout(), None, params.structured_outputs, format_param
@@ -63,10 +64,10 @@ class InputProcessor:
     ) -> tuple[Request, Rendered]:
         """The cheap checks come first: no image is decoded for a request that is refused."""
         prompt: str | Sequence[int]
-        prompt, framed, images, layout = rendered = self.renderer.render(chat)
+        prompt, add_special_tokens, images, layout = rendered = self.renderer.render(chat)
         multimodal = self.renderer.multimodal
         if multimodal and images:
-            prompt, whole = self._encode(rendered.text, framed)
+            prompt, whole = self._encode(rendered.text, add_special_tokens)
             if whole:  # otherwise the text alone is far too long, which is refused below
                 multimodal.check_fit(images, len(prompt), self.max_model_len)
             if params.truncate_prompt_tokens:
@@ -74,7 +75,7 @@ class InputProcessor:
                     "truncate_prompt_tokens could cut an image. Leave it out.",
                     "truncate_prompt_tokens",
                 )
-        request = self._checked(self._prompt_ids(prompt, params, framed), params, salt)
+        request = self._checked(self._prompt_ids(prompt, params, add_special_tokens), params, salt)
         builder = self.renderer.grammar(
             layout, chat.tool_config, params.structured_outputs, format_param
         )
@@ -99,7 +100,7 @@ class InputProcessor:
         return self._compiler.compile(builder)
 
     def _checked(self, ids: list[int], params: SamplingParams, salt: str) -> Request:
-        params = replace(params)  # checks again, and shuts out later changes by the caller
+        params = replace(params)  # a checked copy, which the caller cannot change later
         room = self.max_model_len - len(ids)
         if params.min_tokens > room:
             raise RequestError(
@@ -158,7 +159,10 @@ class InputProcessor:
         return list(map(int, ids))
 
     def _encode(self, text: str, add_special_tokens: bool) -> tuple[Sequence[int], bool]:
-        """The ids, and whether they are all. A huge text is read from its end, until too long."""
+        """The ids, and whether they are the whole text's.
+
+        A huge text is tokenized from its end, and only until it is known to be too long.
+        """
         size = WHOLE_TEXT
         while size < len(text):
             tail = self.tokenizer.encode(text[-size:], add_special_tokens)[SEAM_TOKENS:]

@@ -25,11 +25,11 @@ class Request:
     cache_salt: str = ""
     grammar: "Grammar | None" = None
     tiles: tuple[Tile, ...] = ()
-    shown_ids: frozenset[int] = frozenset()  # special tokens that a parser of the text needs
+    shown_ids: frozenset[int] = frozenset()  # special tokens that the reply's parser must see
 
 
 class TokenLogprobs(NamedTuple):
-    """A token under the model's own distribution: before any penalty, bias or temperature."""
+    """From the model's own distribution, before any penalty, bias or temperature."""
 
     token: int
     logprob: float
@@ -46,12 +46,16 @@ class Output:
     text: str = ""
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[TokenLogprobs] = field(default_factory=list)
-    # In the first Output of a choice: every prompt token but the first.
+    # Only in a choice's first Output: one for each prompt token after the first.
     prompt_logprobs: list[TokenLogprobs] | None = None
     cached_tokens: int = 0
     admitted_at: float = 0.0  # by time.monotonic
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None  # with "error", the message
+
+    @classmethod
+    def error(cls, request: Request, index: int, message: str) -> "Output":
+        return cls(request, index, finish_reason="error", stop_reason=message)
 
     def extend(self, later: "Output") -> None:
         self.text += later.text
@@ -61,7 +65,7 @@ class Output:
 
 
 class Deltas(dict[tuple[Request, int], Output]):
-    """Outputs joined by choice. A whole reply is all of its deltas, joined here."""
+    """Outputs merged by choice. A reply that is not streamed is its deltas, merged here."""
 
     def add(self, output: Output) -> None:
         earlier = self.setdefault((output.request, output.index), output)

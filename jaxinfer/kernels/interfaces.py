@@ -1,4 +1,4 @@
-"""The interface between the model and a platform's kernels. Shapes are those of one device."""
+"""The operations that a model needs from a platform. Shapes are those of one device."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
@@ -8,105 +8,124 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-FP8 = np.dtype(jnp.float8_e4m3fn)
+from jaxinfer.kernels.weight import FP8, Weight, WeightFormat, WeightStore
+
+
+@dataclass(frozen=True)
+class WeightBackend(ABC):
+    """A backend owns the layout of the weights that it reads."""
+
+    name: ClassVar[str]
+
+    @abstractmethod
+    def packed_shape(self, inputs: int, outputs: int, fmt: WeightFormat) -> jax.ShapeDtypeStruct:
+        """What `pack` returns for such a matrix."""
+
+    @abstractmethod
+    def pack(self, matrix: jax.Array, fmt: WeightFormat) -> jax.Array:
+        """An [in, out] matrix as the `data` of a Weight. An 8-bit one is already quantized."""
+
+
+@dataclass(frozen=True)
+class MatmulBackend(WeightBackend):
+    activation_dtype: np.dtype  # in which devices exchange partial results
+    quantizations: tuple[str, ...]  # the 8-bit formats that it reads without a wider copy
+
+    @abstractmethod
+    def matmul(self, x: jax.Array, weight: Weight, num_tokens: jax.Array) -> jax.Array:
+        """x @ weight, in float32. Rows from `num_tokens` on are padding, with any result."""
+
+    @abstractmethod
+    def columns(self, weight: Weight, indices: jax.Array) -> jax.Array:
+        """[indices, in] float32. Embeddings are looked up so, and can share a head's weight."""
+
+    def weight_store(self, shapes: dict[str, Any], layer_weights: list[str]) -> WeightStore:
+        """How a model's weights are held. Those in `layer_weights` never go to `columns`."""
+        return WeightStore(shapes)
+
+
+class Routing(NamedTuple):
+    """Which expert takes each row. Rows are sorted by expert, and padding comes last."""
+
+    experts: jax.Array  # [rows]
+    group_sizes: jax.Array  # [experts] rows of each, without the padding
+
+
+@dataclass(frozen=True)
+class ExpertsBackend(WeightBackend):
+    @abstractmethod
+    def grouped_matmul(self, x: jax.Array, weight: Weight, routing: Routing) -> jax.Array:
+        """Each row of x times its expert's matrix. An expert with no rows is not read."""
 
 
 class AttentionMetadata(NamedTuple):
-    """A StepPlan on the device, padded to a bucket. Unused rows have a count of 0."""
+    """A step as one layer sees it, padded to a bucket. Unused rows have a query length of 0."""
 
-    live: jax.Array  # [] tokens before the padding
+    num_tokens: jax.Array  # [] before the padding
     positions: jax.Array  # [tokens]
-    pages: jax.Array  # [tokens] where each token's keys and values go
-    slots: jax.Array  # [rows]
-    counts: jax.Array  # [rows] rows of one token come first
-    lengths: jax.Array  # [rows]
-    page_table: jax.Array  # [slots, pages in a context]
-    first_page: Any = None  # [] where this layer's pages begin, in a pool that all layers share
+    pages: jax.Array  # [tokens] where each token's key and value are written
+    slots: jax.Array  # [sequences] rows of `page_table`
+    query_lens: jax.Array  # [sequences] sequences of one token come first
+    seq_lens: jax.Array  # [sequences] with this step's tokens
+    page_table: jax.Array  # [rows, blocks in a context]
 
 
 class AttentionParams(NamedTuple):
-    """From a query's product with a key to its score, in the order of these fields."""
+    """How a query's product with a key becomes a score, in the order of these fields."""
 
     scale: float
     soft_cap: float = 0.0  # cap * tanh(score / cap), unless 0
-    slopes: jax.Array | None = None  # [heads] ALiBi: taken off for each token of distance
+    slopes: Any = None  # [heads] ALiBi: subtracted once for each token of distance
     window: int = 0  # the tokens that a query sees, itself included; 0 is all
 
 
 class AttentionShape(NamedTuple):
+    """A kind of attention layer. Its slopes are a tuple, so that it can be a key."""
+
     heads: int
     kv_heads: int
     head_dim: int
-    scoring: AttentionParams
+    params: AttentionParams
 
 
 @dataclass(frozen=True)
-class Kernels(ABC):
-    """A backend owns the layouts of its weights and of its KV cache."""
+class AttentionBackend(ABC):
+    """A backend owns the layout of its KV pages."""
 
     name: ClassVar[str]
-    shares_pool: ClassVar[bool] = False  # `attend` heeds `first_page`, so one array will do
-    dtype: np.dtype  # of the weights and the KV that do not have 8 bits
-    page_size: int
+    dtype: np.dtype
+    page_size: int  # in tokens
     fp8_cache: bool = field(default=False, kw_only=True)
 
     @property
     def kv_dtype(self) -> np.dtype:
         return FP8 if self.fp8_cache else self.dtype
 
-    @property
-    def quantizations(self) -> tuple[str, ...]:
-        """The 8-bit types that `linear` reads without a wider copy."""
-        return "int8", "fp8"
-
-    @property
-    def activation_dtype(self) -> np.dtype:
-        return self.dtype
-
-    @property
-    def compiler_options(self) -> dict[str, str]:
-        return {}
-
-    def unsupported(
-        self, heads: int, kv_heads: int, head_dim: int, scoring: AttentionParams
-    ) -> str | None:
+    def unsupported(self, shape: AttentionShape) -> str | None:
         """Why `attend` cannot serve such a layer, if it cannot."""
         return None
 
     @abstractmethod
-    def pack(self, kernel: jax.Array) -> jax.Array:
-        """An [in, out] matrix in the layout that `linear` and `columns` read.
-
-        One of 8 bits keeps its type. Its scales are the caller's to apply.
-        """
-
-    def pack_expert(self, kernel: jax.Array) -> jax.Array:
-        """As `pack`, for one matrix of the stack that `grouped_linear` reads."""
-        return self.pack(kernel)
-
-    @abstractmethod
-    def columns(self, packed: jax.Array, indices: jax.Array, inputs: int) -> jax.Array:
-        """Columns of a packed matrix as [indices, in] float32: a tied head is the embedding too."""
-
-    @abstractmethod
-    def linear(self, x: jax.Array, packed: jax.Array, outputs: int, live: jax.Array) -> jax.Array:
-        """x @ kernel in float32. Rows from `live` on are padding, and their result is unused."""
-
-    @abstractmethod
-    def grouped_linear(
-        self, x: jax.Array, packed: jax.Array, outputs: int, sizes: jax.Array
-    ) -> jax.Array:
-        """`linear` for a stack of matrices: each takes the next `sizes[i]` rows of x.
-
-        A matrix with no rows is not read.
-        """
-
-    @abstractmethod
     def cache_shape(self, pages: int, kv_heads: int, head_dim: int) -> jax.ShapeDtypeStruct:
-        """One layer's KV cache, with pages on the first axis."""
+        """The KV of one layer, with pages on the first axis."""
 
-    def empty_cache(self, like: jax.ShapeDtypeStruct) -> jax.Array:
-        return jnp.zeros(like.shape, like.dtype)
+    def pool_shapes(
+        self, depth: int, pages: int, kv_heads: int, head_dim: int
+    ) -> list[jax.ShapeDtypeStruct]:
+        """The arrays of a pool whose pages each hold `depth` layers."""
+        return [self.cache_shape(pages, kv_heads, head_dim)] * depth
+
+    def allocate(self, shape: jax.ShapeDtypeStruct) -> jax.Array:
+        """One array of a new pool."""
+        return jnp.zeros(shape.shape, shape.dtype)
+
+    def layer_cache(self, pool: list[jax.Array], level: int, depth: int) -> Any:
+        """The `cache` that `attend` takes, for one of the `depth` layers in a pool's pages."""
+        return pool[level]
+
+    def updated_pool(self, pool: list[jax.Array], level: int, cache: Any) -> list[jax.Array]:
+        """The pool, with the `cache` that `attend` returned."""
+        return [*pool[:level], cache, *pool[level + 1 :]]
 
     @abstractmethod
     def attend(
@@ -114,27 +133,23 @@ class Kernels(ABC):
         queries: jax.Array,
         keys: jax.Array,
         values: jax.Array,
-        cache: jax.Array,
-        batch: AttentionMetadata,
-        scoring: AttentionParams,
-    ) -> tuple[jax.Array, jax.Array]:
-        """Write the new keys and values in place, then attend causally over each sequence.
+        cache: Any,
+        metadata: AttentionMetadata,
+        params: AttentionParams,
+    ) -> tuple[jax.Array, Any]:
+        """Write the new keys and values in place, then attend causally within each sequence.
 
-        The first three are [tokens, heads, head_dim]. The cost follows the live tokens alone, and
-        nothing outside a sequence's own tokens, not even a NaN, may reach its result.
+        The first three are [tokens, heads, head_dim]. Padding must cost nothing. Pages past a
+        sequence's end or before its window may belong to another sequence, so nothing in them,
+        not even a NaN, may reach the result.
         """
 
     @abstractmethod
     def attend_all(self, queries: jax.Array, keys: jax.Array, values: jax.Array) -> jax.Array:
-        """Each of an image's patches attends to all of them. Nothing is cached."""
+        """Every token attends to every token, as in a vision tower. Nothing is cached."""
 
-    def for_cache(self, array: jax.Array) -> jax.Array:
-        """A cast to fp8 would turn a large value into NaN."""
-        largest = float(jnp.finfo(FP8).max)
-        return (jnp.clip(array, -largest, largest) if self.fp8_cache else array).astype(
-            self.kv_dtype
-        )
-
-
-def pad_to_multiple(array: jax.Array, multiples: tuple[int, ...]) -> jax.Array:
-    return jnp.pad(array, [(0, -size % m) for size, m in zip(array.shape, multiples, strict=True)])
+    def to_kv_dtype(self, array: jax.Array) -> jax.Array:
+        if self.fp8_cache:  # the cast alone would turn a large value into NaN
+            largest = float(jnp.finfo(FP8).max)
+            array = jnp.clip(array, -largest, largest)
+        return array.astype(self.kv_dtype)

@@ -1,1 +1,1 @@
-"""The one decoder, as each device of the mesh runs it."""
+"""The model as Flax NNX modules, with the shapes that one device of the mesh holds."""

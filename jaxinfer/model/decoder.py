@@ -1,102 +1,89 @@
 """Tokens to hidden states, and hidden states to logits. Both run under `shard_map`."""
 
-from dataclasses import dataclass
-from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
+from flax import nnx
 
-from jaxinfer.kernels.interfaces import AttentionMetadata, Kernels
-from jaxinfer.model.arena import Arena
-from jaxinfer.model.block import Block
-from jaxinfer.model.layers import NORMS, Embedding, Linear
-from jaxinfer.model.loader import Weights
+from jaxinfer.kernels.interfaces import AttentionMetadata
+from jaxinfer.model.cache import KVCache
+from jaxinfer.model.ffn.experts import Experts
+from jaxinfer.model.ffn.mlp import MLP
+from jaxinfer.model.layers import Embedding, Norm, call_traced_once
+from jaxinfer.model.mixers.attention import Attention
+from jaxinfer.model.params import Scope
 from jaxinfer.model.rope import Rotation
-from jaxinfer.model.sharding import Shard
-from jaxinfer_convert.spec import LayerSpec, ModelSpec
+from jaxinfer.scheduling.plan import IMAGE, StepInputs
+from jaxinfer_convert.spec import AttentionSpec, ExpertsSpec, LayerSpec, MLPSpec, ModelSpec
+
+# The module for each kind of part.
+PARTS: dict[type, Any] = {AttentionSpec: Attention, MLPSpec: MLP, ExpertsSpec: Experts}
 
 
-@dataclass(frozen=True)
-class Head:
-    """Apart from the decoder, so that its programs serve with any context and any layers."""
+class DecoderLayer(nnx.Module):
+    def __init__(self, scope: Scope, spec: LayerSpec) -> None:
+        self.mixer_norm = Norm(scope, "attention_norm", spec.norms.input)
+        self.mixer = PARTS[type(spec.mixer)](scope, spec.mixer)
+        self.mixer_output_norm = Norm(scope, "attention_output_norm", spec.norms.output)
+        self.ffn_norm = Norm(scope, "mlp_norm", spec.norms.input)
+        self.ffn = PARTS[type(spec.ffn)](scope, spec.ffn)
+        self.ffn_output_norm = Norm(scope, "mlp_output_norm", spec.norms.output)
 
-    norm: str
-    norm_eps: float
-    soft_cap: float
-    vocab: int  # on one device
-    kernels: Kernels
-
-    def logits(self, weights: Weights, hidden: jax.Array, live: jax.Array) -> jax.Array:
-        """[rows, this device's slice of the padded vocabulary] float32."""
-        normed = NORMS[self.norm](weights["final_norm"], self.norm_eps)(hidden)
-        own = Linear(weights["head"], self.vocab, self.kernels)(normed, live)
-        return self.soft_cap * jnp.tanh(own / self.soft_cap) if self.soft_cap else own
+    def __call__(
+        self, x: jax.Array, cache: Any, metadata: AttentionMetadata, rotation: Rotation | None
+    ) -> tuple[jax.Array, Any]:
+        mixed, cache = self.mixer(self.mixer_norm(x), cache, metadata, rotation)
+        x += self.mixer_output_norm(mixed)
+        return x + self.ffn_output_norm(self.ffn(self.ffn_norm(x), metadata.num_tokens)), cache
 
 
-@dataclass(frozen=True)
-class Decoder:
-    """Weights are arguments, and modules are built around them only while tracing."""
+class Decoder(nnx.Module):
+    def __init__(self, scope: Scope, spec: ModelSpec) -> None:
+        self.embed = Embedding(scope.enter("embed"), spec.embedding_scale)
+        self.positions = (
+            scope.enter("positions").array("embedding") if spec.learned_positions else None
+        )
+        self.layers = nnx.List(
+            DecoderLayer(scope.enter(f"layers/{index}"), layer)
+            for index, layer in enumerate(spec.layers)
+        )
+        self.takes_images = spec.vision is not None
 
-    spec: ModelSpec
-    shard: Shard
-    kernels: Kernels
-    max_length: int
-    arena: Arena | None = None
-
-    def hidden_states(
-        self,
-        weights: Weights,
-        tokens: jax.Array,
-        images: jax.Array,
-        caches: list[jax.Array],
-        batch: AttentionMetadata,
-    ) -> tuple[jax.Array, list[jax.Array]]:
-        """A token below 0 takes its row of `images` in place of an embedding."""
-        spec = self.spec
-        x = Embedding(weights["embed"], spec, self.shard, self.kernels)(tokens)
-        if spec.vision:
-            x = jnp.where(tokens[:, None] < 0, images, x)
-        if spec.learned_positions:
-            x += weights["positions"][batch.positions]
+    def __call__(
+        self, inputs: StepInputs, image_rows: jax.Array, cache: KVCache, max_length: int
+    ) -> jax.Array:
+        """[tokens, hidden]. An IMAGE token takes its row of `image_rows` as its embedding."""
+        x = self.embed(inputs.token_ids)
+        if self.takes_images:
+            x = jnp.where(inputs.token_ids[:, None] == IMAGE, image_rows, x)
+        if self.positions is not None:
+            x += self.positions[...][inputs.positions]
         rotations = {
-            rope: rope and Rotation.at(batch.positions, rope, self.max_length)
-            for rope in dict.fromkeys(layer.rope for layer in spec.layers)
+            rope: rope and Rotation.at(inputs.positions, rope, max_length)
+            for rope in dict.fromkeys(layer.mixer.spec.rope for layer in self.layers)
         }
-        layers = self.arena.layers(weights["layers"]) if self.arena else weights
-        caches, is_shared = list(caches), self.kernels.shares_pool
-        for index, layer in enumerate(spec.layers):
-            own, pool = layers[f"layers/{index}"], 0 if is_shared else index
-            if is_shared:
-                pages = len(caches[0]) // len(spec.layers)
-                batch = batch._replace(first_page=np.int32(index * pages))
-            x, caches[pool] = self._block(layer, own, x, caches[pool], batch, rotations[layer.rope])
-        return x, caches
+        for index, layer in enumerate(self.layers):
+            rotation = rotations[layer.mixer.spec.rope]
+            x, layer_cache = call_traced_once(layer, x, *cache.read(index), rotation)
+            cache.write(index, layer_cache)
+        return x
 
-    def text_weights(self, weights: Weights) -> Weights:
-        """What `hidden_states` reads. Each array that is passed to a program costs host time."""
-        parts = "embed", "positions", "layers"
-        return {part: own for part, own in weights.items() if part.startswith(parts)}
 
-    def head_weights(self, weights: Weights) -> Weights:
-        return {
-            "final_norm": weights["final_norm"],
-            "head": weights["embed" if self.spec.tied_head else "head"],
-        }
+class Head(nnx.Module):
+    """Apart from the decoder, so that logits are computed only for the rows that need them."""
 
-    @property
-    def head(self) -> Head:
-        spec = self.spec
-        return Head(spec.norm, spec.norm_eps, spec.logit_soft_cap, self.shard.vocab, self.kernels)
+    def __init__(self, scope: Scope, spec: ModelSpec, embed: Embedding) -> None:
+        self.norm = Norm(scope.enter("final_norm"), "", spec.final_norm)
+        self.backend = scope.backends.matmul
+        self.weight = (
+            embed.weight
+            if spec.tied_head
+            else scope.enter("head").matrix("kernel", backend=self.backend)
+        )
+        self.soft_cap = spec.logit_soft_cap
 
-    @partial(jax.jit, static_argnums=(0, 1))  # so that like layers are traced once
-    def _block(
-        self,
-        layer: LayerSpec,
-        weights: Weights,
-        x: jax.Array,
-        cache: jax.Array,
-        batch: AttentionMetadata,
-        rotation: Rotation | None,
-    ) -> tuple[jax.Array, jax.Array]:
-        return Block(weights, self.spec, layer, self.shard, self.kernels)(x, cache, batch, rotation)
+    def __call__(self, hidden: jax.Array, num_rows: jax.Array) -> jax.Array:
+        """[rows, this device's slice of the padded vocabulary] float32."""
+        logits = self.backend.matmul(self.norm(hidden), self.weight.get_value(), num_rows)
+        return self.soft_cap * jnp.tanh(logits / self.soft_cap) if self.soft_cap else logits

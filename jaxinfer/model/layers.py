@@ -1,87 +1,88 @@
-"""The layers, on one device's piece of the weights. The residual stream is float32."""
+"""Norms, linear layers and embeddings. The residual stream is float32."""
 
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxinfer.kernels.interfaces import Kernels
-from jaxinfer.model.sharding import AXIS, Shard, sum_over_devices
-from jaxinfer_convert.spec import ModelSpec
+from jaxinfer.model.params import Scope
+from jaxinfer.model.sharding import AXIS, all_reduce
+from jaxinfer_convert.spec import NormSpec
+
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "silu": jax.nn.silu,
+    "gelu": partial(jax.nn.gelu, approximate=False),
+    "gelu_tanh": partial(jax.nn.gelu, approximate=True),
+    "quick_gelu": lambda x: x * jax.nn.sigmoid(1.702 * x),
+}
 
 
-class RMSNorm(nnx.Module):
-    def __init__(self, weights: dict[str, jax.Array], eps: float) -> None:
-        self.scale = nnx.Param(weights["scale"])
-        self.bias = nnx.Param(weights["bias"]) if "bias" in weights else None
-        self.eps = eps
+class Norm(nnx.Module):
+    """RMSNorm or LayerNorm. Without a spec, the architecture has no norm here."""
+
+    def __init__(self, scope: Scope, path: str, spec: NormSpec | None) -> None:
+        self.spec = spec
+        prefix = f"{path}/" if path else ""
+        if spec:
+            self.scale = scope.array(f"{prefix}scale", offset=spec.offset)
+            self.bias = scope.array(f"{prefix}bias") if spec.bias else None
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        y = x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + self.eps) * self.scale[...]
+        if self.spec is None:
+            return x
+        if self.spec.kind == "layer":
+            x = x - x.mean(-1, keepdims=True)
+        y = x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + self.spec.eps) * self.scale[...]
         return y if self.bias is None else y + self.bias[...]
 
 
-class LayerNorm(RMSNorm):
-    def __call__(self, x: jax.Array) -> jax.Array:
-        return super().__call__(x - x.mean(-1, keepdims=True))
-
-
-NORMS = {"rms": RMSNorm, "layer": LayerNorm}
-
-
-def norm(weights: dict[str, jax.Array] | None, spec: ModelSpec) -> Callable[[jax.Array], jax.Array]:
-    """Where the architecture has no norm, there are no weights, and nothing is done."""
-    if weights is None:
-        return lambda x: x
-    return NORMS[spec.norm](weights, spec.norm_eps)
-
-
 class Linear(nnx.Module):
-    """With `summed`, each device holds a slice of the inputs, and their results are added."""
+    """Several `paths` are projections of one input, fused into one matmul.
+
+    With `row_parallel`, each device holds a slice of the inputs, and their results are summed.
+    """
 
     def __init__(
-        self, weights: dict[str, jax.Array], outputs: int, kernels: Kernels, summed: bool = False
+        self, scope: Scope, *paths: str, bias: bool = False, row_parallel: bool = False
     ) -> None:
-        self.kernel = nnx.data(weights["kernel"])  # in the kernels' own form
-        self.scale = nnx.Param(weights["scale"]) if "scale" in weights else None  # for 8 bits
-        self.bias = nnx.Param(weights["bias"]) if "bias" in weights else None
-        self.outputs = outputs
-        self.kernels = kernels
-        self.summed = summed
+        self.backend = scope.backends.matmul
+        self.weight = scope.matrix(*(f"{path}/kernel" for path in paths), backend=self.backend)
+        self.bias = scope.array(*(f"{path}/bias" for path in paths)) if bias else None
+        self.row_parallel = row_parallel
 
-    def __call__(self, x: jax.Array, live: jax.Array) -> jax.Array:
-        y = self.kernels.linear(x, self.kernel, self.outputs, live)
-        if self.scale is not None:
-            y *= self.scale[...]
-        if self.summed:
-            y = add_up(y, self.kernels)
+    def __call__(self, x: jax.Array, num_tokens: jax.Array | None = None) -> jax.Array:
+        """Rows of x from `num_tokens` on are padding."""
+        rows = jnp.int32(len(x)) if num_tokens is None else num_tokens
+        y = self.backend.matmul(x, self.weight.get_value(), rows)
+        if self.row_parallel:
+            y = all_reduce(y, self.backend.activation_dtype)
         return y if self.bias is None else y + self.bias[...]
 
 
 class Embedding(nnx.Module):
-    """Each device holds a slice of the vocabulary, packed as a head is."""
+    """Each device holds a slice of the vocabulary, packed as a head's kernel is."""
 
-    def __init__(
-        self, weights: dict[str, jax.Array], spec: ModelSpec, shard: Shard, kernels: Kernels
-    ) -> None:
-        self.table = nnx.Param(weights["kernel"])
-        self.row_scales = nnx.Param(weights["scale"]) if "scale" in weights else None
-        self.width = spec.hidden_size
-        self.scale = spec.embedding_scale
-        self.vocab = shard.vocab
-        self.kernels = kernels
+    def __init__(self, scope: Scope, scale: float) -> None:
+        self.backend = scope.backends.matmul
+        self.weight = scope.matrix("embedding", backend=self.backend)
+        self.scale = scale
 
-    def __call__(self, tokens: jax.Array) -> jax.Array:
-        rows = self.kernels.columns(self.table[...], tokens % self.vocab, self.width)
-        if self.row_scales is not None:
-            rows *= self.row_scales[...][tokens % self.vocab, None]
-        own = tokens // self.vocab == jax.lax.axis_index(AXIS)
-        return add_up(jnp.where(own[:, None], rows, 0), self.kernels) * self.scale
+    def __call__(self, token_ids: jax.Array) -> jax.Array:
+        weight = self.weight.get_value()
+        rows = self.backend.columns(weight, token_ids % weight.outputs)
+        is_own = token_ids // weight.outputs == jax.lax.axis_index(AXIS)
+        rows = jnp.where(is_own[:, None], rows, 0)
+        return all_reduce(rows, self.backend.activation_dtype) * self.scale
 
 
-def add_up(x: jax.Array, kernels: Kernels) -> jax.Array:
-    """The devices' partial results, exchanged in the type of activations."""
-    if jax.lax.axis_size(AXIS) == 1:
-        return x
-    return sum_over_devices(x.astype(kernels.activation_dtype)).astype(jnp.float32)
+def call_traced_once(module: nnx.Module, *arguments: Any) -> Any:
+    """`module(*arguments)`, traced only once for all the modules of the same structure."""
+    return _call(*nnx.split(module), *arguments)
+
+
+@partial(jax.jit, static_argnums=0)
+def _call(graphdef: nnx.GraphDef[Any], state: nnx.State[Any, Any], *arguments: Any) -> Any:
+    return nnx.merge(graphdef, state)(*arguments)

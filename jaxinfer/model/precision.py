@@ -1,53 +1,57 @@
-"""Which matrices are served in 8 bits, given the checkpoint, the flag and the kernels."""
+"""The format in which each matrix is served, given the checkpoint, the flags and the backend."""
 
 import logging
-import re
+from typing import Any
 
+from jaxinfer.config.resolved import ModelConfig
 from jaxinfer.errors import StartupError
-from jaxinfer.kernels.interfaces import Kernels
-from jaxinfer_convert.spec import ModelSpec, QuantizationSpec
+from jaxinfer.kernels.interfaces import MatmulBackend
+from jaxinfer.kernels.weight import WeightFormat
 
 logger = logging.getLogger(__name__)
 
 
-def served_quantization(
-    spec: ModelSpec, asked: str | None, kernels: Kernels, is_roomy: bool
-) -> QuantizationSpec | None:
-    """Kernels take one scale for each output. Weights that they cannot read as they are stored
-    are widened where memory `is_roomy`, and else become int8, which adds the least error."""
-    stored = spec.quantization
-    if asked and asked not in kernels.quantizations:
+def served_formats(config: ModelConfig, backend: MatmulBackend) -> dict[str, WeightFormat]:
+    """By the path of each stored matrix."""
+    formats: dict[str, Any] = {
+        path: "float32"
+        if config.keeps_float32 and parameter.dtype == "float32"
+        else config.kernels.dtype
+        for path, parameter in config.spec.parameters().items()
+        if parameter.input_axis is not None
+    }
+    if kind := _quantization(config, backend):
+        stored = config.spec.quantization
+        keeps_selection = stored and config.quantization in (None, stored.kind)
+        paths = stored.paths if stored and keeps_selection else config.spec.quantizable_paths()
+        formats |= dict.fromkeys(paths, kind)
+    return formats
+
+
+def _quantization(config: ModelConfig, backend: MatmulBackend) -> str | None:
+    """The backends take one scale for each output. Stored 8-bit weights that they cannot read are
+    widened if memory allows, and otherwise become int8, which adds the least error."""
+    asked, stored = config.quantization, config.spec.quantization
+    if asked and asked not in backend.quantizations:
         raise StartupError(
-            f"--quantization {asked} cannot run on the {kernels.name} kernels of this device. "
+            f"--quantization {asked} cannot run on the {backend.name} kernels of this device. "
             "Use --quantization int8."
         )
-    if asked and not (stored and stored.kind == asked):
-        served = QuantizationSpec(asked, spec.quantizable())  # type: ignore[arg-type]
-    elif not stored:
-        return None
-    elif asked or (stored.kind in kernels.quantizations and not stored.block):
-        served = QuantizationSpec(stored.kind, _fusable(spec, stored.paths))
-    elif is_roomy:
+    if not stored:
+        return asked
+    is_readable = stored.kind in backend.quantizations and not stored.block
+    if not (asked or is_readable) and config.can_widen:
         logger.info(
             "The %s weights are widened to %s. --quantization int8 keeps them in 8 bits",
-            *(stored.kind, kernels.dtype),
+            stored.kind,
+            config.kernels.dtype,
         )
         return None
-    else:
-        served = QuantizationSpec("int8", _fusable(spec, stored.paths))
-    if stored and (stored.block or stored.kind != served.kind):
+    served = asked or (stored.kind if is_readable else "int8")
+    if stored.block or stored.kind != served:
         logger.warning(
             "The %s weights are rounded again, to %s with one scale for each output",
-            *(stored.kind, served.kind),
+            stored.kind,
+            served,
         )
     return served
-
-
-def _fusable(spec: ModelSpec, paths: tuple[str, ...]) -> tuple[str, ...]:
-    """Projections that are fused need one type, so one that is wide keeps the others wide."""
-
-    def fused(path: str) -> str:
-        return re.sub("/(key|value)/", "/query/", path).replace("/gate/", "/up/")
-
-    wide = set(map(fused, set(spec.quantizable()).difference(paths)))
-    return tuple(path for path in paths if fused(path) not in wide)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxinfer_convert.spec import ModelSpec, RopeSpec
+from jaxinfer_convert.spec import RopeSpec
 
 
 class Rotation(NamedTuple):
@@ -17,7 +17,7 @@ class Rotation(NamedTuple):
     @classmethod
     def at(cls, positions: jax.Array, rope: RopeSpec, max_length: int) -> "Rotation":
         angles = positions[:, None, None].astype(jnp.float32) * frequencies(rope, max_length)
-        # Joined, or XLA's CPU backend works the sines out again for every head of every layer.
+        # Without one array behind a barrier, XLA's CPU backend recomputes the sines in each layer.
         both = jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], -1) * rope.amplitude
         return cls(*jnp.split(jax.lax.optimization_barrier(both), 2, -1))
 
@@ -29,21 +29,12 @@ class Rotation(NamedTuple):
         )
 
 
-def longest_context(spec: ModelSpec) -> int:
-    """Some configs state the length before scaling, so --max-model-len may go beyond it."""
-    rope = spec.layers[0].rope
-    if rope is None:
-        return spec.context
-    base = {"linear": spec.context, "dynamic": spec.context, "yarn": rope.original_context}
-    return max(spec.context, int(base.get(rope.kind, 0) * rope.factor))
-
-
 def frequencies(rope: RopeSpec, max_length: int) -> np.ndarray:
-    """Radians for each position. They depend on the longest sequence allowed, never on the
-    current one, so cached pages stay valid.
+    """Radians per position, for each pair of dimensions.
 
-    They are rounded to float32 at the same places as in training: thousands of positions magnify
-    the last bit.
+    They depend on the longest sequence allowed, never on the current one, so cached keys stay
+    valid. They are rounded to float32 where transformers rounds them, because thousands of
+    positions magnify the last bit.
     """
     theta, stretched = rope.theta, max_length > rope.original_context
     if rope.kind == "dynamic" and stretched:

@@ -1,58 +1,89 @@
-"""How a model is cut across the devices of a mesh.
+"""How a model is sharded across the devices of a mesh.
 
-Every array of the served model is each device's piece, joined along the first axis. So one
-partition spec fits them all, whatever layout a kernel gives to its piece.
+A served weight is each device's shard, concatenated on axis 0. So one partition spec fits every
+weight, whatever layout a kernel gives to a shard.
 """
 
-from dataclasses import dataclass
+import logging
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import PartitionSpec
+import numpy as np
+from jax.sharding import Mesh, PartitionSpec
 
-from jaxinfer_convert.spec import ModelSpec
+from jaxinfer.config.parallel import ParallelConfig
+from jaxinfer_convert.spec import Axis, Parameter
+
+logger = logging.getLogger(__name__)
 
 AXIS = "model"
 SHARDED = PartitionSpec(AXIS)
 REPLICATED = PartitionSpec()
 VOCAB_BLOCK = 128  # the sampler works on blocks of this many logits
+# Experts are sharded on their `mlp` axis, so the load is even wherever tokens are routed.
+SHARDED_AXES = "vocab", "heads", "kv_heads", "mlp"
 
 
-@dataclass(frozen=True)
-class Shard:
-    """The sizes on one device."""
-
-    tp_size: int
-    heads: int
-    kv_heads: int
-    vocab: int
-
-    @classmethod
-    def of(cls, spec: ModelSpec, tp_size: int) -> "Shard":
-        return cls(
-            tp_size,
-            spec.num_heads // tp_size,
-            max(1, spec.num_kv_heads // tp_size),
-            -(-spec.vocab_size // (tp_size * VOCAB_BLOCK)) * VOCAB_BLOCK,
-        )
-
-    def part_of(self, size: int) -> int:
-        """For an MLP, whose width is padded with zeros until it divides."""
-        return -(-size // self.tp_size)
-
-    @property
-    def padded_vocab(self) -> int:
-        return self.vocab * self.tp_size
+def build_meshes(config: ParallelConfig, devices: Sequence[Any]) -> list[Mesh]:
+    """One for each replica."""
+    if idle := len(devices) - config.num_devices:
+        replicas = len(devices) // config.tp_size
+        cure = f". --data-parallel-size {replicas} would use more" if idle >= config.tp_size else ""
+        logger.warning("%d of %d devices stay idle%s", idle, len(devices), cure)
+    rows = np.array(devices[: config.num_devices]).reshape(config.dp_size, config.tp_size)
+    return [Mesh(row, (AXIS,)) for row in rows]
 
 
-def possible_tp_sizes(spec: ModelSpec) -> list[int]:
-    """Query heads are divided evenly. KV heads are too, or else each is copied evenly."""
-    return [
-        tp_size
-        for tp_size in range(1, spec.num_heads + 1)
-        if spec.num_heads % tp_size == 0
-        and (spec.num_kv_heads % tp_size == 0 or tp_size % spec.num_kv_heads == 0)
-    ]
+def shard_size(axis: Axis, tp_size: int) -> int:
+    """The length of an axis on one device. `shard` pads or replicates it until it divides."""
+    if axis.name not in SHARDED_AXES:
+        return axis.size
+    size = -(-axis.count // tp_size) * axis.width
+    return -(-size // VOCAB_BLOCK) * VOCAB_BLOCK if axis.name == "vocab" else size
+
+
+def shard(array: jax.Array, axes: Sequence[Axis], tp_size: int) -> jax.Array:
+    """From a whole array with these logical axes to [tp_size, *the shape on one device]."""
+    index = _sharded_index(axes)
+    if index is None:
+        return jnp.broadcast_to(array, (tp_size, *array.shape))
+    axis, size = axes[index], shard_size(axes[index], tp_size)
+    before, after = array.shape[:index], array.shape[index + 1 :]
+    if axis.name == "kv_heads" and tp_size > axis.count:  # several devices share each head
+        heads = array.reshape(*before, axis.count, axis.width, *after)
+        array = jnp.repeat(heads, tp_size // axis.count, index)
+    else:
+        padding = [(0, 0)] * array.ndim
+        padding[index] = (0, size * tp_size - axis.size)
+        array = jnp.pad(array, padding)
+    return jnp.moveaxis(array.reshape(*before, tp_size, size, *after), index, 0)
+
+
+def stored_partition(parameter: Parameter, tp_size: int) -> PartitionSpec:
+    """How a parameter is read: each device reads only its own slice, if the axis divides."""
+    index = _sharded_index(parameter.axes)
+    if index is None or parameter.shape[index] % tp_size:
+        return REPLICATED
+    return PartitionSpec(*[None] * index, AXIS)
+
+
+def global_shape(local: jax.ShapeDtypeStruct, mesh: Mesh) -> jax.ShapeDtypeStruct:
+    """The array that has a shard like `local` on each device."""
+    shape = mesh.size * local.shape[0], *local.shape[1:]
+    return jax.ShapeDtypeStruct(shape, local.dtype, sharding=jax.NamedSharding(mesh, SHARDED))
+
+
+def _sharded_index(axes: Sequence[Axis]) -> int | None:
+    return next((index for index, axis in enumerate(axes) if axis.name in SHARDED_AXES), None)
+
+
+def all_reduce(x: jax.Array, dtype: np.dtype) -> jax.Array:
+    """The float32 sum of the devices' partial results, which they exchange as `dtype`."""
+    if jax.lax.axis_size(AXIS) == 1:
+        return x
+    return jax.lax.psum(x.astype(dtype), AXIS).astype(jnp.float32)
 
 
 def sum_over_devices(x: jax.Array) -> jax.Array:
@@ -63,7 +94,7 @@ def max_over_devices(x: jax.Array) -> jax.Array:
     return jax.lax.pmax(x, AXIS) if jax.lax.axis_size(AXIS) > 1 else x
 
 
-def join_over_devices(x: jax.Array) -> jax.Array:
+def all_gather(x: jax.Array) -> jax.Array:
     """Along the last axis."""
     if jax.lax.axis_size(AXIS) == 1:
         return x
@@ -77,5 +108,5 @@ def own_slice(x: jax.Array) -> jax.Array:
 
 
 def own_index(index: jax.Array, width: int) -> jax.Array:
-    """Into this device's slice of `width`. Another device's index lands past the end."""
+    """A global index within this device's slice of `width`; out of range if on another device."""
     return jnp.where(index // width == jax.lax.axis_index(AXIS), index % width, width)

@@ -8,11 +8,10 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import distributed
 from jax.experimental import multihost_utils
 
 from jaxinfer.errors import StartupError
-from jaxinfer.platform import host
+from jaxinfer.platform import host, private
 
 logger = logging.getLogger(__name__)
 
@@ -22,7 +21,7 @@ MESSAGE_BYTES = 1 << 14
 
 @dataclass(frozen=True)
 class Cluster:
-    """With no fields, a TPU slice's own description of itself."""
+    """With no fields set, JAX reads them from the TPU slice."""
 
     coordinator: str | None = None
     num_processes: int | None = None
@@ -30,7 +29,7 @@ class Cluster:
 
     @classmethod
     def find(cls, *flags: Any) -> "Cluster | None":
-        """From the three flags, or else from the TPU VM that this is."""
+        """From the three flags, or else from the environment of a TPU VM."""
         if any(flag is not None for flag in flags):
             return cls(*flags)
         on_tpu = host.accelerator() == "tpu" and os.environ.get("JAX_PLATFORMS") != "cpu"
@@ -39,7 +38,7 @@ class Cluster:
 
     def join(self) -> None:
         """Before JAX touches a device."""
-        jax.config.update("jax_enable_preemption_service", False)  # which would take SIGTERM
+        jax.config.update("jax_enable_preemption_service", False)  # it would catch SIGTERM
         local = self.coordinator and is_loopback(self.coordinator.rpartition(":")[0])
         logger.info("Waiting up to %d s for every host to join", JOIN_SECONDS)
         try:
@@ -65,12 +64,11 @@ def is_loopback(name: str) -> bool:
 
 
 def is_leader() -> bool:
-    """Worker 0. On a TPU slice, `jax.process_index` follows the chips' places instead."""
-    return distributed.global_state.process_id == 0
+    return private.distributed_process_id() == 0
 
 
 def leader_name() -> str:
-    return str(distributed.global_state.coordinator_address).rpartition(":")[0]
+    return private.coordinator_address().rpartition(":")[0]
 
 
 def gather(value: Any) -> list[Any]:
@@ -82,7 +80,7 @@ def gather(value: Any) -> list[Any]:
 
 
 def require_same(settings: dict[str, Any]) -> None:
-    """Hosts that differ would exchange numbers that mean different things, and answer wrongly."""
+    """Refuse to start if the hosts differ: their collectives would give wrong answers."""
     everyone = gather({name: repr(value)[:200] for name, value in settings.items()})
     for name in settings:
         if len(values := sorted({str(theirs.get(name)) for theirs in everyone})) > 1:

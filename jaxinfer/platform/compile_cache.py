@@ -1,6 +1,6 @@
 """Compiled programs on disk, found without tracing them. This is what makes a warm start quick.
 
-JAX's own cache is keyed by the traced program. Ours is keyed by all that the tracing depends on.
+JAX's own cache is keyed by the traced program. Ours is keyed by everything that tracing reads.
 """
 
 import functools
@@ -60,9 +60,10 @@ def compiled(
     def named(*values: Any) -> Any:
         return function(*values)
 
-    # A program that came from JAX's cache serializes into one that cannot run. The key in its
-    # name makes that rare, and such a program is not written.
-    named.__name__ = f"{getattr(function, '__name__', 'program')}_{key[:8] * is_kept}"
+    # A program from JAX's cache cannot run after being serialized again, so it is not written.
+    # With our key in its name, JAX's cache seldom has a program that ours lacks.
+    suffix = key[:8] if is_kept else ""
+    named.__name__ = f"{getattr(function, '__name__', 'program')}_{suffix}"
     lowered = jax.jit(named, **jit_options).lower(*arguments)
     hits = _events[threading.get_ident(), "cache_hits"]
     program = lowered.compile(compiler_options)
@@ -72,12 +73,12 @@ def compiled(
 
 
 def can_run(device: Any) -> bool:
-    """A stand-in for a chip can only be compiled for."""
+    """False for the compile-only devices of `jaxinfer plan`."""
     return device.client is jax.local_devices()[0].client
 
 
 @contextmanager
-def logging_use() -> Iterator[None]:
+def log_compilation() -> Iterator[None]:
     before, started = _events.copy(), time.monotonic()
     yield
     counts: Counter[str] = Counter()
@@ -102,7 +103,7 @@ def _read(path: Path, devices: Sequence[Any]) -> Any:
         return serialize_executable.deserialize_and_load(
             serialized, in_tree, out_tree, devices[0].client, devices
         )
-    except Exception as error:  # whatever is wrong with the file, compiling cures it
+    except Exception as error:  # any fault in the file is cured by compiling again
         logger.warning("%s cannot be loaded, so it is compiled again: %.200s", path, error)
         return None
 

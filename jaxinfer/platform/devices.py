@@ -1,22 +1,16 @@
-"""The devices: which ones serve, how much memory they have, and the cache of compiled programs."""
+"""Setting up JAX, and what its devices are and how much memory they have."""
 
-import logging
 import os
 from collections.abc import Sequence
 from typing import Any
 
 import jax
-import numpy as np
 from jax.experimental.compilation_cache import compilation_cache
-from jax.sharding import Mesh
 
+from jaxinfer.config.parallel import Hardware
 from jaxinfer.errors import StartupError
-from jaxinfer.model.sharding import AXIS, possible_tp_sizes
 from jaxinfer.platform import host
 from jaxinfer_convert.cache import cache_root
-from jaxinfer_convert.spec import ModelSpec
-
-logger = logging.getLogger(__name__)
 
 # For compiled programs, the kernels' own buffers and the requests in flight.
 HOST_ALLOWANCE = 256 << 20
@@ -44,39 +38,12 @@ def refuse_idle_accelerator() -> None:
         )
 
 
-def build_meshes(
-    spec: ModelSpec, devices: Sequence[Any], tp_size: int | None = None, replicas: int = 1
-) -> list[Mesh]:
-    """One for each replica."""
-    if replicas > len(devices) or (replicas > 1 and jax.process_count() > 1):
-        raise StartupError(
-            f"--data-parallel-size {replicas} needs that many devices on a single host. "
-            f"There are {len(devices)}, on {jax.process_count()}. Use a smaller value."
-        )
-    possible = [size for size in possible_tp_sizes(spec) if size * replicas <= len(devices)]
-    if tp_size is not None and tp_size not in possible:
-        raise StartupError(
-            f"--tensor-parallel-size {tp_size} is not possible with {spec.num_heads} heads, "
-            f"{spec.num_kv_heads} KV heads and {len(devices) // replicas} devices for each "
-            f"replica. Use one of: {', '.join(map(str, possible))}."
-        )
-    tp_size = tp_size or possible[-1]
-    used = devices[: tp_size * replicas]
-    if len({device.process_index for device in used}) < jax.process_count():
-        raise StartupError(
-            f"A tensor-parallel degree of {tp_size} leaves whole hosts idle. This model allows "
-            f"{', '.join(map(str, possible))}: use hosts whose devices add up to one of these."
-        )
-    if idle := len(devices) - len(used):
-        cure = f". --data-parallel-size {len(devices) // tp_size} would use more" * (
-            idle >= tp_size
-        )
-        logger.warning("%d of %d devices stay idle%s", idle, len(devices), cure)
-    return [Mesh(row, (AXIS,)) for row in np.array(used).reshape(replicas, tp_size)]
+def describe_hardware(devices: Sequence[Any]) -> Hardware:
+    return Hardware(devices[0].platform, tuple(device.process_index for device in devices))
 
 
 def memory(devices: Sequence[Any], share: float) -> tuple[int, int]:
-    """The bytes that each device may use, and how many of them are already spoken for."""
+    """The bytes that each device may use, and how many of those are in use or reserved."""
     if devices[0].platform == "cpu":
         resident, available = host.resident_memory(), host.available_memory()
         limit = int(host.memory_limit() * share)

@@ -56,7 +56,7 @@ def cpu_threads() -> int:
 
 
 def cpu_features() -> str:
-    """Tells apart the CPUs that cannot run each other's compiled code."""
+    """A fingerprint that differs between CPUs that cannot run each other's compiled code."""
     words = set(_words(PROC / "cpuinfo"))
     flags = sorted(word for word in words if word[0].islower())  # not the clock, which varies
     return " ".join([platform.machine(), *flags])
@@ -71,7 +71,7 @@ def memory_limit() -> int:
 
 
 def available_memory() -> int | None:
-    """What the machine's other processes have left."""
+    """The memory that the machine's other processes leave free."""
     return _kilobytes(PROC / "meminfo", "MemAvailable:")
 
 

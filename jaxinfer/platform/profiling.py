@@ -1,4 +1,4 @@
-"""`--profile`: a JAX trace for each spell of work, until there is enough to read."""
+"""`--profile`: a JAX trace of each busy period, up to a total number of steps."""
 
 import logging
 from pathlib import Path
@@ -25,7 +25,7 @@ class Profiler:
     def before_step(self) -> None:
         if self._steps_left and not self._is_tracing:
             options = jax.profiler.ProfileOptions()
-            options.python_tracer_level = 0  # which would slow the host several times over
+            options.python_tracer_level = 0  # the Python tracer would slow the host severalfold
             jax.profiler.start_trace(self._folder, profiler_options=options)
             self._is_tracing = True
 

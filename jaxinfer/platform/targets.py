@@ -1,17 +1,15 @@
-"""The chips that can be planned for, and devices that stand in for them in their real compilers."""
+"""The chips that `jaxinfer plan` knows, and compile-only devices that stand in for them."""
 
 import math
-import mmap
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
-from unittest import mock
 
 from jaxinfer.errors import StartupError
+from jaxinfer.platform import private
 
 
 @dataclass(frozen=True)
@@ -71,22 +69,27 @@ class Target:
         from jax.experimental import topologies
 
         extra, package = ("cuda", "jax_plugins") if self.chip.gpu_name else ("tpu", "libtpu")
-        if not (find_spec(package) and find_spec(_CUDA if self.chip.gpu_name else "tokamax")):
+        compiler = private.CUDA_PLUGIN if self.chip.gpu_name else "tokamax"
+        if not (find_spec(package) and find_spec(compiler)):
             raise StartupError(
                 f"Planning for {self} needs its compiler, on Python 3.12 or later: "
                 f"pip install 'jaxinfer[{extra}]'"
             )
         jax.devices()  # loads the plugins
         if self.chip.gpu_name:
+            if not (description := private.gpu_description(self.chip.gpu_name)):
+                raise StartupError(
+                    f"This version of JAX does not describe the {self.chip.gpu_name}. "
+                    "Upgrade jax[cuda13]."
+                )
             stand_ins: Any = topologies.get_topology_desc(
                 platform="cuda",
-                target_config=_gpu_description(self.chip.gpu_name),
+                target_config=description,
                 topology=f"1x1x{self.count}",
             ).devices
-            # Mosaic asks the default device for the architecture, and without a GPU takes Hopper.
-            # It also assembles for the first card that it meets, so a process plans for only one.
+            # Mosaic assembles for the first GPU that it meets, so a process can plan for only one.
             version = tuple(map(int, stand_ins[0].compute_capability.split(".")))
-            with mock.patch("jax.experimental.mosaic.gpu.utils._infer_arch", lambda: version):
+            with private.mosaic_architecture(version):
                 yield stand_ins
             return
         import tokamax
@@ -102,9 +105,6 @@ class Target:
         return f"{self.name}:{'x'.join(map(str, sides))}"
 
 
-_CUDA = "jax_plugins.xla_cuda13"
-
-
 def stay_offline() -> None:
     """Before JAX loads. Otherwise libtpu asks the cloud's metadata service which machine it is."""
     os.environ.update(
@@ -114,13 +114,3 @@ def stay_offline() -> None:
         TPU_WORKER_HOSTNAMES="localhost",
         ALLOW_MULTIPLE_LIBTPU_LOAD="1",  # no chip is opened, so plans can run side by side
     )
-
-
-def _gpu_description(name: str) -> str:
-    """XLA has no call that returns one, but its plugin carries the text for each common card."""
-    plugin = find_spec(_CUDA)
-    for library in Path(str(plugin and plugin.origin)).parent.glob("*.so"):
-        with library.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
-            if (inside := data.find(f'device_description_str: "{name}"'.encode())) >= 0:
-                return data[data.rfind(b"\0", 0, inside) + 1 : data.find(b"\0", inside)].decode()
-    raise StartupError(f"This version of JAX does not describe the {name}. Upgrade jax[cuda13].")

@@ -1,1 +1,1 @@
-"""Who runs in each step, and in which pages. Nothing here imports JAX."""
+"""Which sequences run in each step, and where their KV is cached. No JAX."""

@@ -1,64 +1,75 @@
-"""The pages of the KV cache, and the prefix cache over them."""
+"""A pool of pages, handed out in blocks, and the prefix cache over those blocks."""
 
 import hashlib
 from array import array
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 
 
-def page_key(parent: bytes, tokens: Sequence[int], images: bytes = b"") -> bytes:
-    """Names a full page by everything before it. A collision would serve another's context."""
+def block_key(parent: bytes, tokens: Sequence[int], images: bytes = b"") -> bytes:
+    """A hash of a full block and all before it. A collision would serve another's context."""
     return hashlib.sha256(parent + array("i", tokens).tobytes() + images).digest()
 
 
 def root_key(salt: str) -> bytes:
+    """The parent of a sequence's first block."""
     return hashlib.sha512(salt.encode(errors="surrogatepass")).digest()
 
 
-class PagePool:
-    """A page that nobody holds is free. It keeps its key, and can be shared, until it is reused."""
+@dataclass(eq=False, slots=True)
+class Block:
+    pages: list[int]
+    holders: int = 1
+    key: Hashable = None  # while it is in the prefix cache
 
-    def __init__(self, size: int) -> None:
-        self.size = size
-        self._holders = [0] * size
-        self._free = OrderedDict.fromkeys(range(size))  # in the order of reuse
-        self._key_of: dict[int, bytes] = {}
-        self._page_of: dict[bytes, int] = {}
 
-    @property
-    def free(self) -> int:
-        return len(self._free)
+class BlockPool:
+    """A cached block that no sequence holds counts as free, and is evicted when pages run out."""
 
-    def find(self, key: bytes) -> int | None:
-        return self._page_of.get(key)
+    def __init__(self, num_pages: int) -> None:
+        self.num_pages = self.free_pages = num_pages
+        self._unused = list(reversed(range(num_pages)))
+        self._cached: dict[Hashable, Block] = {}
+        self._evictable: OrderedDict[Block, None] = OrderedDict()  # least recently used first
 
-    def is_free(self, page: int) -> bool:
-        return page in self._free
+    def find(self, key: Hashable) -> Block | None:
+        return self._cached.get(key)
 
-    def allocate(self) -> int:
-        page, _ = self._free.popitem(last=False)
-        self.forget(page)
-        self._holders[page] = 1
-        return page
+    def allocate(self, size: int) -> Block:
+        """A block of `size` pages. The caller has checked `free_pages`."""
+        while len(self._unused) < size:
+            self.forget(next(iter(self._evictable)).key)
+        pages = self._unused[-size:]
+        del self._unused[-size:]
+        self.free_pages -= size
+        return Block(pages)
 
-    def share(self, page: int) -> None:
-        self._free.pop(page, None)
-        self._holders[page] += 1
+    def share(self, block: Block) -> None:
+        if not block.holders:
+            del self._evictable[block]
+            self.free_pages -= len(block.pages)
+        block.holders += 1
 
-    def release(self, pages: Sequence[int]) -> None:
-        """The end of a sequence is the least likely to be shared, so it is reused first."""
-        for page in reversed(pages):
-            self._holders[page] -= 1
-            if not self._holders[page]:
-                self._free[page] = None
-                if page not in self._key_of:
-                    self._free.move_to_end(page, last=False)
+    def release(self, block: Block) -> None:
+        block.holders -= 1
+        if block.holders:
+            return
+        self.free_pages += len(block.pages)
+        if block.key is None:
+            self._unused += block.pages
+        else:
+            self._evictable[block] = None
 
-    def publish(self, page: int, key: bytes) -> None:
-        if key not in self._page_of:
-            self._page_of[key] = page
-            self._key_of[page] = key
+    def publish(self, block: Block, key: Hashable) -> None:
+        """Add a held block to the prefix cache, unless an equal one is there."""
+        if self._cached.setdefault(key, block) is block:
+            block.key = key
 
-    def forget(self, page: int) -> None:
-        if (key := self._key_of.pop(page, None)) is not None:
-            del self._page_of[key]
+    def forget(self, key: Hashable) -> None:
+        """Drop a block from the prefix cache. Sequences that hold it keep it."""
+        if block := self._cached.pop(key, None):
+            block.key = None
+            if not block.holders:
+                del self._evictable[block]
+                self._unused += block.pages

@@ -1,130 +1,167 @@
 """One step's work, as plain arrays."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
+from jaxinfer.scheduling.cache_manager import CacheManager
 from jaxinfer.scheduling.sequence import Sequence, Tile
 
-# In place of a token:
-LAST_SAMPLED = -1  # one that only the device knows yet
-IMAGE = -2  # a row of a tile's embeddings
+# In place of a token id:
+LAST_SAMPLED = -1  # the token that the device sampled for this sequence in the last step
+IMAGE = -2  # a row of an image's embeddings
+# In place of a token to score:
+SAMPLE = -1
+VERIFY = -2  # sample, but record nothing on the device: the host decides which rows are accepted
 
-Guesses = Mapping[Sequence, list[int]]  # of the tokens that follow each sequence's own
+Drafts = Mapping[Sequence, list[int]]  # draft tokens, which follow each sequence's own tokens
+
+# Arrays of int32, NumPy's on the host and JAX's on the device. The executor pads and packs them
+# by these axes, so a new field of StepInputs reaches the layers with no other change.
+PerToken = Annotated[Any, "tokens"]
+PerSequence = Annotated[Any, "sequences"]
+
+
+class StepInputs(NamedTuple):
+    """A flat run of tokens, sequence after sequence. Sequences of one token come first."""
+
+    token_ids: PerToken
+    positions: PerToken
+    token_slots: PerToken
+    pages: Annotated[Any, "tables", "tokens"]  # where each token's KV is written
+    slots: PerSequence
+    query_lens: PerSequence  # tokens in this step
+    seq_lens: PerSequence  # tokens in the sequence after this step
 
 
 class Placement(NamedTuple):
-    """Rows of a tile's embeddings, and where they go among a plan's tokens."""
+    """A run of a tile's embeddings, and where it goes among the step's tokens."""
 
     tile: Tile
-    first: int
-    rows: int
+    first_row: int
+    num_rows: int
     offset: int
 
 
-@dataclass(frozen=True)
-class StepPlan:
-    """A flat run of tokens, cut into rows: one for each sequence, those of one token first."""
-
-    tokens: np.ndarray  # [tokens]
-    pages: np.ndarray  # [tokens] the page that takes each token's keys and values
-    slots: np.ndarray  # [rows]
-    counts: np.ndarray  # [rows] tokens in this step
-    lengths: np.ndarray  # [rows] tokens in the sequence after this step
-    shared_pages: list[tuple[int, list[int]]]  # slots that start on pages of the prefix cache
-    placements: list[Placement] = field(default_factory=list)
+class StepPlan(NamedTuple):
+    inputs: StepInputs
+    prefix_pages: dict[int, np.ndarray]  # by slot, the page tables of a new prefix hit
+    placements: list[Placement]
 
 
 @dataclass(slots=True)
 class LogitsIndex:
-    """A token of the step whose logits are wanted."""
+    """A token of the step whose logits are needed."""
 
     sequence: Sequence
-    offset: int  # in the plan's tokens
-    position: int  # of the token that follows
-    target: int | None = None  # the prompt token to score, or None to sample
-    assumed: tuple[int, ...] = ()  # the guesses that must all be right for this one to count
+    offset: int  # among the step's tokens
+    position: int  # of the token that these logits predict
+    target: int = SAMPLE  # or VERIFY, or the prompt token to score
+    drafts: tuple[int, ...] = ()  # the draft tokens up to this one
+
+    @property
+    def is_rejected(self) -> bool:
+        """Whether one of `drafts` differs from the token that was sampled at its position."""
+        return tuple(self.sequence.tokens[self.position - len(self.drafts) :]) != self.drafts
 
 
 class Step(NamedTuple):
     plan: StepPlan
     admitted: list[Sequence]
-    readouts: list[LogitsIndex]
-    guesses: Guesses
+    logits_indices: list[LogitsIndex]
+    drafts: Drafts
 
 
 def build_step(
-    rows: list[tuple[Sequence, int]],
-    admitted: dict[Sequence, int],
-    guesses: Guesses,
-    page_size: int,
+    counts: dict[Sequence, int], admitted: list[Sequence], drafts: Drafts, cache: CacheManager
 ) -> Step:
-    """Lay out `rows` of (sequence, token count) with their guesses, and move each sequence past
-    its own tokens. `admitted` gives the number of cached pages that each new one starts on."""
-    # Nearly all rows just feed back the last sample. The host has only microseconds for each.
+    """Lay out `counts` tokens of each sequence and then its drafts, and advance `computed`."""
+    prefix_pages = {s.slot: cache.page_table(s) for s in admitted if s.computed}
+    # Plain decodes are nearly all of the work, so they skip the general loop below.
     decodes, chunks = [], []
-    for sequence, count in rows:
-        is_decode = (
-            count == 1 and sequence.computed == len(sequence.tokens) and sequence.pending == 1
-        )
-        if is_decode and sequence not in guesses:
+    for sequence in counts:
+        if sequence.computed == len(sequence.tokens) and sequence not in drafts:
             sequence.computed += 1
             sequence.pending += 1
             decodes.append(sequence)
         else:
-            chunks.append((sequence, count))
-    tokens = [LAST_SAMPLED] * len(decodes)
-    pages = [s.pages[(s.computed - 1) // page_size] for s in decodes]
-    counts, lengths = [1] * len(decodes), [s.computed for s in decodes]
-    readouts = list(map(LogitsIndex, decodes, range(len(decodes)), lengths))
+            chunks.append(sequence)
+    token_ids = [LAST_SAMPLED] * len(decodes)
+    query_lens, seq_lens = [1] * len(decodes), [sequence.computed for sequence in decodes]
+    indices = list(map(LogitsIndex, decodes, range(len(decodes)), seq_lens))
     placements = []
-    chunks.sort(key=lambda row: row[1] > 1 or row[0] in guesses)
-    for sequence, count in chunks:
-        start, end = sequence.computed, sequence.computed + count
-        first = len(tokens) - start  # where position 0 would lie
-        tokens += sequence.tokens[start:end]
+    chunks.sort(key=lambda sequence: counts[sequence] > 1 or sequence in drafts)
+    for sequence in chunks:
+        start, end = sequence.computed, sequence.computed + counts[sequence]
+        own_drafts = drafts.get(sequence, [])
+        shift = len(token_ids) - start  # from a position to an offset in the step
+        token_ids += sequence.tokens[start:end]
         if end > len(sequence.tokens):
-            tokens.append(LAST_SAMPLED)
-        placements += _placements(sequence, start, end, first)
-        readouts += _prompt_readouts(sequence, end, first)
+            token_ids.append(LAST_SAMPLED)
+        token_ids += own_drafts
+        placements += _placements(sequence, start, end, shift)
+        indices += _prompt_indices(sequence, end, shift)
         sequence.computed = end
         if end == len(sequence.tokens) + sequence.pending:
-            readouts.append(LogitsIndex(sequence, first + end - 1, end))
+            indices += _sampled_indices(sequence, own_drafts, shift)
             sequence.pending += 1
-        for guess in guesses.get(sequence, ()):
-            tokens.append(guess)
-            end += 1
-            assumed = *readouts[-1].assumed, guess
-            readouts.append(LogitsIndex(sequence, first + end - 1, end, None, assumed))
-        pages += [sequence.pages[position // page_size] for position in range(start, end)]
-        counts.append(end - start)
-        lengths.append(end)
-    for _, _, count, offset in placements:
-        tokens[offset : offset + count] = [IMAGE] * count
-    plan = StepPlan(
-        np.array(tokens, np.int32),
-        np.array(pages, np.int32),
-        np.array([s.slot for s in decodes] + [s.slot for s, _ in chunks], np.int32),
-        np.array(counts, np.int32),
-        np.array(lengths, np.int32),
-        [(s.slot, s.pages[:count]) for s, count in admitted.items() if count],
-        placements,
+        query_lens.append(end - start + len(own_drafts))
+        seq_lens.append(end + len(own_drafts))
+    for _, _, num_rows, offset in placements:
+        token_ids[offset : offset + num_rows] = [IMAGE] * num_rows
+    inputs = _inputs(decodes + chunks, token_ids, query_lens, seq_lens, cache)
+    return Step(StepPlan(inputs, prefix_pages, placements), admitted, indices, drafts)
+
+
+def _inputs(
+    sequences: list[Sequence],
+    token_ids: list[int],
+    query_lens: list[int],
+    seq_lens: list[int],
+    cache: CacheManager,
+) -> StepInputs:
+    counts, lengths = np.array(query_lens), np.array(seq_lens)
+    slots = np.array([sequence.slot for sequence in sequences])
+    owners = np.repeat(np.arange(len(sequences)), counts)  # each token's sequence
+    positions = np.arange(len(owners)) + (lengths - counts.cumsum())[owners]
+    # Pages are looked up once for each run of tokens that share a block.
+    blocks, starts_run = np.divmod(positions, cache.layout.block_size)
+    starts_run = starts_run == 0
+    starts_run[counts.cumsum() - counts] = True
+    runs = zip(owners[starts_run].tolist(), blocks[starts_run].tolist(), strict=True)
+    pages = cache.pages([(sequences[owner], block) for owner, block in runs])
+    return StepInputs(
+        token_ids=np.array(token_ids),
+        positions=positions,
+        token_slots=slots[owners],
+        pages=pages[:, starts_run.cumsum() - 1],
+        slots=slots,
+        query_lens=counts,
+        seq_lens=lengths,
     )
-    return Step(plan, list(admitted), readouts, guesses)
 
 
-def _placements(sequence: Sequence, start: int, end: int, first: int) -> list[Placement]:
+def _placements(sequence: Sequence, start: int, end: int, shift: int) -> list[Placement]:
     overlaps = [(tile, max(start, tile.start), min(end, tile.end)) for tile in sequence.tiles]
-    return [Placement(t, a - t.start, b - a, first + a) for t, a, b in overlaps if a < b]
+    return [Placement(t, a - t.start, b - a, shift + a) for t, a, b in overlaps if a < b]
 
 
-def _prompt_readouts(sequence: Sequence, end: int, first: int) -> list[LogitsIndex]:
-    """The logprobs that the prompt still owes, up to `end`."""
+def _prompt_indices(sequence: Sequence, end: int, shift: int) -> list[LogitsIndex]:
+    """The positions before `end` whose prompt logprobs have not been planned yet."""
     if sequence.next_scored is None:
         return []
     last = sequence.prompt_length - 1
     positions = range(sequence.next_scored, min(end, last))
     sequence.next_scored = None if end >= last else max(sequence.next_scored, end)
-    return [LogitsIndex(sequence, first + p, p + 1, sequence.tokens[p + 1]) for p in positions]
+    return [LogitsIndex(sequence, shift + p, p + 1, sequence.tokens[p + 1]) for p in positions]
+
+
+def _sampled_indices(sequence: Sequence, drafts: list[int], shift: int) -> list[LogitsIndex]:
+    """One after the sequence's last token, and one after each draft token."""
+    end, target = sequence.computed, VERIFY if drafts else SAMPLE
+    return [
+        LogitsIndex(sequence, shift + end - 1 + count, end + count, target, tuple(drafts[:count]))
+        for count in range(len(drafts) + 1)
+    ]

@@ -1,4 +1,4 @@
-"""The scheduler's record of one reply."""
+"""The scheduler's state for one sequence: a prompt and one reply to it."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -7,38 +7,48 @@ import numpy as np
 
 
 class Tile(NamedTuple):
-    """A square of an image, whose embeddings take the place of a run of the prompt's tokens."""
+    """A square of an image. Its embeddings replace the prompt's tokens from `start` to `end`."""
 
     start: int
     end: int
     key: bytes  # a hash of the pixels
     pixels: np.ndarray  # [size, size, 3] uint8
-    colours: np.ndarray  # [2, 3] float32: the gain and the bias that normalise them
+    normalization: np.ndarray  # [2, 3] float32: a gain and a bias for each colour
 
 
 @dataclass(eq=False, slots=True)
 class Sequence:
     tokens: list[int]  # the prompt, then the sampled tokens that the host has read
-    max_length: int  # above the prompt's length
-    root_key: bytes = b""
-    # Prompt positions from here to the last but one still owe the logprob of their successor.
+    max_length: int  # of the prompt and the reply; more than the prompt's length
+    cache_salt: str = ""
+    # For prompt logprobs: the first position whose logits are still needed.
     next_scored: int | None = None
     tiles: tuple[Tile, ...] = ()
 
     prompt_length: int = field(init=False)
     pending: int = 0  # tokens sampled on the device that the host has not read
-    computed: int = 0  # tokens whose keys and values are written by the steps planned so far
-    slot: int = -1  # in the device's tables, while running
-    pages: list[int] = field(default_factory=list)
-    keys: list[bytes] = field(default_factory=list)  # of the leading full pages of `tokens`
-    published: int = 0  # leading pages that the prefix cache has been offered
-    cached_tokens: int | None = None  # found in the prefix cache when first admitted
+    computed: int = 0  # tokens whose KV the steps planned so far will have written
+    slot: int = -1  # its row in the device's tables, while it runs
+    cached_tokens: int | None = None  # found in the prefix cache when it was first admitted
+    block_keys: list[bytes] = field(default_factory=list)  # of its leading full blocks
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
 
     @property
     def uncomputed(self) -> int:
-        """The last token of all is never fed back."""
+        """Tokens that wait for a forward pass. The last token of a full reply needs none."""
         known = len(self.tokens) + self.pending
         return (known if known < self.max_length else self.max_length - 1) - self.computed
+
+    def append(self, token: int, follows_draft: bool = False) -> None:
+        """Record a sampled token.
+
+        A step's tokens must be recorded before the step after the next is planned. If the step
+        had draft tokens, they must be recorded before the very next.
+        """
+        self.tokens.append(token)
+        if follows_draft:  # that draft token was accepted, so its KV is valid
+            self.computed += 1
+        else:
+            self.pending -= 1

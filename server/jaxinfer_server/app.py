@@ -1,4 +1,4 @@
-"""The routes, and what stands around each: the key, the errors and the line in the log."""
+"""The routes, and the middleware around them: API keys, errors and the request log."""
 
 import asyncio
 import hmac
@@ -16,7 +16,7 @@ from jaxinfer_server import wire
 from jaxinfer_server.dialects import EXCHANGES, anthropic, openai, tokenization, triton
 from jaxinfer_server.errors import ApiError
 from jaxinfer_server.metrics import Metrics
-from jaxinfer_server.service import GENERATION, Service
+from jaxinfer_server.service import TRACKER, Service
 
 logger = logging.getLogger(__name__)
 
@@ -61,7 +61,7 @@ class Gate:
                 self.idle.set()
             # The route's pattern, because a path or a query may hold anything.
             path = route.resource.canonical if route.resource else "(unknown route)"
-            summary = f" {request[GENERATION].summary()}" if GENERATION in request else ""
+            summary = f" {request[TRACKER].summary}" if TRACKER in request else ""
             seconds = time.monotonic() - started
             logger.info("%s %s %d%s total=%.3fs", request.method, path, status, summary, seconds)
 
@@ -107,7 +107,7 @@ def create_app(service: Service, metrics: Metrics, gate: Gate) -> web.Applicatio
         return web.Response(text=PAGE.read_text("utf-8"), content_type="text/html", headers=headers)
 
     async def health(request: web.Request) -> web.Response:
-        if refusal := service.bridge.refusal:
+        if refusal := service.admission.refusal:
             return wire.json_response(refusal.body(request.path), refusal.status)
         return web.Response()
 

@@ -72,29 +72,34 @@ def run(args: argparse.Namespace) -> int:
         )
 
     with socket.socket() if args.process_id else _bind(args.host, args.port) as listener:
+        import jax
         import uvloop
 
         from jaxinfer.executor import multihost
         from jaxinfer.platform import cluster
-        from jaxinfer.startup import load_engine
+        from jaxinfer.startup import load_model
         from jaxinfer_server.lifecycle import ServerOptions, serve
 
-        hosts = cluster.Cluster.find(*cluster_flags)
-        engine, processor = load_engine(args.model, engine_options, hosts)
-        if not multihost.lead_or_follow(engine.runners):
-            return 0
+        loaded = load_model(args.model, engine_options, cluster.Cluster.find(*cluster_flags))
+        followers = None
+        if jax.process_count() > 1:
+            if not cluster.is_leader():
+                multihost.follow(loaded.executors[0])
+                return 0
+            followers = multihost.Followers()
+        client = loaded.start(followers)
         gc.freeze()  # a full collection would otherwise pause every stream to scan JAX's objects
         options = ServerOptions(
-            args.model,
-            args.served_model_name or [args.model],
-            [key.strip() for key in keys],
-            args.max_queued_requests,
-            args.step_timeout,
-            args.shutdown_timeout,
-            args.client_timeout,
+            source=args.model,
+            names=args.served_model_name or [args.model],
+            api_keys=[key.strip() for key in keys],
+            max_queued_requests=args.max_queued_requests,
+            step_timeout=args.step_timeout,
+            shutdown_timeout=args.shutdown_timeout,
+            client_timeout=args.client_timeout,
         )
         with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
-            return runner.run(serve(engine, processor, listener, options))
+            return runner.run(serve(client, loaded.processor, followers, listener, options))
 
 
 def _bind(host: str, port: int) -> socket.socket:

@@ -5,7 +5,7 @@ from typing import Any
 
 from aiohttp import web
 
-from jaxinfer.errors import RequestError
+from jaxinfer.errors import EngineError, RequestError
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +34,8 @@ class ApiError(Exception):
                 return error
             case RequestError():
                 return cls(400, str(error), error.code, error.param)
+            case EngineError():
+                return cls(500, str(error), "generation_failed")
             case web.RequestPayloadError():
                 return cls(400, "The body cannot be decoded. Check its Content-Encoding.")
             case web.HTTPRequestEntityTooLarge():

@@ -1,8 +1,11 @@
 """Prometheus metrics under vLLM's names, and the periodic line in the log."""
 
 import asyncio
+import collections
 import logging
+import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,8 +20,9 @@ from prometheus_client import (
 from prometheus_client.core import HistogramMetricFamily
 from prometheus_client.registry import Collector
 
-from jaxinfer.engine.core import SchedulerStats
-from jaxinfer.frontend.request import Output
+from jaxinfer.engine.async_client import OutputStream
+from jaxinfer.engine.client import EngineClient
+from jaxinfer.frontend.request import Output, Request
 
 logger = logging.getLogger(__name__)
 
@@ -31,20 +35,20 @@ class _TokenGaps(Collector):
     """A histogram that is filled in bulk: `Histogram.observe` is too slow for every token."""
 
     def __init__(self, labels: dict[str, str]) -> None:
-        self.unsorted: list[float] = []
+        self.unbinned: list[float] = []
         self._labels = labels
         self._counts = np.zeros(len(_SECONDS) + 1, int)
         self._sum = 0.0
 
-    def sort_in(self) -> None:
+    def bin(self) -> None:
         self._counts += np.bincount(
-            np.searchsorted(_SECONDS, self.unsorted), minlength=len(self._counts)
+            np.searchsorted(_SECONDS, self.unbinned), minlength=len(self._counts)
         )
-        self._sum += sum(self.unsorted)
-        self.unsorted.clear()
+        self._sum += sum(self.unbinned)
+        self.unbinned.clear()
 
     def collect(self) -> Iterator[HistogramMetricFamily]:
-        self.sort_in()
+        self.bin()
         name, text = "vllm:inter_token_latency_seconds", "From one token to the next"
         family = HistogramMetricFamily(name, text, labels=list(self._labels))
         buckets = zip([*map(str, _SECONDS), "+Inf"], self._counts.cumsum().tolist(), strict=True)
@@ -55,31 +59,34 @@ class _TokenGaps(Collector):
 class Metrics:
     """Each choice of a request counts as one request, and its prompt counts once."""
 
-    def __init__(self, model: str, page_size: int, load: SchedulerStats) -> None:
+    def __init__(self, model: str, client: EngineClient) -> None:
         self._registry = CollectorRegistry()
         self._labels = {"model_name": model, "engine": "0"}
-        self._load = load
-        self._recent_prompt_tokens = self._recent_generated_tokens = 0
+        self._client = client
+        self._counted = client.stats  # the engine's counters at the last export
+        self._prompt_tokens = self._generated_tokens = self._exported_tokens = 0
         self._gaps = _TokenGaps(self._labels)
-        self.token_gaps = self._gaps.unsorted  # seconds, to be appended to
         self._registry.register(self._gaps)
         ProcessCollector(registry=self._registry)
         for name, text, read in [
-            ("num_requests_running", "Requests with a slot", lambda: self._load.running),
-            ("num_requests_waiting", "Requests in the queue", lambda: self._load.waiting),
-            ("kv_cache_usage_perc", "Share of pages that requests hold", self._usage),
+            ("num_requests_running", "Requests with a slot", lambda: client.stats.running),
+            ("num_requests_waiting", "Requests in the queue", lambda: client.stats.waiting),
+            ("kv_cache_usage_perc", "Share of blocks that requests hold", self._usage),
             ("gpu_cache_usage_perc", "The older name of kv_cache_usage_perc", self._usage),
         ]:
             self._metric(Gauge, name, text).set_function(read)
-        config = {"block_size": str(page_size), "num_gpu_blocks": str(load.pages)}
+        config = {
+            "block_size": str(client.block_size),
+            "num_gpu_blocks": str(client.stats.num_blocks),
+        }
         self._metric(Gauge, "cache_config_info", "The KV cache's shape", config).set(1)
         self._prompt = self._metric(Counter, "prompt_tokens", "Prompt tokens, cached or not")
         self._generated = self._metric(Counter, "generation_tokens", "Generated tokens")
-        self._preemptions = self._metric(Counter, "num_preemptions", "Requests that lost pages")
+        self._preemptions = self._metric(Counter, "num_preemptions", "Preempted requests")
         self._queries = self._metric(Counter, "prefix_cache_queries", "Tokens looked up")
         self._hits = self._metric(Counter, "prefix_cache_hits", "Tokens found")
-        self._guessed = self._metric(Counter, "spec_decode_num_draft_tokens", "Tokens guessed")
-        self._accepted = self._metric(Counter, "spec_decode_num_accepted_tokens", "Right guesses")
+        self._drafted = self._metric(Counter, "spec_decode_num_draft_tokens", "Draft tokens")
+        self._accepted = self._metric(Counter, "spec_decode_num_accepted_tokens", "Accepted drafts")
         endings = Counter(
             "vllm:request_success",
             "Requests that have ended",
@@ -107,24 +114,27 @@ class Metrics:
         }
 
     def render(self) -> bytes:
+        before, now = self._counted, self._client.stats
+        self._preemptions.inc(now.preemptions - before.preemptions)
+        self._drafted.inc(now.draft_tokens - before.draft_tokens)
+        self._accepted.inc(now.accepted_tokens - before.accepted_tokens)
+        self._generated.inc(self._generated_tokens - self._exported_tokens)
+        self._counted, self._exported_tokens = now, self._generated_tokens
         return generate_latest(self._registry)
 
-    def stepped(self, outputs: list[Output], load: SchedulerStats) -> None:
-        generated = sum(len(output.token_ids) for output in outputs)
-        self._generated.inc(generated)
-        self._recent_generated_tokens += generated
-        self._preemptions.inc(load.preemptions - self._load.preemptions)
-        self._guessed.inc(load.guessed - self._load.guessed)
-        self._accepted.inc(load.accepted - self._load.accepted)
-        self._load = load
-        if len(self.token_gaps) > 4096:
-            self._gaps.sort_in()
+    def generated(self, tokens: int, gap: float | None) -> None:
+        """This runs for every token, so it leaves the Prometheus objects to `render`."""
+        self._generated_tokens += tokens
+        if gap is not None:
+            self._gaps.unbinned.append(gap)
+            if len(self._gaps.unbinned) > 4096:
+                self._gaps.bin()
 
     def started(self, output: Output, arrived_at: float, now: float) -> None:
         if not output.index:
             tokens = len(output.request.prompt_ids)
             self._prompt.inc(tokens)
-            self._recent_prompt_tokens += tokens
+            self._prompt_tokens += tokens
             self._queries.inc(tokens)
             self._hits.inc(output.cached_tokens)
         self._observe(
@@ -150,19 +160,23 @@ class Metrics:
 
     async def log_throughput(self) -> None:
         while True:
+            prompt_before, generated_before = self._prompt_tokens, self._generated_tokens
             await asyncio.sleep(LOG_SECONDS)
-            prompt, generated = self._recent_prompt_tokens, self._recent_generated_tokens
-            self._recent_prompt_tokens = self._recent_generated_tokens = 0
-            if prompt or generated or self._load.running:
+            prompt = self._prompt_tokens - prompt_before
+            generated, stats = self._generated_tokens - generated_before, self._client.stats
+            if prompt or generated or stats.running:
                 logger.info(
                     "Throughput: %.1f prompt tokens/s, %.1f generated tokens/s. "
                     "Running: %d, waiting: %d, KV cache: %.1f%%",
-                    *(prompt / LOG_SECONDS, generated / LOG_SECONDS),
-                    *(self._load.running, self._load.waiting, 100 * self._usage()),
+                    prompt / LOG_SECONDS,
+                    generated / LOG_SECONDS,
+                    stats.running,
+                    stats.waiting,
+                    100 * self._usage(),
                 )
 
     def _usage(self) -> float:
-        return self._load.used_pages / self._load.pages
+        return self._client.stats.used_blocks / self._client.stats.num_blocks
 
     def _observe(self, **values: float) -> None:
         for name, value in values.items():
@@ -174,3 +188,44 @@ class Metrics:
         labels = self._labels | (labels or {})
         metric = kind(f"vllm:{name}", text, list(labels), registry=self._registry, **options)
         return metric.labels(**labels)
+
+
+@dataclass(slots=True)
+class _Progress:
+    first_at: float
+    last_at: float
+    tokens: int = 0
+
+
+class RequestTracker:
+    """Times the choices of one HTTP request, for the metrics and for its line in the log."""
+
+    def __init__(self, metrics: Metrics, arrived_at: float) -> None:
+        self.summary = ""  # set by `close`
+        self._metrics = metrics
+        self._arrived_at = arrived_at
+        self._progress: dict[tuple[Request, int], _Progress] = {}
+        self._endings: collections.Counter[str] = collections.Counter()
+
+    def observe(self, output: Output, now: float) -> None:
+        progress = self._progress.get((output.request, output.index))
+        self._metrics.generated(len(output.token_ids), now - progress.last_at if progress else None)
+        if progress is None:
+            progress = self._progress[output.request, output.index] = _Progress(now, now)
+            self._metrics.started(output, self._arrived_at, now)
+        progress.last_at = now
+        progress.tokens += len(output.token_ids)
+        if output.finish_reason:
+            self._endings[output.finish_reason] += 1
+            self._metrics.ended(output, progress.tokens, self._arrived_at, progress.first_at, now)
+
+    def close(self, stream: OutputStream) -> None:
+        reason = "error" if stream.error else "abort"
+        self._metrics.cut_short(stream.unfinished, reason)
+        endings = self._endings + collections.Counter({reason: stream.unfinished})
+        first_at = min((p.first_at for p in self._progress.values()), default=time.monotonic())
+        self.summary = (
+            f"prompt={stream.prompt_tokens} cached={stream.cached_tokens} "
+            f"generated={stream.completion_tokens} finish={','.join(sorted(endings))} "
+            f"first_token={first_at - self._arrived_at:.3f}s"
+        )

@@ -10,19 +10,20 @@ from typing import Any, TypeVar
 
 from aiohttp import web
 
+from jaxinfer.engine.async_client import OutputStream
 from jaxinfer.frontend.input_processor import InputProcessor
 from jaxinfer.frontend.request import Output, Request
 from jaxinfer_server import wire
-from jaxinfer_server.bridge import Bridge
+from jaxinfer_server.admission import Admission
 from jaxinfer_server.errors import ApiError
-from jaxinfer_server.generation import Generation
+from jaxinfer_server.metrics import RequestTracker
 
 T = TypeVar("T")
 
-GENERATION = web.RequestKey("generation", Generation)
-# Work on less than this is quicker than a change of thread.
+TRACKER = web.RequestKey("tracker", RequestTracker)
+# Less than this is handled on the event loop: a change of thread would cost more.
 SMALL_BYTES = 2 << 10
-# Work on more than this takes turns on one thread, which bounds its memory and delays no other.
+# More than this is handled on one thread, which bounds the memory and delays no small request.
 HUGE_BYTES = 1 << 20
 BYTES_FOR_A_LOGPROB = 50
 # A small body with one of these may still take long, to compile a grammar.
@@ -30,25 +31,25 @@ SLOW_FIELDS = re.compile("tools|format|structured|guided|output_config|^text$|pa
 
 
 class Exchange(ABC):
-    """A dialect's reading of one request, and its way of writing the answer."""
+    """One request in one dialect: it parses the body, and writes the answer."""
 
     requests: list[Request]
     streamed: bool
 
     @abstractmethod
-    def whole(self, choices: list[Output], generation: Generation) -> Any:
+    def whole(self, choices: list[Output], stream: OutputStream) -> Any:
         """The body of an answer that is not streamed."""
 
     @abstractmethod
     def delta(self, output: Output) -> bytes:
-        """Its events. There are none if it shows nothing."""
+        """The events for one output, which may be none."""
 
-    def closing(self, generation: Generation) -> bytes:
-        """What follows the last delta of a whole answer."""
+    def closing(self, stream: OutputStream) -> bytes:
+        """What follows the last delta of a stream that succeeded."""
         return b""
 
     def failure(self, error: ApiError, path: str) -> bytes:
-        """The end of a stream that is not whole."""
+        """The last event of a stream that failed."""
         return wire.events([error.body(path)])
 
 
@@ -56,25 +57,25 @@ class Service:
     def __init__(
         self,
         processor: InputProcessor,
-        bridge: Bridge,
+        admission: Admission,
         names: list[str],
         source: str,
         client_timeout: float,
     ) -> None:
         self.processor = processor
-        self.bridge = bridge
+        self.admission = admission
         self.names = names
         self.source = source
         self.client_timeout = client_timeout
         self.started = int(time.time())
-        self._ordinary = ThreadPoolExecutor(4, "intake")
+        self._ordinary = ThreadPoolExecutor(4, "input")
         self.max_body_bytes = (
             wire.MAX_BODY_BYTES_WITH_IMAGES
             if processor.renderer.multimodal
             else wire.MAX_BODY_BYTES
         )
-        self._slow = ThreadPoolExecutor(32, "intake-slow")  # which also wait for remote images
-        self._huge = ThreadPoolExecutor(1, "intake-huge")
+        self._slow = ThreadPoolExecutor(32, "input-slow")  # which also wait for remote images
+        self._huge = ThreadPoolExecutor(1, "input-huge")
 
     def model_name(self, asked: Any, also: tuple[str, ...] = ()) -> str:
         if asked in (None, ""):
@@ -111,19 +112,19 @@ class Service:
         self, request: web.Request, interpret: Callable[[dict[str, Any]], Exchange]
     ) -> web.StreamResponse:
         arrived_at = time.monotonic()
-        self.bridge.check_open()
+        self.admission.check_open()
         exchange = await self.read(request, interpret)
-        with self.bridge.generate(exchange.requests, arrived_at) as generation:
-            request[GENERATION] = generation
+        with self.admission.generate(exchange.requests, arrived_at) as (stream, tracker):
+            request[TRACKER] = tracker
             if exchange.streamed:
-                return await self._stream(request, exchange, generation)
-            choices = await generation.whole()
+                return await self._stream(request, exchange, stream)
+            choices = await stream.whole()
         return await self._compute(
-            _size(choices), lambda: wire.json_response(exchange.whole(choices, generation))
+            _size(choices), lambda: wire.json_response(exchange.whole(choices, stream))
         )
 
     async def _stream(
-        self, request: web.Request, exchange: Exchange, generation: Generation
+        self, request: web.Request, exchange: Exchange, stream: OutputStream
     ) -> web.StreamResponse:
         response = wire.event_stream()
         await response.prepare(request)
@@ -132,28 +133,30 @@ class Service:
             async with wire.client_deadline(request, self.client_timeout):
                 await response.write(data)
 
-        def send_at_once(output: Output) -> bool:
-            """Only where nothing is queued, so that a slow reader's deltas are merged."""
+        async def send_at_once(output: Output) -> bool:
+            """Only if nothing is queued, so that a slow reader's deltas are merged instead."""
             if output.logprobs or transport.get_write_buffer_size() or transport.is_closing():
                 return False
             if data := exchange.delta(output):
-                transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+                await writer.write(data, drain=False)
             return True
 
         transport: Any = request.transport
-        is_chunked = transport and response.headers.get("Transfer-Encoding") == "chunked"
+        writer: Any = request.writer
 
         def encode(outputs: list[Output]) -> bytes:
             return b"".join(map(exchange.delta, outputs))
 
         try:
-            while outputs := await generation.take():
+            while outputs := await stream.take():
                 if data := await self._compute(_size(outputs), encode, outputs):
                     await send(data)
-                    generation.shortcut = send_at_once if is_chunked else None
-            await send(exchange.closing(generation))
-        except ApiError as error:
-            await send(exchange.failure(error, request.path))
+                    stream.fast_path = send_at_once
+            await send(exchange.closing(stream))
+        except ConnectionError:
+            raise
+        except Exception as error:
+            await send(exchange.failure(ApiError.of(error), request.path))
         return response
 
     async def _compute(self, size: int, work: Callable[..., T], *arguments: Any) -> T:

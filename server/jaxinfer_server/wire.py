@@ -22,7 +22,7 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 
 
 def parse_object(body: bytes) -> dict[str, Any]:
-    """A JSON object, less its nulls: they mean the same as leaving a field out."""
+    """A JSON object without its null fields, which mean the same as absent ones."""
     if body.count(b"[") + body.count(b"{") > MAX_NESTING and _nesting(body) > MAX_NESTING:
         raise RequestError(f"The body is nested more than {MAX_NESTING} deep. Flatten it.")
     try:

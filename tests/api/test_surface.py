@@ -54,6 +54,22 @@ def test_the_surface_is_the_pinned_one():
     assert surface() == (cases.EXPECTED / "surface.txt").read_text().splitlines()
 
 
+def is_documented(name):
+    """As code, and as a whole word or path."""
+    code = "\n".join(re.findall(r"(?s)```.*?```|`[^`]*`", MANUAL))
+    return re.search(rf"(?<![\w/-]){re.escape(name)}(?![\w/-])", code) is not None
+
+
+def spelling(line):
+    """How the manual writes an entry of the surface."""
+    name = line.split()[-1].partition("=")[0].replace("--no-", "--")
+    return name.replace("{model}", "NAME").replace("/versions/{version}", "")
+
+
 def test_the_manual_names_all_of_it():
-    names = {re.sub(r"=.*|^--(no-)?|.*\}", "", line.split()[-1]) for line in surface()}
-    assert {name for name in names if name not in MANUAL} == set()
+    assert {line for line in surface() if not is_documented(spelling(line))} == set()
+
+
+def test_a_part_of_a_name_is_not_documentation():
+    assert is_documented("--max-model-len")
+    assert not any(map(is_documented, ["--max-model", "ax_tokens", "/v1/chat", "/completions"]))

@@ -1,8 +1,6 @@
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
-from pathlib import Path
 from types import SimpleNamespace
 
 import jax
@@ -11,9 +9,9 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+import cases
 import tiny
-from jaxinfer import CheckpointError
-from jaxinfer.frontend.assets import load_tokenizer
+from jaxinfer import CheckpointError, SamplingParams
 from jaxinfer_convert import source, store
 from jaxinfer_convert.locate import convert_model, open_model
 from serving import run_cli
@@ -42,7 +40,7 @@ def test_a_checkpoint_is_self_contained_and_can_move(tmp_path, tiny_llm):
     shutil.rmtree(folder)
     moved = (tmp_path / "out").rename(tmp_path / "moved")
     assert [path.name for path in tmp_path.iterdir()] == ["moved"]
-    assert store.Checkpoint.open(moved).eos_token_ids == (5, 6, tiny.EOS)
+    assert store.Checkpoint.open(moved).manifest.eos_token_ids == (5, 6, tiny.EOS)
     llm, messages = tiny.start(moved), [{"role": "user", "content": "Hi"}]
     params = llm.get_default_sampling_params()
     assert params.temperature == 0
@@ -63,6 +61,37 @@ def test_shards_are_read_and_their_type_is_kept(tmp_path, monkeypatch, dtype):
     kernel = read(convert(folder), "layers/1/mlp/up/kernel")
     assert kernel.dtype == dtype
     np.testing.assert_array_equal(kernel, tensors["model.layers.1.mlp.up_proj.weight"].T)
+
+
+def test_each_parameter_keeps_its_own_dtype(tmp_path):
+    wide = NORM, HEAD, "model.layers.1.self_attn.k_proj.weight"
+
+    def narrow(tensors):
+        tensors.update(
+            {k: v.astype(ml_dtypes.bfloat16) for k, v in tensors.items() if k not in wide}
+        )
+
+    folder = tiny.write_model(tmp_path / "model", narrow)
+    checkpoint, tensors = convert(folder), load_file(folder / source.WEIGHTS)
+    assert read(checkpoint, "embed/embedding").dtype == ml_dtypes.bfloat16
+    np.testing.assert_array_equal(read(checkpoint, "final_norm/scale"), tensors[NORM])
+    np.testing.assert_array_equal(
+        read(checkpoint, "layers/1/attention/key/kernel"), tensors[wide[2]].T
+    )
+
+    def kv_dtype(router):
+        return router.engines[0].executor.info.cache_layout.pools[0].page_format.backend.kv_dtype
+
+    def served(**options):
+        llm = tiny.start(checkpoint.path, **options)
+        weights = llm._client.call(lambda router: router.engines[0].executor.state["head"])
+        formats = weights["head/kernel"].format, llm._client.call(kv_dtype)
+        params = SamplingParams(max_tokens=1, temperature=0, prompt_logprobs=0, logprobs=0)
+        return formats, cases.logprobs_of(llm.generate(cases.TINY_PROMPT, params)[0])[:-1]
+
+    (mixed, logprobs), (exact, expected) = served(), served(dtype="float32")
+    assert (mixed, exact) == (("float32", "bfloat16"), ("float32", "float32"))
+    np.testing.assert_allclose(logprobs, expected, atol=0.1)
 
 
 @pytest.mark.parametrize(("offset", "tied"), [(None, True), (0, True), (1, False)])
@@ -173,13 +202,3 @@ def test_a_newer_or_damaged_checkpoint_is_refused(tmp_path):
     (checkpoint.path / store.MANIFEST).write_text('{"format_version": 99}')
     with pytest.raises(CheckpointError, match="Upgrade jaxinfer"):
         open_model(str(checkpoint.path))
-
-
-def test_a_released_checkpoint_opens_whole(tmp_path):
-    """Its files are never written again. They were converted from this same model."""
-    released = open_model(str(Path(__file__).parents[1] / "checkpoints/v1"))
-    fresh = convert(tiny.write_model(tmp_path / "model", hidden_size=16, intermediate_size=8))
-    assert replace(released, path=None) == replace(fresh, path=None)
-    everything = dict.fromkeys(fresh.spec.parameter_shapes(), REPLICATED)
-    jax.tree.map(np.testing.assert_array_equal, *(c.restore(everything) for c in (released, fresh)))
-    assert load_tokenizer(released.assets).token_bytes == load_tokenizer(fresh.assets).token_bytes

@@ -1,6 +1,7 @@
-"""Guesses change how many steps a reply takes, and nothing else."""
+"""Draft tokens change how many steps a reply takes, and nothing else."""
 
 from collections import Counter
+from dataclasses import replace
 from operator import attrgetter
 
 import numpy as np
@@ -10,10 +11,10 @@ from scipy import stats
 import cases
 import tiny
 from jaxinfer import SamplingParams, StartupError, StructuredOutputsParams
-from jaxinfer.config.options import SpeculativeConfig
+from jaxinfer.config.speculative import SpeculativeConfig
 
 LOOKUP = {"method": "ngram", "prompt_lookup_min": 1, "num_speculative_tokens": 7}
-FEW = [5, 6, 7]  # so few tokens that guesses often hit
+FEW = [5, 6, 7]  # so few tokens that drafts are often accepted
 ENDING = attrgetter("text", "token_ids", "finish_reason", "stop_reason")
 OPTIONS = [
     {"temperature": 0},
@@ -39,39 +40,41 @@ def near(tmp_path_factory):
 
 
 @pytest.fixture(scope="module", params=["ngram", "draft"])
-def guessing(request, tiny_folder, near):
+def speculating(request, tiny_folder, near):
     config = LOOKUP if request.param == "ngram" else {"model": str(near)}
     return tiny.start(tiny_folder, speculative_config=config, num_blocks=16)
 
 
-def test_replies_are_the_same_through_preemption(tiny_llm, guessing):
+def test_replies_are_the_same_through_preemption(tiny_llm, speculating):
     prompts = [tiny.prompt(length, length) for length in (1, 9, 16, 33, 70, 31)] * 2
     params = [
         SamplingParams(max_tokens=90, seed=seed, **own) for seed, own in enumerate(OPTIONS * 2)
     ]
-    before = guessing._engine.load()
+    before = tiny.stats(speculating)
     for ours, plain in zip(
-        guessing.generate(prompts, params), tiny_llm.generate(prompts, params), strict=True
+        speculating.generate(prompts, params), tiny_llm.generate(prompts, params), strict=True
     ):
         assert list(map(ENDING, ours.outputs)) == list(map(ENDING, plain.outputs))
         if plain.prompt_logprobs:
             np.testing.assert_allclose(*map(cases.logprobs_of, (ours, plain)), atol=1e-4)
-    load = guessing._engine.load()
-    assert load.used_pages == 0
+    load = tiny.stats(speculating)
+    assert load.used_blocks == 0
     assert load.preemptions > before.preemptions
-    assert 50 < load.accepted - before.accepted < load.guessed - before.guessed
+    assert (
+        50 < load.accepted_tokens - before.accepted_tokens < load.draft_tokens - before.draft_tokens
+    )
 
 
-def test_the_distribution_is_unchanged(request, tiny_llm, guessing):
+def test_the_distribution_is_unchanged(request, tiny_llm, speculating):
     """The two get other seeds, so they share no noise. Each position has two likely tokens."""
     two = {"top_k": 2} if "draft" in request.node.name else {"allowed_token_ids": FEW[:2]}
     params = SamplingParams(n=1000, max_tokens=6, temperature=3, ignore_eos=True, **two)
-    before = guessing._engine.load().accepted
+    before = tiny.stats(speculating).accepted_tokens
     counts = []
-    for seed, llm in enumerate((tiny_llm, guessing)):
-        llm._engine.engines[0]._seeds.seed(seed)
-        counts.append(Counter(tuple(o.token_ids) for o in llm.generate(FEW[:2], params)[0].outputs))
-    assert guessing._engine.load().accepted - before > 100
+    for seed, llm in enumerate((tiny_llm, speculating)):
+        seeded = replace(params, seed=seed)
+        counts.append(Counter(tuple(o.token_ids) for o in llm.generate(FEW[:2], seeded)[0].outputs))
+    assert tiny.stats(speculating).accepted_tokens - before > 100
     table = np.array([[count[reply] for count in counts] for reply in counts[0] | counts[1]])
     assert stats.chi2_contingency(table).pvalue > 0.01
 
@@ -84,7 +87,7 @@ def test_it_backs_off_from_a_draft_that_misses(tiny_folder, tmp_path):
         tiny_folder, speculative_config={"model": str(tiny.write_model(tmp_path, negate))}
     )
     llm.generate("a", SamplingParams(temperature=0, max_tokens=250, ignore_eos=True))
-    assert 0 < llm._engine.load().guessed < 15
+    assert 0 < tiny.stats(llm).draft_tokens < 15
 
 
 @pytest.mark.parametrize(

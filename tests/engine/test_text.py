@@ -12,9 +12,10 @@ from hypothesis import strategies as st
 
 from jaxinfer import RepetitionDetectionParams, SamplingParams
 from jaxinfer.engine.output_processor import OutputProcessor
-from jaxinfer.engine.repetition import DEFAULT_DETECTION, LoopDetector
+from jaxinfer.engine.repetition import LoopDetector
 from jaxinfer.engine.stops import StopMatcher, StopStrings
 from jaxinfer.frontend.assets import load_tokenizer
+from jaxinfer.frontend.defaults import DEFAULT_DETECTION
 from jaxinfer.frontend.request import Request
 from jaxinfer.frontend.tokenizers.detokenizer import Detokenizer, decode
 

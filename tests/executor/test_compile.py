@@ -12,11 +12,12 @@ import pytest
 
 import published
 from jaxinfer.config.options import EngineOptions
-from jaxinfer.executor.builder import Blueprint
-from jaxinfer.platform.devices import build_meshes
+from jaxinfer.config.resolved import resolve
+from jaxinfer.executor.builder import ReplicaBuilder
+from jaxinfer.executor.memory import MemoryPlan
+from jaxinfer.model.sharding import build_meshes
+from jaxinfer.platform.devices import describe_hardware
 from jaxinfer.platform.targets import Target
-from jaxinfer_convert.config import Config
-from jaxinfer_convert.families import find_family
 from serving import environment, in_new_process, run_cli
 
 pytestmark = pytest.mark.accelerators
@@ -38,15 +39,15 @@ def shallow(config):
 
 
 def compile_step(target, config, tokens, **options):
-    config = Config(config, Path("config.json"))
-    spec = find_family(config).read_spec(config)
+    spec = published.spec_of(config)
     with target.devices() as devices:
-        (mesh,) = build_meshes(spec, devices)
-        blueprint = Blueprint(
-            spec, "bfloat16", spec.vocab_size, mesh, EngineOptions(**options), False
-        )
-        programs = blueprint.programs(spec.context, 65536 // blueprint.kernels.page_size + 3)
-        return blueprint, programs, programs.forward(tokens), programs.sample(16)
+        resolved = resolve(EngineOptions(**options), spec, describe_hardware(devices))
+        (mesh,) = build_meshes(resolved.parallel, devices)
+        builder = ReplicaBuilder(resolved, mesh, spec.vocab_size)
+        blocks = 65536 // resolved.model.kernels.block_size + 3
+        (programs,) = builder.programs(MemoryPlan(spec.context, blocks))
+        forward, sample = programs.forward(tokens), programs.sample(16)
+        return builder.model, programs, forward.executable, sample.executable
 
 
 def operations(program, *names, dtype=""):
@@ -73,18 +74,26 @@ def test_the_step_runs_the_kernel_in_place(name, config, deep):
     in_new_process(check_step, name, config, deep)
 
 
+@pytest.mark.parametrize("name", ["v6e-1", "h100-1"])
+def test_full_and_windowed_layers_share_one_pool_in_place(name):
+    config = published.GEMMA_27B | {"num_hidden_layers": 3, "sliding_window_pattern": 2}
+    in_new_process(check_step, name, config, True)
+
+
 def check_step(name, config, deep):
     target = Target.parse(name)
-    blueprint, programs, forward, sample = compile_step(
+    served, programs, forward, sample = compile_step(
         target, config if deep else shallow(config), 32
     )
-    layers = len(blueprint.spec.layers)
-    assert (blueprint.kernels.name, blueprint.mesh.size) == (target.platform, target.count)
+    layers = len(served.spec.layers)
+    assert (served.backends.attention_names, served.mesh.size) == (target.platform, target.count)
     assert forward.as_text().count(KERNEL_CALLS[target.platform]) >= layers
 
-    pool = on_device(programs.state.caches[0])
-    assert forward.memory_analysis().alias_size_in_bytes >= 2 * pool * layers
-    weights = jax.tree.leaves(blueprint.loader.abstract())
+    pool = on_device(programs.buffers["pools"][0][0])
+    arrays = len(programs.buffers["pools"][0])
+    assert forward.memory_analysis().alias_size_in_bytes >= 2 * pool * arrays
+    assert arrays * served.cache_layout.num_tables == layers
+    weights = jax.tree.leaves(served.store.shapes)
     smallest = min(pool, *(on_device(leaf) for leaf in weights if leaf.ndim > 1))
     assert forward.memory_analysis().temp_size_in_bytes < 2 * pool
     for program in (forward, sample):
@@ -120,18 +129,16 @@ def test_8_bit_weights_get_no_wide_copy(name, model, weights, kv):
 
 def check_narrow(name, config, weights, kv):
     target = Target.parse(name)
-    blueprint, programs, *compiled = compile_step(
+    served, programs, *compiled = compile_step(
         target, shallow(config), 32, quantization=weights, kv_cache_dtype=kv
     )
-    assert blueprint.kernels.name == target.platform
-    assert programs.state.caches[0].dtype.itemsize == (1 if kv == "fp8" else 2)
-    narrow = [
-        leaf for leaf in jax.tree.leaves(blueprint.loader.abstract()) if leaf.dtype.itemsize == 1
-    ]
+    assert served.backends.attention_names == target.platform
+    assert programs.buffers["pools"][0][0].dtype.itemsize == (1 if kv == "fp8" else 2)
+    narrow = [leaf for leaf in jax.tree.leaves(served.store.shapes) if leaf.dtype.itemsize == 1]
     assert len(narrow) == 2 * 4 + 2
     smallest, in_place = (
         min(map(on_device, narrow)),
-        set(map(on_device, jax.tree.leaves(programs.state))),
+        set(map(on_device, jax.tree.leaves(programs.buffers))),
     )
     for program in compiled:
         made = [
@@ -162,8 +169,8 @@ def test_llava_s_tower_is_compiled_and_budgeted(tmp_path, name):
 @pytest.mark.parametrize("model", published.OTHERS)
 def test_each_family_compiles(caplog, name, model):
     target = Target.parse(name)
-    blueprint, _, forward, _ = compile_step(target, shallow(published.OTHERS[model]), 256)
-    if blueprint.kernels.name == "xla":
+    served, _, forward, _ = compile_step(target, shallow(published.OTHERS[model]), 256)
+    if served.backends.attention_names == "xla":
         assert model in ("mpt-7b", "Phi-3-mini-4k")  # for ALiBi, and for heads of 96
         assert "portable XLA path serves" in caplog.text
     else:
@@ -184,6 +191,15 @@ def test_plan_needs_only_a_config(tmp_path):
     assert report["weight_bytes_per_device"] == pytest.approx(2 * 128256 * 4096 + 2 * layer, 0.01)
     assert 0 < report["scratch_bytes_per_device"] < 2 << 30
     assert report["kv_bytes_per_device"] == report["kv_tokens"] * 2 * 2 * 4 * 128 * 2
+
+
+@pytest.mark.slow
+def test_plan_counts_only_the_windows_of_gemma_3(tmp_path):
+    flags = "--target", "h100-1", "--max-model-len", "32768", "--json"
+    report = json.loads(plan(tmp_path, published.GEMMA_27B, *flags).stdout)
+    without_windows = report["kv_bytes_per_device"] / (62 * 2 * 16 * 128 * 2)
+    assert report["fits"]
+    assert report["kv_tokens"] > 4.5 * without_windows
 
 
 def test_plan_says_what_would_fit(tmp_path):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+import cases
 import tiny
 from jaxinfer import RequestError, SamplingParams
 
@@ -72,21 +73,21 @@ def test_a_seed_fixes_the_reply_in_any_company(tiny_llm):
     assert reply(tiny_llm, temperature=1).token_ids != reply(tiny_llm, temperature=1).token_ids
 
 
-@pytest.mark.parametrize(
-    "options",
-    [{"presence_penalty": 2}, {"frequency_penalty": -0.7}, {"repetition_penalty": 1.8}],
-)
-def test_penalties_change_the_logits_as_documented(tmp_path, tiny_llm, options):
+@pytest.mark.parametrize("penalty", [1.3, 0.8])
+def test_the_repetition_penalty_is_that_of_transformers(tiny_llm, penalty):
+    expected = cases.expected("penalties")[str(penalty)]
+    tokens = reply(tiny_llm, cases.TINY_PROMPT, max_tokens=60, repetition_penalty=penalty).token_ids
+    assert tokens == expected
+
+
+@pytest.mark.parametrize("options", [{"presence_penalty": 2}, {"frequency_penalty": -0.7}])
+def test_penalties_change_the_logits_as_documented(tiny_llm, options):
     prompt = tiny.prompt(60)
     tokens = reply(tiny_llm, prompt, max_tokens=40, **options).token_ids
     assert tokens != reply(tiny_llm, prompt, max_tokens=40).token_ids
     scored = tiny_llm.generate(prompt + tokens, SamplingParams(max_tokens=0, prompt_logprobs=20))
     for step, table in enumerate(scored[0].prompt_logprobs[len(prompt) :]):
-        counts, seen = Counter(tokens[:step]), set(prompt + tokens[:step])
-        if "repetition_penalty" in options:  # scales logits, which logprobs give only up to a shift
-            likelier = {t for t, entry in table.items() if entry.rank < table[tokens[step]].rank}
-            assert likelier <= seen
-            continue
+        counts = Counter(tokens[:step])
         adjusted = {
             token: entry.logprob
             - options.get("frequency_penalty", 0) * counts[token]
@@ -99,9 +100,9 @@ def test_penalties_change_the_logits_as_documented(tmp_path, tiny_llm, options):
 def test_penalties_and_seeds_survive_preemption(tiny_llm):
     params = SamplingParams(seed=1, frequency_penalty=1, max_tokens=200, ignore_eos=True)
     prompts = [tiny.prompt(20, seed) for seed in range(8)]
-    before = tiny_llm._engine.load().preemptions
+    before = tiny.stats(tiny_llm).preemptions
     together = tiny_llm.generate(prompts, params)
-    assert tiny_llm._engine.load().preemptions > before
+    assert tiny.stats(tiny_llm).preemptions > before
     assert together[-1].outputs == tiny_llm.generate(prompts[-1], params)[0].outputs
 
 

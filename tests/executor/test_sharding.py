@@ -21,7 +21,7 @@ from jaxinfer.config.options import EngineOptions
 from jaxinfer.executor import multihost
 from jaxinfer.platform import host
 from jaxinfer.platform.cluster import Cluster
-from jaxinfer.startup import start_engine
+from jaxinfer.startup import load_checkpoints
 from jaxinfer_convert.locate import open_model
 from jaxinfer_convert.store import Checkpoint
 from serving import SMALL, SMOLLM, Server, environment, wait_for
@@ -57,7 +57,8 @@ def test_sampling_over_a_sharded_vocabulary(tiny_folder, tiny_llm):
 def test_the_real_model_on_three_devices_each_with_a_third_of_it(smollm_folder):
     llm = LLM(SMOLLM, dtype="float32", num_blocks=64, max_model_len=1024)
     held = dict.fromkeys(jax.devices()[:3], 0)
-    for leaf in jax.tree.leaves(llm._engine.engines[0].runner._weights):
+    weights = llm._client.call(lambda router: router.engines[0].executor.state["decoder"])
+    for leaf in jax.tree.leaves(weights):
         for shard in leaf.addressable_shards:
             held[shard.device] += shard.data.nbytes
     assert list(held.values()) == pytest.approx([134.5e6 * 4 / 3] * 3, rel=0.02)
@@ -92,9 +93,16 @@ def test_replicas_are_chosen_by_load_and_by_prefix(tiny_folder, tiny_llm, caplog
         assert llm.generate(prompt, params)[0].num_cached_tokens == 128
 
     requests = [llm._processor.request(prompts[0], params) for _ in range(40)]
-    for request in requests:
-        llm._engine.add(request)
-    assert all(15 <= engine.load().waiting <= 25 for engine in llm._engine.engines)
+
+    def waiting_after_adding(router):
+        for request in requests:
+            router.add(request)
+        waiting = [engine.stats().waiting for engine in router.engines]
+        for request in requests:
+            router.abort(request)
+        return waiting
+
+    assert all(15 <= count <= 25 for count in llm._client.call(waiting_after_adding))
 
 
 def test_too_many_replicas_are_refused(tiny_folder):
@@ -107,7 +115,7 @@ def test_a_checkpoint_opens_through_the_path_type_of_buckets(tiny_folder):
     remote = Checkpoint.open(epath.Path(local.path))
     assert remote.assets != local.assets
     options = EngineOptions(num_blocks=64, max_num_batched_tokens=1, tensor_parallel_size=1)
-    assert start_engine(remote, options)[1].renderer.template.source == tiny.TEMPLATE
+    assert load_checkpoints([remote], options).processor.renderer.template.source == tiny.TEMPLATE
 
 
 @pytest.mark.parametrize(("workers", "joins"), [(None, True), ("a,b", True), ("localhost", False)])
@@ -195,7 +203,7 @@ def test_hosts_that_differ_refuse_to_start(tiny_folder, tmp_path, difference):
 
 
 @pytest.mark.slow
-def test_two_hosts_guess_with_a_draft_under_a_grammar(tiny_folder, tiny_llm):
+def test_two_hosts_speculate_with_a_draft_under_a_grammar(tiny_folder, tiny_llm):
     flags = tiny_folder, "--speculative-config", json.dumps({"model": str(tiny_folder)})
     form, options = {"regex": "[a-f ]{30}"}, {"temperature": 1, "seed": 3, "max_tokens": 40}
     params = SamplingParams(**options, structured_outputs=StructuredOutputsParams(**form))

@@ -65,7 +65,7 @@ def test_the_cache_tells_images_apart_and_preemption_keeps_them(llm):
     assert [result.outputs for result in llm.chat(chats, GREEDY)] == [
         result.outputs for result in alone
     ]
-    assert llm._engine.load().preemptions
+    assert tiny.stats(llm).preemptions
 
 
 def test_overflow_is_refused_from_the_headers_with_what_would_fit(llm):

@@ -11,7 +11,7 @@ import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from attention_oracle import dense_attention, paged_attention, random_sequences
-from jaxinfer.kernels.interfaces import AttentionMetadata, AttentionParams
+from jaxinfer.kernels.interfaces import AttentionMetadata, AttentionParams, AttentionShape
 from jaxinfer.platform.targets import Target
 from serving import in_new_process
 
@@ -22,9 +22,9 @@ TOLERANCE = {"bfloat16": 2e-2, "float16": 3e-3}  # weights and results are round
 
 
 def gpu_kernels(card, page_size=16, dtype="bfloat16", **options):
-    from jaxinfer.kernels.gpu.kernels import GpuKernels
+    from jaxinfer.kernels.gpu.attention import GpuAttention
 
-    return GpuKernels(np.dtype(dtype), page_size, compute_capability=card, **options)
+    return GpuAttention(np.dtype(dtype), page_size, compute_capability=card, **options)
 
 
 def model_mma(monkeypatch, plgpu):
@@ -32,7 +32,7 @@ def model_mma(monkeypatch, plgpu):
         return total + jnp.dot(left.astype(jnp.float32), right.astype(jnp.float32))
 
     monkeypatch.setattr(plgpu, "mma", mma)
-    monkeypatch.setattr("jaxinfer.kernels.gpu.attention._as_left_operand", lambda product: product)
+    monkeypatch.setattr("jaxinfer.kernels.gpu.kernel._as_left_operand", lambda product: product)
 
 
 def model_cp_async(monkeypatch, plgpu):
@@ -83,7 +83,7 @@ def interpreted(card, monkeypatch):
     jax.clear_caches()  # of traces that hold the models
 
 
-def last_step(kernels, sequences, counts, scoring, bucket):
+def last_step(kernels, sequences, counts, params, bucket):
     """Attends for each sequence's last tokens, over a pool that holds only what they may see."""
     size, (_, kv_heads, head_dim) = kernels.page_size, sequences[0][1].shape
     lengths = [len(queries) for queries, _, _ in sequences]
@@ -93,7 +93,7 @@ def last_step(kernels, sequences, counts, scoring, bucket):
     slots, spans = np.arange(len(counts))[::-1], []
     for slot, (_, keys, values), count in zip(slots, sequences, counts, strict=True):
         span = np.arange(len(keys) - count, len(keys))
-        oldest = max(span[0] + 1 - scoring.window, 0) if scoring.window else 0
+        oldest = max(span[0] + 1 - params.window, 0) if params.window else 0
         seen = np.arange(oldest, span[0])
         cache[table[slot, seen // size], :, :, seen % size] = np.stack([keys, values], 2)[seen]
         # To follow an entry that is not in use is to read zeros from beyond the pool.
@@ -114,10 +114,10 @@ def last_step(kernels, sequences, counts, scoring, bucket):
         padded([sequence[i][-n:] for sequence, n in zip(sequences, counts, strict=True)], np.nan)
         for i in range(3)
     )
-    attend = jax.jit(lambda *arrays: kernels.attend(*arrays, scoring))
+    attend = jax.jit(lambda *arrays: kernels.attend(*arrays, params))
     out, _ = attend(*new, cache.astype(kernels.kv_dtype), jax.tree.map(np.int32, batch))
     expected = [
-        dense_attention(*sequence, scoring)[-n:]
+        dense_attention(*sequence, params)[-n:]
         for sequence, n in zip(sequences, counts, strict=True)
     ]
     return out, padded(expected, 0)
@@ -126,10 +126,10 @@ def last_step(kernels, sequences, counts, scoring, bucket):
 @pytest.mark.usefixtures("interpreted")
 @pytest.mark.parametrize("card", [H100, A100])
 def test_sequences_fed_in_ragged_chunks(card):
-    sequences, scoring = random_sequences("bfloat16", 6, 2, 64, (1, 19, 70)), AttentionParams(0.125)
-    outs = paged_attention(gpu_kernels(card), sequences, 0, scoring)
+    sequences, params = random_sequences("bfloat16", 6, 2, 64, (1, 19, 70)), AttentionParams(0.125)
+    outs = paged_attention(gpu_kernels(card), sequences, 0, params)
     for sequence, out in zip(sequences, outs, strict=True):
-        expected = dense_attention(*sequence, scoring)
+        expected = dense_attention(*sequence, params)
         np.testing.assert_allclose(out, expected, atol=TOLERANCE["bfloat16"])
 
 
@@ -138,7 +138,7 @@ SLOPES = np.float32([0.5, 0.1, 0.01, 0.001])
 
 @pytest.mark.usefixtures("interpreted")
 @pytest.mark.parametrize(
-    ("card", "dtype", "heads", "kv_heads", "head_dim", "page_size", "scoring"),
+    ("card", "dtype", "heads", "kv_heads", "head_dim", "page_size", "params"),
     [
         (H100, "bfloat16", 8, 2, 128, 16, AttentionParams(0.09)),
         (H100, "float16", 2, 2, 64, 48, AttentionParams(0.125, window=21)),
@@ -150,10 +150,10 @@ SLOPES = np.float32([0.5, 0.1, 0.01, 0.001])
         (B200, "bfloat16", 5, 1, 128, 32, AttentionParams(0.09)),
     ],
 )
-def test_decodes_mixed_with_prefills(card, dtype, heads, kv_heads, head_dim, page_size, scoring):
+def test_decodes_mixed_with_prefills(card, dtype, heads, kv_heads, head_dim, page_size, params):
     counts, lengths = (1, 1, 1, 67, 5), (1, 64, 333, 131, 5)
     sequences = random_sequences(dtype, heads, kv_heads, head_dim, lengths)
-    out, expected = last_step(gpu_kernels(card, page_size, dtype), sequences, counts, scoring, 80)
+    out, expected = last_step(gpu_kernels(card, page_size, dtype), sequences, counts, params, 80)
     np.testing.assert_allclose(out, expected, atol=TOLERANCE[dtype])
 
 
@@ -168,7 +168,7 @@ def test_decodes_mixed_with_prefills(card, dtype, heads, kv_heads, head_dim, pag
     ],
 )
 def test_long_contexts_are_split(card, counts, lengths, window, bucket, monkeypatch):
-    from jaxinfer.kernels.gpu import kernels, schedule
+    from jaxinfer.kernels.gpu import attention, schedule
 
     splits = []
 
@@ -176,10 +176,10 @@ def test_long_contexts_are_split(card, counts, lengths, window, bucket, monkeypa
         jax.debug.callback(splits.append, plan.splits.max())
         return schedule.merge(plan, *outputs)
 
-    monkeypatch.setattr(kernels, "merge", merge)
+    monkeypatch.setattr(attention, "merge", merge)
     sequences = random_sequences("float16", 3, 1, 128, lengths)
-    scoring = AttentionParams(0.2, window=window)
-    out, expected = last_step(gpu_kernels(card, 32, "float16"), sequences, counts, scoring, bucket)
+    params = AttentionParams(0.2, window=window)
+    out, expected = last_step(gpu_kernels(card, 32, "float16"), sequences, counts, params, bucket)
     np.testing.assert_allclose(out, expected, atol=TOLERANCE["float16"])
     jax.effects_barrier()
     assert splits[0] >= 3
@@ -227,7 +227,7 @@ def test_jobs_cover_what_each_line_sees_once(group, window, aim):
 )
 def test_refusals(card, page_size, dtype, head_dim, reason):
     assert reason in gpu_kernels(card, page_size, dtype).unsupported(
-        4, 2, head_dim, AttentionParams(1.0)
+        AttentionShape(4, 2, head_dim, AttentionParams(1.0))
     )
 
 
@@ -246,7 +246,7 @@ def compile_attend(card, *layer):
         return compile_on(Mesh(devices, "model"), card, *layer)
 
 
-def compile_on(mesh, card, tokens, heads, kv_heads, head_dim, page_size, dtype, scoring):
+def compile_on(mesh, card, tokens, heads, kv_heads, head_dim, page_size, dtype, params):
     kernels = gpu_kernels(card, page_size, dtype)
     whole = PartitionSpec()
 
@@ -260,7 +260,7 @@ def compile_on(mesh, card, tokens, heads, kv_heads, head_dim, page_size, dtype, 
         AttentionMetadata(array(), array(tokens), array(tokens), rows, rows, rows, array(64, 2048)),
     )
     attend = jax.shard_map(
-        lambda *arrays: kernels.attend(*arrays, scoring),
+        lambda *arrays: kernels.attend(*arrays, params),
         mesh=mesh,
         in_specs=whole,
         out_specs=whole,

@@ -3,6 +3,7 @@
 import platform
 import shutil
 import subprocess
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -10,13 +11,31 @@ import numpy as np
 import pytest
 
 from attention_oracle import dense_attention, exact, paged_attention, random_sequences
-from jaxinfer.kernels import choose_kernels
+from jaxinfer.config.resolved import KernelConfig
 from jaxinfer.kernels.cpu import build
-from jaxinfer.kernels.interfaces import FP8, AttentionParams
+from jaxinfer.kernels.interfaces import AttentionParams, Routing
+from jaxinfer.kernels.selection import select_backends
+from jaxinfer.kernels.weight import FP8, Weight
 
-CPU = jax.devices()[0]
 each_backend = pytest.mark.parametrize("backend", ["cpu", "xla"])
 each_dtype = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+
+
+def backends(name, dtype="bfloat16", page_size=16, fp8_cache=False):
+    return select_backends(KernelConfig(name, dtype, page_size, fp8_cache), jax.devices()[0])
+
+
+def attention(*settings, **more):
+    return backends(*settings, **more).vision_attention
+
+
+def packed(backend, matrix, fmt, scales=None):
+    """Of one matrix or a stack of them."""
+    pack = partial(backend.pack, fmt=fmt)
+    data = jax.jit(pack if matrix.ndim == 2 else jax.vmap(pack))(matrix)
+    declared = backend.packed_shape(*matrix.shape[-2:], fmt)
+    assert (data.shape[matrix.ndim - 2 :], data.dtype) == (declared.shape, declared.dtype)
+    return Weight(data, scales, fmt, *matrix.shape[-2:])
 
 
 @each_backend
@@ -25,27 +44,25 @@ each_dtype = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
     ("rows", "live", "inputs", "outputs"),
     [(1, 1, 1, 1), (4, 3, 33, 65), (16, 7, 577, 130), (200, 197, 1601, 70), (4, 0, 8, 8)],
 )
-def test_linear(backend, dtype, rows, live, inputs, outputs):
-    kernels, draw = choose_kernels(backend, CPU, np.dtype(dtype), 16), np.random.RandomState(0)
+def test_matmul(backend, dtype, rows, live, inputs, outputs):
+    kernels, draw = backends(backend, dtype).matmul, np.random.RandomState(0)
     x, w = exact(draw.randn(rows, inputs), dtype), exact(draw.randn(inputs, outputs), dtype)
-    packed = jax.jit(kernels.pack)(w)
-    out = jax.jit(kernels.linear, static_argnums=2)(x, packed, outputs, np.int32(live))
+    weight = packed(kernels, w, dtype)
+    out = jax.jit(kernels.matmul)(x, weight, np.int32(live))
     assert out.shape == (rows, outputs)
     np.testing.assert_allclose(out[:live], x[:live].astype(float) @ w, atol=5e-4)
     picked = draw.randint(outputs, size=5)
-    np.testing.assert_array_equal(kernels.columns(packed, picked, inputs), w.T[picked])
+    np.testing.assert_array_equal(kernels.columns(weight, picked), w.T[picked])
 
 
 @each_backend
-def test_grouped_linear_reads_only_the_matrices_that_have_rows(backend):
-    kernels, draw = (
-        choose_kernels(backend, CPU, np.dtype("bfloat16"), 16),
-        np.random.RandomState(0),
-    )
+def test_grouped_matmul_reads_only_the_matrices_that_have_rows(backend):
+    kernels, draw = backends(backend).experts, np.random.RandomState(0)
     sizes = np.int32([0, 131, 1, 0, 7])
     x, w = exact(draw.randn(150, 33), "bfloat16"), exact(draw.randn(5, 33, 70), "bfloat16")
     w[sizes == 0] = np.nan
-    out = jax.jit(kernels.grouped_linear, static_argnums=2)(x, jax.vmap(kernels.pack)(w), 70, sizes)
+    routing = Routing(np.repeat(range(6), [*sizes, 11]), sizes)
+    out = jax.jit(kernels.grouped_matmul)(x, packed(kernels, w, "bfloat16"), routing)
     expected = np.einsum("ri,rio->ro", x[:139], np.repeat(w, sizes, 0))
     np.testing.assert_allclose(out[:139], expected, atol=1e-4)
 
@@ -53,7 +70,7 @@ def test_grouped_linear_reads_only_the_matrices_that_have_rows(backend):
 @each_backend
 @each_dtype
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "head_dim", "page_size", "scoring"),
+    ("heads", "kv_heads", "head_dim", "page_size", "params"),
     [
         (9, 3, 64, 16, AttentionParams(0.125)),
         (1, 1, 6, 1, AttentionParams(0.4, window=19)),
@@ -61,19 +78,19 @@ def test_grouped_linear_reads_only_the_matrices_that_have_rows(backend):
         (4, 2, 130, 300, AttentionParams(0.1, slopes=np.float32([0.5, 0.1, 0.01, 0.001]))),
     ],
 )
-def test_attention(backend, dtype, heads, kv_heads, head_dim, page_size, scoring):
-    kernels = choose_kernels(backend, CPU, np.dtype(dtype), page_size)
+def test_attention(backend, dtype, heads, kv_heads, head_dim, page_size, params):
+    kernels = attention(backend, dtype, page_size)
     sequences = random_sequences(dtype, heads, kv_heads, head_dim)
     for sequence, out in zip(
-        sequences, paged_attention(kernels, sequences, 0, scoring), strict=True
+        sequences, paged_attention(kernels, sequences, 0, params), strict=True
     ):
         tolerance = 1e-5 if dtype == "float32" else 1e-2  # the weights may be rounded
-        np.testing.assert_allclose(out, dense_attention(*sequence, scoring), atol=tolerance)
+        np.testing.assert_allclose(out, dense_attention(*sequence, params), atol=tolerance)
 
 
 @each_dtype
 def test_cpu_attention_is_the_same_to_the_bit_however_it_is_chunked(dtype):
-    kernels = choose_kernels("cpu", CPU, np.dtype(dtype), 16)
+    kernels = attention("cpu", dtype)
     sequences = random_sequences(dtype, 6, 2, 64)
     first, second = (
         paged_attention(kernels, sequences, seed, AttentionParams(0.125, window=300))[-1]
@@ -103,42 +120,42 @@ def test_other_instruction_sets(tmp_path, compiler, target, emulator):
 
 @each_backend
 @pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 1, 1), (7, 35, 65), (100, 5003, 70)])
-def test_int8_linear(backend, rows, inputs, outputs):
-    kernels, draw = choose_kernels(backend, CPU, np.dtype("bfloat16")), np.random.RandomState(0)
+def test_int8_matmul(backend, rows, inputs, outputs):
+    kernels, draw = backends(backend).matmul, np.random.RandomState(0)
     x, w = np.float32(draw.randn(rows, inputs)), np.int8(draw.randint(-127, 128, (inputs, outputs)))
     x[0], w[:, 0] = 3e4, 127  # the largest sum that there can be
     x[-1, 0] *= 300  # an outlier
-    packed = jax.jit(kernels.pack)(w)
-    assert packed.dtype == np.int8
-    linear = jax.jit(kernels.linear, static_argnums=2)
-    expected = x.astype(float) @ w
-    error = np.abs(linear(x, packed, outputs, np.int32(rows)) - expected)
+    scales = np.float32(draw.uniform(0.5, 1, outputs))
+    weight, matmul = packed(kernels, w, "int8", scales), jax.jit(kernels.matmul)
+    assert weight.data.dtype == np.int8
+    expected = x.astype(float) @ w * scales
+    error = np.abs(matmul(x, weight, np.int32(rows)) - expected)
     assert (error.max(1) < 5e-3 * np.abs(expected).max(1)).all()
-    np.testing.assert_array_equal(kernels.columns(packed, np.arange(outputs), inputs), w.T)
+    np.testing.assert_array_equal(kernels.columns(weight, np.arange(outputs)), (w * scales).T)
     x[0, -1] = np.nan
-    assert np.isnan(linear(x, packed, outputs, np.int32(rows))[0]).all()
+    assert np.isnan(matmul(x, weight, np.int32(rows))[0]).all()
 
 
 @each_backend
 @each_dtype
 def test_attention_over_an_fp8_cache(backend, dtype):
-    kernels = choose_kernels(backend, CPU, np.dtype(dtype), 23, fp8_cache=True)
+    kernels = attention(backend, dtype, 23, fp8_cache=True)
     page = kernels.cache_shape(1, 1, 64)
     assert page.size * page.dtype.itemsize <= 32 * 2 * 64
-    sequences, scoring = random_sequences(dtype, 6, 2, 40), AttentionParams(0.125, window=300)
+    sequences, params = random_sequences(dtype, 6, 2, 40), AttentionParams(0.125, window=300)
     sizes = np.float32([300, 1 / 300] + [1] * 38)  # past the range, and below the normal one
     sequences = [(queries, keys, values * sizes) for queries, keys, values in sequences]
-    outs = paged_attention(kernels, sequences, 0, scoring)
+    outs = paged_attention(kernels, sequences, 0, params)
     for (queries, *cached), out in zip(sequences, outs, strict=True):
         rounded = (np.float32(np.clip(array, -448, 448).astype(FP8)) for array in cached)
-        expected = dense_attention(queries, *rounded, scoring)
+        expected = dense_attention(queries, *rounded, params)
         error = np.abs(out - expected).max((0, 1)) / np.abs(expected).max((0, 1))
         assert error.max() < (1e-5 if dtype == "float32" else 1e-2)
 
 
 @each_backend
 def test_attention_among_patches(backend):
-    kernels = choose_kernels(backend, CPU, np.dtype("float32"))
+    kernels = attention(backend, "float32")
     ((queries, keys, values),) = random_sequences("float32", 3, 3, 20, [291])
     weights = np.exp(np.einsum("thd,khd->htk", queries, keys) / 20**0.5)
     expected = np.einsum("htk,khd->thd", weights / weights.sum(-1, keepdims=True), values)

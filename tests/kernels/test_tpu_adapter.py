@@ -7,23 +7,29 @@ import numpy as np
 import pytest
 
 from attention_oracle import dense_attention, paged_attention, random_sequences
-from jaxinfer.kernels.interfaces import AttentionParams
+from jaxinfer.kernels.interfaces import AttentionParams, Routing
+from jaxinfer.kernels.weight import Weight
 
 pytestmark = pytest.mark.accelerators
 
 
 def reference_kernels(dtype, page_size):
-    from jaxinfer.kernels.tpu import TpuKernels
+    from jaxinfer.kernels.tpu.attention import TpuAttention
 
     is_fp8 = dtype.startswith("float8")
     wide = np.dtype("bfloat16" if is_fp8 else dtype)
-    kernels = TpuKernels(wide, page_size, implementation="reference", fp8_cache=is_fp8)
+    kernels = TpuAttention(wide, page_size, implementation="reference", fp8_cache=is_fp8)
 
     def attend(queries, keys, values, cache, batch, scoring):
         """The driver fills the pool with NaN. The adapter never lets one into the values."""
         return kernels.attend(queries, keys, values, jnp.nan_to_num(cache), batch, scoring)
 
-    return SimpleNamespace(page_size=page_size, cache_shape=kernels.cache_shape, attend=attend)
+    return SimpleNamespace(
+        page_size=page_size,
+        layer_cache=kernels.layer_cache,
+        cache_shape=kernels.cache_shape,
+        attend=attend,
+    )
 
 
 @pytest.mark.parametrize(
@@ -45,13 +51,15 @@ def test_attention(dtype, heads, kv_heads, head_dim, page_size, scoring):
         )
 
 
-def test_grouped_linear():
-    from jaxinfer.kernels.tpu import TpuKernels
+def test_grouped_matmul():
+    from jaxinfer.kernels.tpu.experts import TpuExperts
 
-    kernels, draw = TpuKernels(np.dtype("float32"), 128), np.random.RandomState(0)
+    backend, draw = TpuExperts(np.dtype("float32"), ("int8", "fp8")), np.random.RandomState(0)
     x, w, sizes = draw.randn(9, 5), draw.randn(3, 5, 4), np.int32([2, 0, 6])
-    packed = jnp.stack([kernels.pack_expert(jnp.asarray(matrix)) for matrix in w])
-    out = kernels.grouped_linear(jnp.asarray(x), packed, 4, sizes)
+    packed = jnp.stack([backend.pack(jnp.asarray(matrix), "float32") for matrix in w])
+    assert packed.shape[1:] == backend.packed_shape(5, 4, "float32").shape
+    routing = Routing(np.repeat(range(4), [*sizes, 1]), sizes)
+    out = backend.grouped_matmul(jnp.asarray(x), Weight(packed, None, "float32", 5, 4), routing)
     np.testing.assert_allclose(
         out[:8], np.einsum("ri,rio->ro", x[:8], w.repeat(sizes, 0)), atol=1e-5
     )

@@ -76,7 +76,35 @@ def test_internlm2_equals_the_same_weights_laid_out_as_llama(tmp_path, tp_size):
     check_tiny(folder, "dynamic", tensor_parallel_size=tp_size)
 
 
-def test_impossible_degree_lists_the_possible_ones(tiny_folder):
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("gemma3", {"speculative_config": {"method": "ngram", "prompt_lookup_min": 1}}),
+        ("mistral", {"attention_backend": "xla", "tensor_parallel_size": 2}),
+    ],
+)
+def test_freed_windows_stay_exact_through_hits_preemption_and_drafts(tmp_path, name, options):
+    """The pool cannot hold even one of these sequences whole."""
+    cases.write_case(tmp_path, name)
+    blocks, length = {"gemma3": 16, "mistral": 11}[name], cases.TINY_LENGTH
+    llm = tiny.start(tmp_path, max_model_len=length, block_size=4, num_blocks=blocks, **options)
+    params = SamplingParams(temperature=0, max_tokens=cases.TINY_REPLY, ignore_eos=True, logprobs=0)
+    expected = cases.expected("tiny")[name]
+    results = llm.generate(cases.TINY_PROMPT, params) + llm.generate(
+        [cases.TINY_PROMPT] * 8, params
+    )
+    assert [result.num_cached_tokens for result in results[:2]] == [0, 68]
+    for result in results:
+        assert result.outputs[0].token_ids == expected["tokens"]
+        np.testing.assert_allclose(
+            cases.logprobs_of(result), expected["logprobs"][-cases.TINY_REPLY :], atol=1e-3
+        )
+    stats = tiny.stats(llm)
+    assert (stats.preemptions > 0, stats.used_blocks) == (True, 0)
+    assert (stats.draft_tokens > 0) == ("speculative_config" in options)
+
+
+def test_impossible_tp_size_lists_the_possible_ones(tiny_folder):
     with pytest.raises(StartupError, match=r"Use one of: 1, 2, 4\."):
         tiny.start(tiny_folder, tensor_parallel_size=3)
 
@@ -116,7 +144,7 @@ class TestRealModelInFloat32:
     def test_preempted(self, llm, smollm_folder):
         """The prompts fill the pool to the last page, and then the replies need more."""
         *_, short, _, _, medium, _ = cases.real_prompts(smollm_folder)
-        before = llm._engine.load().preemptions
+        before = tiny.stats(llm).preemptions
         self.check(llm.generate(self.salted([short] * 16 + [medium] * 8, "full"), self.params))
-        assert llm._engine.load().preemptions > before
-        assert llm._engine.load().used_pages == 0
+        assert tiny.stats(llm).preemptions > before
+        assert tiny.stats(llm).used_blocks == 0

@@ -14,9 +14,9 @@ import sentencepiece
 import cases
 import drawing
 from jaxinfer import LLM, RequestError, SamplingParams
-from jaxinfer.config.options import EngineOptions
+from jaxinfer.config.resolved import FrontendConfig
 from jaxinfer.executor import sampler
-from jaxinfer.executor.device import Runner
+from jaxinfer.executor.device import DeviceResults
 from jaxinfer.frontend.assets import load_chat_template, load_tokenizer
 from jaxinfer.frontend.chat.messages import normalize_messages
 from jaxinfer.frontend.chat.renderer import Chat, load_renderer
@@ -53,6 +53,10 @@ def test_recorded_tiny_outputs_are_those_of_transformers(reference, name):
     assert_same_outputs(reference.tiny_outputs(name), cases.expected("tiny")[name])
 
 
+def test_recorded_penalized_replies_are_those_of_transformers(reference):
+    assert reference.penalized_replies() == cases.expected("penalties")
+
+
 def test_recorded_real_outputs_are_those_of_transformers(reference, smollm_folder):
     for length, live in reference.real_outputs(smollm_folder).items():
         assert_same_outputs(live, cases.expected("smollm")[length])
@@ -60,21 +64,21 @@ def test_recorded_real_outputs_are_those_of_transformers(reference, smollm_folde
 
 def engine_logits(monkeypatch, model, ids, **options):
     """The whole rows of logits that the real step hands to the sampler."""
-    seen, sample, read = {}, sampler.sample, Runner.read
+    seen, sample, read = {}, sampler.sample, DeviceResults.result
     width = sampler.RESULT.itemsize // 4
 
     def sample_and_append(logits, rows, *rest):
         return jnp.hstack([sample(logits, rows, *rest), rows["position"], logits.view(jnp.int32)])
 
-    def strip_and_read(runner, launched):
-        launched = [(np.asarray(results), count) for results, count in launched]
+    def strip_and_read(pending):
+        launched = [(np.asarray(results), count) for results, count in pending.launches]
         for results, count in launched:
             seen.update({row[width]: row[width + 1 :].view(np.float32) for row in results[:count]})
-        return read(runner, [(results[:, :width], count) for results, count in launched])
+        return read(pending._replace(launches=[(words[:, :width], n) for words, n in launched]))
 
     monkeypatch.setattr(sampler, "sample", sample_and_append)
     monkeypatch.setattr(compile_cache, "_installation", lambda: "with logits")  # as an edit would
-    monkeypatch.setattr(Runner, "read", strip_and_read)
+    monkeypatch.setattr(DeviceResults, "result", strip_and_read)
     llm = LLM(model, tensor_parallel_size=1, num_blocks=64, max_model_len=1024, **options)
     llm.generate(ids, SamplingParams(max_tokens=1, prompt_logprobs=0))
     return np.stack([seen[position] for position in range(1, len(ids) + 1)])
@@ -242,7 +246,7 @@ def test_no_real_template_loses_a_tool_a_call_or_a_result(tiny_folder):
     found = {}
     for file in Path(importlib.util.find_spec("trl").origin).parent.glob("chat_templates/*.jinja"):
         renderer = load_renderer(
-            tiny_folder, None, tokenizer, EngineOptions(chat_template=str(file))
+            tiny_folder, None, tokenizer, FrontendConfig(chat_template=str(file))
         )
         prompt = renderer.render(Chat(messages, tool_config)).text
         for word in ("TOOL", "QUESTION", "CALL1", "CALL2", "RESULT1", "RESULT2"):

@@ -1,181 +1,168 @@
-"""The scheduler and the page pool, against a simulated device."""
+"""The scheduler and the cache manager, inside the real engine, over a fake executor."""
 
 import random
-from collections import Counter
 
-import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from jaxinfer.scheduling.block_pool import PagePool, root_key
-from jaxinfer.scheduling.plan import LAST_SAMPLED
-from jaxinfer.scheduling.scheduler import Scheduler
-from jaxinfer.scheduling.sequence import Sequence
+from fake_executor import POISON, VOCAB, expected_reply, fake_engine, logprob, request
+from jaxinfer.config.speculative import SpeculativeConfig
+from jaxinfer.engine.router import DataParallelRouter
+from jaxinfer.frontend.request import Deltas
+from jaxinfer.scheduling.cache_layout import CacheLayout
+from jaxinfer.scheduling.cache_specs import FullKV, WindowedKV
+
+NGRAM = SpeculativeConfig.parse({"method": "ngram", "prompt_lookup_min": 1})
+DRAFT = SpeculativeConfig.parse({"model": "draft"})
+GEMMA_LIKE = [WindowedKV("page", 9)] * 3 + [FullKV("page")]
 
 
-def successor(tokens):
-    return hash(tuple(tokens)) % 3
+class Run:
+    def __init__(self, engine):
+        self.engine, self.deltas = engine, Deltas()
 
-
-class Simulation:
-    """Runs plans as the engine does. A place in a page holds the whole context that wrote it."""
-
-    def __init__(self, *sizes, guess=lambda sequence: []):
-        self.guess = guess
-        self.scheduler = Scheduler(*sizes)
-        self.size, self.max_tokens = sizes[1], sizes[3]
-        self.open, self.ended, self.scored = [], [], {}
-        self.memory, self.table, self.last, self.unread = {}, {}, {}, []
-
-    def add(self, tokens, new, scored=False, salt=""):
-        sequence = Sequence(list(tokens), len(tokens) + new, root_key(salt), 0 if scored else None)
-        self.scheduler.add(sequence)
-        self.open.append(sequence)
-        if scored:
-            self.scored[sequence] = []
-        return sequence
-
-    def remove(self, sequence):
-        self.scheduler.remove(sequence)
-        self.open.remove(sequence)
+    def add(self, *arguments, **options):
+        self.engine.add(added := request(*arguments, **options))
+        return added
 
     def step(self):
-        guesses = {s: guess for s in self.scheduler.running if (guess := self.guess(s))}
-        step = None
-        if not (self.unread and (guesses or any(r.assumed for r, _ in self.unread))):
-            step = self.scheduler.schedule(guesses)
-        contexts = self.forward(step.plan) if step else []
-        for readout, context in self.unread:
-            sequence, assumed = readout.sequence, readout.assumed
-            if sequence not in self.open:
-                continue
-            if assumed and tuple(sequence.tokens[readout.position - len(assumed) :]) != assumed:
-                continue
-            assert context == tuple(sequence.tokens[: readout.position])
-            if readout.target is not None:
-                self.scored[sequence].append(readout.target)
-                continue
-            self.scheduler.confirm(sequence, successor(context), bool(assumed))
-            if len(sequence.tokens) == sequence.max_length:
-                self.remove(sequence)
-                self.ended.append(sequence)
-        readouts = step.readouts if step else []
-        self.unread = [(r, contexts[r.offset]) for r in readouts if r.sequence in self.open]
-        for readout, context in self.unread:
-            if readout.target is None:
-                self.last[readout.sequence.slot] = successor(context)
-        held = {page for sequence in self.open for page in sequence.pages}
-        assert len(held) + self.scheduler.pool.free == self.scheduler.pool.size
+        for output in self.engine.step():
+            self.deltas.add(output)
 
-    def forward(self, plan):
-        assert 0 < len(plan.tokens) == plan.counts.sum() <= self.max_tokens
-        assert len(set(plan.slots)) == len(plan.slots)
-        assert (np.diff((plan.counts > 1).astype(int)) >= 0).all()
-        for slot, pages in plan.shared_pages:
-            self.table |= {(slot, column): page for column, page in enumerate(pages)}
-        contexts, inputs = [], zip(plan.tokens.tolist(), plan.pages.tolist(), strict=True)
-        for slot, count, length in zip(plan.slots, plan.counts, plan.lengths, strict=True):
-            for position in range(length - count, length):
-                token, page = next(inputs)
-                self.table[slot, position // self.size] = page
-                seen = [
-                    self.memory[self.table[slot, before // self.size], before % self.size]
-                    for before in range(position)
-                ]
-                context = tuple(entry[-1] for entry in seen)
-                assert all(entry == context[: i + 1] for i, entry in enumerate(seen))
-                contexts.append((*context, self.last[slot] if token == LAST_SAMPLED else token))
-                self.memory[page, position % self.size] = contexts[-1]
-        return contexts
-
-    def run_until(self, done, limit):
+    def finish(self, limit=20_000):
         for _ in range(limit):
-            if done():
+            if not self.engine.busy:
                 return
             self.step()
         pytest.fail("no progress")
 
+    def has_ended(self, added):
+        return (added, 0) in self.deltas and self.deltas[added, 0].finish_reason is not None
 
-@pytest.mark.parametrize("seed", range(150))
-def test_pages_are_conserved_and_every_request_ends_with_its_own_tokens(seed):
+    def cached(self, prompt, max_tokens=1):
+        added = self.add(prompt, max_tokens)
+        self.finish()
+        assert self.deltas[added, 0].token_ids == expected_reply(added)
+        return self.deltas[added, 0].cached_tokens
+
+
+def random_specs(draw):
+    """Full and windowed layers in any mix, sometimes with two formats of page."""
+    formats = draw.choice(["a", "a", "ab"])
+    kinds = [FullKV(draw.choice(formats))]
+    kinds += [WindowedKV(draw.choice(formats), draw.randint(2, 9)) for _ in range(2)]
+    return draw.choices(draw.sample(kinds, draw.randint(1, 3)), k=draw.randint(1, 5))
+
+
+@pytest.mark.parametrize("seed", range(200))
+def test_blocks_are_conserved_and_every_request_ends_with_its_own_tokens(seed):
     draw = random.Random(seed)
-    pages, size = draw.randint(2, 14), draw.randint(1, 5)
-
-    def guess(sequence):
-        """Mostly right."""
-        tokens = list(sequence.tokens)
-        for _ in range(draw.choice([0, 0, 1, 4]) * (seed % 2)):
-            tokens.append(successor(tokens) if draw.random() < 0.7 else 0)
-        return tokens[len(sequence.tokens) :]
-
-    sizes = pages, size, draw.randint(1, 6), draw.randint(1, 12), draw.random() < 0.8
-    sim = Simulation(*sizes, guess=guess)
-    stem = draw.choices(range(3), k=pages * size)
-    for _ in range(60):
+    size, step_tokens, context = draw.randint(1, 5), draw.randint(1, 12), draw.randint(2, 36)
+    specs, speculative = random_specs(draw), [None, NGRAM, DRAFT][seed % 3]
+    draft_specs = random_specs(draw) if speculative is DRAFT else None
+    layouts = [CacheLayout.of(own, size) for own in (specs, draft_specs) if own]
+    least = max(layout.blocks_needed(context, step_tokens) for layout in layouts)
+    settings = {
+        "num_blocks": least + draw.choice([0, 0, 1, 3, 10]),
+        "block_size": size,
+        "slots": draw.randint(1, 6),
+        "step_tokens": step_tokens,
+        "prefix_caching": draw.random() < 0.8,
+        "specs": specs,
+        "speculative": speculative,
+        "draft_specs": draft_specs,
+    }
+    run = Run(DataParallelRouter([fake_engine(**settings) for _ in range(draw.choice([1, 1, 2]))]))
+    stem, kept = draw.choices(range(VOCAB), k=context), []
+    for _ in range(50):
         if draw.random() < 0.4:
-            length = draw.randint(1, pages * size - 1)
-            prompt = (stem[: draw.randint(0, length)] + draw.choices(range(3), k=length))[:length]
-            new = draw.randint(1, pages * size - length)
-            for _ in range(draw.choice([1, 1, 4])):
-                sim.add(prompt, new, scored=draw.random() < 0.2)
-        if sim.open and draw.random() < 0.1:
-            sim.remove(draw.choice(sim.open))
-        sim.step()
-    sim.run_until(lambda: not sim.open, 20_000)
-    assert sim.scheduler.pool.free == pages
-    assert not sim.scheduler.running
-    assert not sim.scheduler.waiting
-    for sequence in sim.ended:
-        tokens, start = sequence.tokens, sequence.prompt_length
-        assert tokens[start:] == [successor(tokens[:end]) for end in range(start, len(tokens))]
-        assert sim.scored.get(sequence, tokens[1:start]) == tokens[1:start]
+            length = draw.randint(1, context - 1)
+            prompt = stem[: draw.randint(0, length)] + draw.choices(range(VOCAB), k=length)
+            options = {
+                "n": draw.choice([1, 1, 3]),
+                "prompt_logprobs": draw.choice([None, None, None, 0]),
+                "presence_penalty": draw.choice([0, 0, 1]),
+                "allowed_token_ids": draw.choice([None, None, [0, 2]]),
+            }
+            kept.append(run.add(prompt[:length], draw.randint(0, context - length), **options))
+        if kept and draw.random() < 0.1:
+            run.engine.abort(kept.pop(draw.randrange(len(kept))))
+        run.step()
+    run.finish()
+    stats = run.engine.stats()
+    assert (stats.running, stats.waiting, stats.used_blocks) == (0, 0, 0)
+    for added in kept:
+        prompt = added.prompt_ids
+        for choice in run.deltas.choices(added):
+            assert (choice.token_ids, choice.finish_reason) == (expected_reply(added), "length")
+            if added.params.prompt_logprobs is not None:
+                expected = [logprob(prompt[:end], prompt[end]) for end in range(1, len(prompt))]
+                assert [entry.logprob for entry in choice.prompt_logprobs] == expected
 
 
 def test_a_long_prompt_advances_under_a_flood_of_short_ones():
-    sim = Simulation(60, 4, 8, 8)
-    long = sim.add([1] * 200, 1)
+    run = Run(fake_engine(60))
+    long = run.add([1] * 200, 1)
     for step in range(120):
         for _ in range(3):
-            sim.add([2, step, 0, 0], 1)
-        sim.step()
-    assert long in sim.ended
+            run.add([2, step % 7, step // 7 % 7, 0], 1)
+        run.step()
+    assert run.has_ended(long)
 
 
 def test_a_short_prompt_does_not_wait_for_long_ones():
-    sim = Simulation(200, 4, 8, 8)
+    run = Run(fake_engine(200))
     for first in range(3):
-        sim.add([first] * 200, 1)
-    short = sim.add([5, 5, 5], 1)
-    sim.run_until(lambda: short in sim.ended, 3)
+        run.add([first] * 200, 1)
+    short = run.add([5, 5, 5], 1)
+    run.step()
+    run.step()
+    assert run.has_ended(short)
 
 
-def test_choices_compute_their_prompt_once_unless_the_salt_differs():
-    sim = Simulation(100, 4, 8, 8)
-    sequences = [sim.add(range(41), 2, salt=salt) for salt in ("", "", "", "other")]
-    sim.run_until(lambda: not sim.open, 100)
-    assert [sequence.cached_tokens for sequence in sequences] == [0, 40, 40, 0]
+@pytest.mark.parametrize("specs", [[FullKV("page")], GEMMA_LIKE, [WindowedKV("page", 6)]])
+def test_choices_compute_their_prompt_once_unless_the_salt_differs(specs):
+    run = Run(fake_engine(100, specs=specs))
+    requests = [run.add([0, 1] * 20 + [2], 2, salt) for salt in ("", "", "", "other")]
+    run.finish()
+    assert [run.deltas[added, 0].cached_tokens for added in requests] == [0, 40, 40, 0]
 
 
-@given(
-    st.lists(st.tuples(st.sampled_from(["take", "share", "publish", "give"]), st.integers(0, 7)))
+def test_a_sequence_holds_only_its_window_in_windowed_layers():
+    run = Run(fake_engine(30, specs=GEMMA_LIKE))  # with no windows, 120 tokens would fit
+    added, most = run.add([1] * 300, 100), 0
+    while run.engine.busy:
+        run.step()
+        most = max(most, run.engine.stats().used_blocks)
+    assert run.deltas[added, 0].token_ids == expected_reply(added)
+    # 100 blocks in the full layer, and 3 in each of the other three.
+    assert (4 * most, run.engine.stats().preemptions) == (pytest.approx(100 + 3 * 3), 0)
+
+
+def test_a_hit_needs_the_window_before_it_and_no_more():
+    run = Run(fake_engine(30, specs=GEMMA_LIKE))
+    prompt = random.Random(0).choices(range(VOCAB), k=201)
+    assert run.cached(prompt) == 0
+    assert run.cached([*prompt, 1, 1]) == 200  # its early windows were evicted long ago
+    assert run.cached(prompt[:41]) == 0  # so this prefix is left only in the full layer
+    assert run.cached(prompt[:41]) == 40
+
+
+@pytest.mark.parametrize("specs", [[FullKV("page")], GEMMA_LIKE])
+def test_the_blocks_of_a_sequence_with_bad_logits_are_not_reused(specs):
+    run = Run(fake_engine(100, specs=specs))
+    prompt = [1] * 40
+    spoiled = run.add([*prompt, POISON], 3)
+    run.finish()
+    assert run.deltas[spoiled, 0].finish_reason == "error"
+    assert (run.cached(prompt[:13]), run.cached(prompt)) == (0, 12)
+
+
+@pytest.mark.parametrize(
+    "options", [{"speculative": NGRAM}, {"speculative": DRAFT, "draft_specs": GEMMA_LIKE}]
 )
-def test_pool_never_hands_out_a_held_page_or_finds_a_reused_one(actions):
-    pool, held, content = PagePool(5), Counter(), {}
-    for action, number in actions:
-        key, page = bytes([number]), sorted(held)[number % len(held)] if held else None
-        if action == "take" and pool.free:
-            page = pool.allocate()
-            assert page not in held
-            held[page], content[page] = 1, None
-        elif action == "share" and (page := pool.find(key)) is not None:
-            assert content[page] == key
-            pool.share(page)
-            held[page] += 1
-        elif action == "publish" and held and content[page] is None:
-            pool.publish(page, key)
-            content[page] = key
-        elif action == "give" and held:
-            pool.release([page])
-            held -= Counter([page])
-        assert pool.free == 5 - len(held)
+def test_drafts_are_both_accepted_and_rejected(options):
+    """So the property test covers both."""
+    run = Run(fake_engine(100, specs=GEMMA_LIKE, **options))
+    run.cached([0, 1, 2], 200)
+    stats = run.engine.stats()
+    assert 10 < stats.accepted_tokens < stats.draft_tokens

@@ -7,6 +7,7 @@ PROMPT = "😀龘😀龘😀龘"
 
 @pytest.mark.parametrize("model", [SMOLLM, f"{SMOLLM}/versions/1", "ensemble", "tensorrt_llm_bls"])
 def test_every_route_gives_the_same_text(server, model):
+    server.complete(PROMPT, max_tokens=1)  # so that all three hit the cache, and round alike
     expected = server.complete(PROMPT, temperature=0.7, seed=5, max_tokens=20, logprobs=0)[
         "choices"
     ][0]

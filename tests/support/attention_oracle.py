@@ -12,28 +12,31 @@ def exact(values, dtype):
     return np.asarray(jnp.asarray(values, dtype), np.float32)
 
 
-def dense_attention(queries, keys, values, scoring):
+def dense_attention(queries, keys, values, params):
     keys, values = (np.repeat(a, queries.shape[1] // a.shape[1], 1) for a in (keys, values))
-    scores = np.einsum("thd,khd->htk", queries.astype(float), keys) * scoring.scale
+    scores = np.einsum("thd,khd->htk", queries.astype(float), keys) * params.scale
     distances = np.subtract.outer(np.arange(len(keys)), np.arange(len(keys)))
-    if scoring.soft_cap:
-        scores = scoring.soft_cap * np.tanh(scores / scoring.soft_cap)
-    if scoring.slopes is not None:
-        scores -= scoring.slopes[:, None, None] * distances
-    scores = np.where((distances >= 0) & (distances < (scoring.window or np.inf)), scores, -np.inf)
+    if params.soft_cap:
+        scores = params.soft_cap * np.tanh(scores / params.soft_cap)
+    if params.slopes is not None:
+        scores -= params.slopes[:, None, None] * distances
+    scores = np.where((distances >= 0) & (distances < (params.window or np.inf)), scores, -np.inf)
     weights = np.exp(scores - scores.max(-1, keepdims=True))
     return np.einsum("htk,khd->thd", weights / weights.sum(-1, keepdims=True), values)
 
 
-def paged_attention(kernels, sequences, seed, scoring, bucket=96):
-    """Feeds the sequences in random chunks, through shuffled pages of a pool full of NaN."""
-    draw, size = np.random.RandomState(seed), kernels.page_size
+def paged_attention(backend, sequences, seed, params, bucket=96):
+    """Feeds the sequences in random chunks, through shuffled pages of a pool full of NaN.
+
+    A page that has left its window points at NaN again, as when another sequence has taken it.
+    """
+    draw, size = np.random.RandomState(seed), backend.page_size
     width = max(len(queries) for queries, _, _ in sequences) // size + 1
     table = draw.permutation(len(sequences) * width).reshape(-1, width).astype(np.int32)
-    shape = kernels.cache_shape(table.size, *sequences[0][1].shape[1:])
+    shape = backend.cache_shape(table.size + 1, *sequences[0][1].shape[1:])
     nan = np.iinfo(shape.dtype).max if shape.dtype.kind == "u" else np.nan  # some store raw bits
-    cache = jnp.full(shape.shape, nan, shape.dtype)
-    attend = jax.jit(lambda *args: kernels.attend(*args, scoring), donate_argnums=3)
+    cache = backend.layer_cache([jnp.full(shape.shape, nan, shape.dtype)], level=0, depth=1)
+    attend = jax.jit(lambda *args: backend.attend(*args, params), donate_argnums=3)
     done, results = [0] * len(sequences), [[] for _ in sequences]
 
     def padded(parts, length):
@@ -41,22 +44,24 @@ def paged_attention(kernels, sequences, seed, scoring, bucket=96):
         return np.pad(joined, [(0, length - len(joined))] + [(0, 0)] * (joined.ndim - 1))
 
     while any(done[s] < len(sequence[0]) for s, sequence in enumerate(sequences)):
+        for s, length in enumerate(done if params.window else ()):
+            table[s, : max(0, length + 1 - params.window) // size] = table.size
         wanted = [draw.choice([1, 1, draw.randint(2, bucket // len(done))]) for _ in sequences]
         counts = [min(n, len(sequences[s][0]) - done[s]) for s, n in enumerate(wanted)]
         rows = sorted((s for s, n in enumerate(counts) if n), key=lambda s: counts[s] > 1)
         spans = [np.arange(done[s], done[s] + counts[s]) for s in rows]
         spanned = list(zip(rows, spans, strict=True))
-        batch = AttentionMetadata(
+        metadata = AttentionMetadata(
             sum(counts),
             padded(spans, bucket),
             padded([table[s, span // size] for s, span in spanned], bucket),
             padded([rows], 5),
             padded([[counts[s] for s in rows]], 5),
             padded([[span[-1] + 1 for span in spans]], 5),
-            table,
+            table.copy(),
         )
         new = [padded([sequences[s][i][span] for s, span in spanned], bucket) for i in range(3)]
-        out, cache = attend(*new, cache, jax.tree.map(np.int32, batch))
+        out, cache = attend(*new, cache, jax.tree.map(np.int32, metadata))
         parts = np.split(np.asarray(out), np.cumsum([counts[s] for s in rows]))
         for s, part in zip(rows, parts, strict=False):
             results[s].append(part)

@@ -1,5 +1,15 @@
 """The shapes of published models, as their configs give them."""
 
+from pathlib import Path
+
+from jaxinfer_convert.config import Config
+from jaxinfer_convert.families import find_family
+
+
+def spec_of(values):
+    config = Config(values, Path("config.json"))
+    return find_family(config).read_spec(config)
+
 
 def _decoder(model_type, vocab, hidden, inner, layers, heads, kv_heads, context, **more):
     return {
@@ -27,6 +37,10 @@ _LLAMA3_ROPE = {
 }
 LLAMA_8B = _decoder("llama", 128256, 4096, 14336, 32, 32, 8, 131072, **_LLAMA3_ROPE)
 LLAMA_70B = _decoder("llama", 128256, 8192, 28672, 80, 64, 8, 131072, **_LLAMA3_ROPE)
+GEMMA_27B = _decoder("gemma3_text", 262208, 5376, 21504, 62, 32, 16, 131072) | {
+    "head_dim": 128,
+    "sliding_window": 1024,
+}
 OTHERS = {
     "Mistral-7B-v0.1": _decoder("mistral", 32000, 4096, 14336, 32, 32, 8, 32768),
     "Qwen2.5-7B": _decoder("qwen2", 152064, 3584, 18944, 28, 28, 4, 32768),

@@ -1,4 +1,4 @@
-"""transformers as the oracle. Run this file to write tests/expected/ again."""
+"""transformers as the oracle. Run this file to record its outputs in tests/expected/ again."""
 
 import copy
 import json
@@ -47,6 +47,19 @@ def tiny_outputs(name):
         ids[position] = int(scores[position - 1, : tiny.VOCABULARY].argmax())
     chosen = scores[range(len(ids) - 1), ids[1:]]
     return {"tokens": ids[start:], "logprobs": [round(value, 5) for value in chosen.tolist()]}
+
+
+def penalized_replies():
+    """Greedy replies of the tiny Llama, for each repetition penalty."""
+    with tempfile.TemporaryDirectory(prefix="tiny") as folder:
+        model = load(tiny.write_model(Path(folder)))
+    prompt, unknown = cases.TINY_PROMPT, list(range(tiny.VOCABULARY, model.config.vocab_size))
+    options = {"max_new_tokens": 60, "eos_token_id": -1, "suppress_tokens": unknown}
+    replies = {
+        str(penalty): model.generate(torch.tensor([prompt]), repetition_penalty=penalty, **options)
+        for penalty in (1.3, 0.8)
+    }
+    return {penalty: ids[0, len(prompt) :].tolist() for penalty, ids in replies.items()}
 
 
 @torch.no_grad()
@@ -114,6 +127,7 @@ if __name__ == "__main__":
     from jaxinfer_convert import hub
 
     _write("vision", {name: tiny_vision_outputs(name) for name in drawing.CONFIGS})
+    _write("penalties", penalized_replies())
     _write("tensors", {name: saved_shapes(name) for name in cases.FAMILIES})
     _write("tiny", {name: tiny_outputs(name) for name in cases.TINY_MODELS | cases.FAMILIES})
     _write(

@@ -3,29 +3,22 @@
 import sys
 
 from jaxinfer.cli.main import main
-from jaxinfer.engine.output_processor import OutputProcessor
-
-real_add = OutputProcessor.add
-scripts = {}
+from jaxinfer.engine import tasks
+from jaxinfer.frontend.request import Output
 
 
-def add(reply, token, score):
-    if reply not in scripts:
-        scripts[reply] = iter(
-            [*reply.tokenizer.encode(reply.request.cache_salt), *reply.request.stop_ids]
-        )
-    token = next(scripts[reply])
-    return (
-        reply.fail("The chip fell out.")
-        if reply.tokenizer.token_bytes[token] == b"\0"
-        else real_add(reply, token, score)
-    )
+class ScriptedOutput(tasks.OutputProcessor):
+    def __init__(self, request, index, tokenizer, stops):
+        super().__init__(request, index, tokenizer, stops)
+        self.script = iter([*tokenizer.encode(request.cache_salt), *request.stop_ids])
+        self.token_bytes = tokenizer.token_bytes
+
+    def add(self, token, logprobs):
+        token = next(self.script)
+        if self.token_bytes[token] == b"\0":
+            return Output.error(self.request, self.index, "The chip fell out.")
+        return super().add(token, logprobs)
 
 
-def init(reply, request, index, tokenizer, stops):
-    real_init(reply, request, index, tokenizer, stops)
-    reply.tokenizer = tokenizer
-
-
-real_init, OutputProcessor.__init__, OutputProcessor.add = OutputProcessor.__init__, init, add
+tasks.OutputProcessor = ScriptedOutput
 sys.exit(main())

@@ -35,12 +35,17 @@ LLAMA = {
 def start(folder, every_bucket=False, **options):
     """With only the largest bucket, there is a third as much to compile."""
     from jaxinfer import LLM
-    from jaxinfer.executor import builder
+    from jaxinfer.config import resolved
 
     small = {"num_blocks": 64, "max_num_seqs": 8, "max_num_batched_tokens": 16}
-    buckets = builder._buckets if every_bucket else lambda *bounds: bounds[-1:]
-    with mock.patch.object(builder, "_buckets", buckets):
+    buckets = resolved._buckets if every_bucket else lambda first, growth, last: (last,)
+    with mock.patch.object(resolved, "_buckets", buckets):
         return LLM(folder, **small | {"tensor_parallel_size": 1} | options)
+
+
+def stats(llm):
+    """Once the engine has dealt with everything that it was sent."""
+    return llm._client.call(lambda router: router.stats())
 
 
 def prompt(length, seed=0):

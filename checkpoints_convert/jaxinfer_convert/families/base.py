@@ -1,14 +1,16 @@
-"""What a family of models must say about itself, and the pieces that families share."""
+"""The description of a model family, and the helpers that families share."""
 
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from jaxinfer_convert.config import Config
-from jaxinfer_convert.spec import Activation, ExpertsSpec, ModelSpec, Shape, VisionSpec
+from jaxinfer_convert.spec import Activation, ExpertsSpec, MLPSpec, ModelSpec, Shape, VisionSpec
 
 ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -49,16 +51,16 @@ class Origin:
 class Family:
     """`modules` maps our module paths to torch's, with {layer} and {expert} for indices.
 
-    Several of ours that map to one of theirs are cut from its outputs, in the order listed.
+    Where several of ours map to one fused torch module, they split its outputs in the order listed.
     """
 
     architectures: tuple[str, ...]
     read_spec: Callable[[Config], ModelSpec]
     modules: dict[str, str]
-    unused: str = r".*\.rotary_emb\.inv_freq"  # stored tensors that the text model does not need
-    usual_name: Callable[[str], str] = str  # for a tensor that is published under several
+    unused: str = r".*\.rotary_emb\.inv_freq"  # stored tensors that are not needed
+    usual_name: Callable[[str], str] = str  # for a tensor published under several names
     inputs_first: tuple[str, ...] = ()  # modules stored as [in, out], unlike torch's Linear
-    interleaves: Callable[[ModelSpec], int] = lambda _: 1  # repeats of a fused module's order
+    interleaves: Callable[[ModelSpec], int] = lambda _: 1  # how often that order repeats
     tower: str = ""  # the module of a vision tower, whose parts CLIP and SigLIP name alike
 
     def unused_tensors(self, spec: ModelSpec) -> str:
@@ -79,13 +81,14 @@ class Family:
         modules = {ours: f"{self.tower}.{theirs}" for ours, theirs in TOWER_MODULES.items()}
         modules |= self.modules
         origins = {}
-        for path, shape in vision.parameter_shapes(text_size).items():
+        for path, parameter in vision.parameters(text_size).items():
+            shape = parameter.shape
             module, _, leaf = path.rpartition("/")
             layer = module.split("/")[1]
             name = modules[re.sub(r"/\d+/", "/{layer}/", module)].format(layer=layer)
             if module != "patches/class":
                 name += ".bias" if leaf == "bias" else ".weight"
-            if leaf != "kernel":
+            if parameter.input_axis is None:
                 origins[path] = Origin((name,), shape, np.asarray)
                 continue
             is_convolution = module == "patches/project"
@@ -94,17 +97,18 @@ class Family:
         return origins
 
     def _text_origins(self, spec: ModelSpec) -> dict[str, Origin]:
-        shapes, origins = spec.text_shapes(), {}
-        for path, shape in shapes.items():
+        parameters, origins = spec.text_parameters(), {}
+        for path, parameter in parameters.items():
+            shape = parameter.shape[1:] if parameter.num_experts else parameter.shape
             module, _, leaf = path.rpartition("/")
             layer = module.split("/")[1] if module.startswith("layers/") else ""
             ours = module.replace(f"layers/{layer}/", "layers/{layer}/")
             theirs = f"{self.modules[ours]}.{'bias' if leaf == 'bias' else 'weight'}"
-            experts = range(shape[0] if len(shape) == 3 else 1)
+            experts = range(parameter.num_experts or 1)
             fused = [name for name, other in self.modules.items() if other == self.modules[ours]]
-            widths = [shapes[f"{name.format(layer=layer)}/{leaf}"][-1] for name in fused]
-            whole = (*shape[-2:-1], sum(widths))
-            flip = leaf == "kernel" and self.modules[ours] not in self.inputs_first
+            widths = [parameters[f"{name.format(layer=layer)}/{leaf}"].shape[-1] for name in fused]
+            whole = (*shape[:-1], sum(widths))
+            flip = parameter.input_axis == -2 and self.modules[ours] not in self.inputs_first
             groups = self.interleaves(spec) if len(fused) > 1 else 1
             start = sum(widths[: fused.index(ours)])
             origins[path] = Origin(
@@ -126,21 +130,33 @@ def read_windows(config: Config, layers: int, slides: Callable[[int], bool]) -> 
     window = config.count("sliding_window") if config.get("sliding_window") else 0
     kinds = config.get("layer_types")
     if kinds is None:
-        return [window * slides(index) for index in range(layers)]
+        return [window if slides(index) else 0 for index in range(layers)]
     known = ("sliding_attention", "full_attention")
     if not (isinstance(kinds, list) and len(kinds) == layers and all(k in known for k in kinds)):
         config.refuse(
             "layer_types", f"it must give {' or '.join(known)} for each of {layers} layers"
         )
-    return [window * (kind == "sliding_attention") for kind in kinds]
+    return [window if kind == "sliding_attention" else 0 for kind in kinds]
 
 
-def read_experts(config: Config, intermediate_size: int, renormalized: bool) -> ExpertsSpec:
+def with_attention(spec: ModelSpec, **changes: Any) -> ModelSpec:
+    """The spec with these fields changed in the attention of every layer."""
+    layers = (replace(layer, mixer=replace(layer.mixer, **changes)) for layer in spec.layers)
+    return replace(spec, layers=tuple(layers))
+
+
+def with_layers(spec: ModelSpec, **parts: Any) -> ModelSpec:
+    """The spec with these parts in every layer."""
+    return replace(spec, layers=tuple(replace(layer, **parts) for layer in spec.layers))
+
+
+def read_experts(config: Config, mlp: MLPSpec, renormalized: bool) -> ExpertsSpec:
+    """`mlp` describes one expert."""
     count = config.count("num_experts" if config.get("num_experts") else "num_local_experts")
     active = config.count("num_experts_per_tok")
     if active > count:
         config.refuse("num_experts_per_tok", f"it must not exceed the {count} experts")
-    return ExpertsSpec(count, active, intermediate_size, renormalized)
+    return ExpertsSpec(count, active, mlp.intermediate_size, mlp.activation, renormalized)
 
 
 def even_head_dim(config: Config, hidden_size: int, heads_key: str) -> int:

@@ -2,14 +2,15 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from jaxinfer_convert.config import Config
 from jaxinfer_convert.families import llama
-from jaxinfer_convert.families.base import Family
+from jaxinfer_convert.families.base import Family, with_attention, with_layers
 from jaxinfer_convert.families.llama import LAYER, read_decoder
 from jaxinfer_convert.families.rope import read_rope
-from jaxinfer_convert.spec import ModelSpec
+from jaxinfer_convert.spec import LayerNorms, ModelSpec
 
 MODULES = llama.MODULES | {
     "layers/{layer}/attention_output_norm": f"{LAYER}.post_attention_layernorm",
@@ -28,13 +29,16 @@ def _read_shared(config: Config, slides: Callable[[int], bool]) -> ModelSpec:
         tie_word_embeddings=True,
     ).with_values(hidden_act=config.get("hidden_activation", "gelu_pytorch_tanh"))
     spec = read_decoder(config, slides)
+    norm = replace(spec.final_norm, offset=1.0)
+    spec = with_attention(
+        with_layers(spec, norms=LayerNorms(input=norm, output=norm)),
+        scale=config.count("query_pre_attn_scalar", 256) ** -0.5,
+        soft_cap=config.number("attn_logit_softcapping", 0),
+    )
     return replace(
         spec,
-        attention_scale=config.count("query_pre_attn_scalar", 256) ** -0.5,
+        final_norm=norm,
         embedding_scale=spec.hidden_size**0.5,
-        norm_offset=1.0,
-        output_norms=True,
-        attention_soft_cap=config.number("attn_logit_softcapping", 0),
         logit_soft_cap=config.number("final_logit_softcapping", 0),
     )
 
@@ -59,9 +63,12 @@ def _read_gemma3(config: Config) -> ModelSpec:
         rope_theta=config.get("rope_local_base_freq"),
     )
     spec = _read_shared(far, lambda index: (index + 1) % period > 0)
-    rope = read_rope(near, spec.head_dim, spec.context)
-    layers = tuple(replace(layer, rope=rope) if layer.window else layer for layer in spec.layers)
-    return replace(spec, head_norms=True, layers=layers)
+    rope = read_rope(near, spec.layers[0].mixer.head_dim, spec.context)
+    layers = tuple(
+        replace(layer, mixer=replace(layer.mixer, rope=rope)) if layer.mixer.window else layer
+        for layer in spec.layers
+    )
+    return with_attention(replace(spec, layers=layers), qk_norm=spec.final_norm)
 
 
 GEMMA2 = Family(("Gemma2ForCausalLM",), _read_gemma2, MODULES)

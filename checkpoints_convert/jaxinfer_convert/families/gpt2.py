@@ -2,7 +2,7 @@
 
 from jaxinfer_convert.config import Config
 from jaxinfer_convert.families.base import ACTIVATIONS, Family, even_head_dim
-from jaxinfer_convert.spec import LayerSpec, ModelSpec
+from jaxinfer_convert.spec import AttentionSpec, LayerNorms, LayerSpec, MLPSpec, ModelSpec, NormSpec
 
 MODULES = {
     "embed": "wte",
@@ -26,25 +26,18 @@ def _read_spec(config: Config) -> ModelSpec:
     config = config.with_defaults(activation_function="gelu_new")
     hidden, heads = config.count("n_embd"), config.count("n_head")
     head_dim = even_head_dim(config, hidden, "n_head")
+    scale = head_dim**-0.5 if config.flag("scale_attn_weights", True) else 1.0
+    attention = AttentionSpec(heads, heads, head_dim, scale, qkv_bias=True, out_bias=True)
+    activation = config.choice("activation_function", ACTIVATIONS)
+    mlp = MLPSpec(config.count("n_inner", 4 * hidden), activation, gated=False, bias=True)
+    norm = NormSpec("layer", config.number("layer_norm_epsilon", 1e-5), bias=True)
     return ModelSpec(
         vocab_size=config.count("vocab_size"),
         hidden_size=hidden,
-        intermediate_size=config.count("n_inner", 4 * hidden),
-        num_heads=heads,
-        num_kv_heads=heads,
-        head_dim=head_dim,
         context=config.count("n_positions", 1024),
-        norm_eps=config.number("layer_norm_epsilon", 1e-5),
-        attention_scale=head_dim**-0.5 if config.flag("scale_attn_weights", True) else 1.0,
-        layers=(LayerSpec(),) * config.count("n_layer"),
+        layers=(LayerSpec(attention, mlp, LayerNorms(norm)),) * config.count("n_layer"),
+        final_norm=norm,
         tied_head=config.flag("tie_word_embeddings", True),
-        qkv_bias=True,
-        out_bias=True,
-        mlp_bias=True,
-        mlp="plain",
-        activation=config.choice("activation_function", ACTIVATIONS),
-        norm="layer",
-        norm_bias=True,
         learned_positions=True,
     )
 

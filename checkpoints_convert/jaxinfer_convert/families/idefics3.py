@@ -1,6 +1,6 @@
 """Idefics3 and SmolVLM: a SigLIP tower whose patches are merged in squares, before a Llama."""
 
-from dataclasses import replace
+from msgspec.structs import replace
 
 from jaxinfer_convert.config import Config
 from jaxinfer_convert.families import llama

@@ -27,5 +27,5 @@ INTERNLM2 = Family(
         "final_norm": "model.norm",
         "head": "output",
     },
-    interleaves=lambda spec: spec.num_kv_heads,
+    interleaves=lambda spec: spec.layers[0].mixer.num_kv_heads,
 )

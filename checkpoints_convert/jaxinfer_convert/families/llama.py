@@ -1,12 +1,21 @@
 """Llama 2 and 3, Mistral, and the models built like them: SmolLM2, TinyLlama, DeepSeek-Coder."""
 
 from collections.abc import Callable
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from jaxinfer_convert.config import Config
-from jaxinfer_convert.families.base import ACTIVATIONS, Family, read_windows
+from jaxinfer_convert.families.base import ACTIVATIONS, Family, read_windows, with_layers
 from jaxinfer_convert.families.rope import read_rope
-from jaxinfer_convert.spec import LayerSpec, ModelSpec, RopeSpec
+from jaxinfer_convert.spec import (
+    AttentionSpec,
+    LayerNorms,
+    LayerSpec,
+    MLPSpec,
+    ModelSpec,
+    NormSpec,
+    RopeSpec,
+)
 
 LAYER = "model.layers.{layer}"
 MODULES = {
@@ -43,28 +52,32 @@ def read_decoder(
     context, layers = config.count("max_position_embeddings"), config.count("num_hidden_layers")
     rope = rope_reader(config, head_dim, context)
     windows = read_windows(config, layers, slides) if slides else [0] * layers
-    attention_bias = config.flag("attention_bias", False)
+    bias = config.flag("attention_bias", False)
+    attention = AttentionSpec(
+        heads, kv_heads, head_dim, scale=head_dim**-0.5, rope=rope, qkv_bias=bias, out_bias=bias
+    )
+    mlp, norm = read_mlp(config), NormSpec("rms", config.number("rms_norm_eps", 1e-6))
     return ModelSpec(
         vocab_size=config.count("vocab_size"),
         hidden_size=hidden,
-        intermediate_size=config.count("intermediate_size"),
-        num_heads=heads,
-        num_kv_heads=kv_heads,
-        head_dim=head_dim,
         context=context,
-        norm_eps=config.number("rms_norm_eps", 1e-6),
-        attention_scale=head_dim**-0.5,
-        layers=tuple(LayerSpec(rope, window) for window in windows),
+        layers=tuple(
+            LayerSpec(replace(attention, window=window), mlp, LayerNorms(norm))
+            for window in windows
+        ),
+        final_norm=norm,
         tied_head=config.flag("tie_word_embeddings", False),
-        qkv_bias=attention_bias,
-        out_bias=attention_bias,
-        activation=config.with_defaults(hidden_act="silu").choice("hidden_act", ACTIVATIONS),
     )
+
+
+def read_mlp(config: Config, size_key: str = "intermediate_size") -> MLPSpec:
+    activation = config.with_defaults(hidden_act="silu").choice("hidden_act", ACTIVATIONS)
+    return MLPSpec(config.count(size_key), activation)
 
 
 def _read_llama(config: Config) -> ModelSpec:
     spec = read_decoder(config.with_defaults(max_position_embeddings=2048))
-    return replace(spec, mlp_bias=config.flag("mlp_bias", False))
+    return with_layers(spec, ffn=replace(read_mlp(config), bias=config.flag("mlp_bias", False)))
 
 
 def read_mistral(config: Config) -> ModelSpec:

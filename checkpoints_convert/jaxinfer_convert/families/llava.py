@@ -1,7 +1,8 @@
 """LLaVA 1.5: a late layer of a CLIP tower, through an MLP, before a Llama."""
 
 import re
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from jaxinfer_convert.config import Config
 from jaxinfer_convert.families import llama

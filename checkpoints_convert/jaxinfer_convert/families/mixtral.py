@@ -1,10 +1,8 @@
 """Mixtral: Mistral with experts."""
 
-from dataclasses import replace
-
 from jaxinfer_convert.config import Config
-from jaxinfer_convert.families.base import Family, read_experts
-from jaxinfer_convert.families.llama import LAYER, MODULES, read_mistral
+from jaxinfer_convert.families.base import Family, read_experts, with_layers
+from jaxinfer_convert.families.llama import LAYER, MODULES, read_mistral, read_mlp
 from jaxinfer_convert.spec import ModelSpec
 
 _MOE = f"{LAYER}.block_sparse_moe"
@@ -18,9 +16,8 @@ def _read_spec(config: Config) -> ModelSpec:
         num_local_experts=8,
         num_experts_per_tok=2,
     )
-    spec = read_mistral(config)
-    experts = read_experts(config, spec.intermediate_size, renormalized=True)
-    return replace(spec, layers=tuple(replace(layer, experts=experts) for layer in spec.layers))
+    experts = read_experts(config, read_mlp(config), renormalized=True)
+    return with_layers(read_mistral(config), ffn=experts)
 
 
 MIXTRAL = Family(

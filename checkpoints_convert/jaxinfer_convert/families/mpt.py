@@ -2,7 +2,7 @@
 
 from jaxinfer_convert.config import Config
 from jaxinfer_convert.families.base import Family, even_head_dim
-from jaxinfer_convert.spec import LayerSpec, ModelSpec
+from jaxinfer_convert.spec import AttentionSpec, LayerNorms, LayerSpec, MLPSpec, ModelSpec, NormSpec
 
 LAYER = "transformer.blocks.{layer}"
 
@@ -20,23 +20,23 @@ def _read_spec(config: Config) -> ModelSpec:
     config.section("ffn_config").require("ffn_act_fn", {"name": "gelu", "approximate": "none"})
     hidden, heads = config.count("d_model"), config.count("n_heads")
     head_dim = even_head_dim(config, hidden, "n_heads")
-    return ModelSpec(
-        vocab_size=config.count("vocab_size"),
-        hidden_size=hidden,
-        intermediate_size=int(config.number("expansion_ratio", 4) * hidden),
+    mixer = AttentionSpec(
         num_heads=heads,
         num_kv_heads=heads,
         head_dim=head_dim,
-        context=config.count("max_seq_len", 2048),
-        norm_eps=config.number("layer_norm_epsilon", 1e-5),
-        attention_scale=attention.number("softmax_scale", head_dim**-0.5),
-        layers=(LayerSpec(),) * config.count("n_layers"),
-        tied_head=config.flag("tie_word_embeddings", True),
-        mlp="plain",
-        activation="gelu",
-        norm="layer",
+        scale=attention.number("softmax_scale", head_dim**-0.5),
         alibi_slopes=_slopes(heads, attention.number("alibi_bias_max", 8)),
         qkv_clip=attention.number("clip_qkv", 0),
+    )
+    mlp = MLPSpec(int(config.number("expansion_ratio", 4) * hidden), "gelu", gated=False)
+    norm = NormSpec("layer", config.number("layer_norm_epsilon", 1e-5))
+    return ModelSpec(
+        vocab_size=config.count("vocab_size"),
+        hidden_size=hidden,
+        context=config.count("max_seq_len", 2048),
+        layers=(LayerSpec(mixer, mlp, LayerNorms(norm)),) * config.count("n_layers"),
+        final_norm=norm,
+        tied_head=config.flag("tie_word_embeddings", True),
     )
 
 

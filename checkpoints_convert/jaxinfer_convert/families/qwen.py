@@ -1,10 +1,10 @@
 """Qwen2 and 2.5, Qwen3, and Qwen3 with experts."""
 
-from dataclasses import replace
+from msgspec.structs import replace
 
 from jaxinfer_convert.config import Config
-from jaxinfer_convert.families.base import Family, read_experts
-from jaxinfer_convert.families.llama import LAYER, MODULES, read_decoder
+from jaxinfer_convert.families.base import Family, read_experts, with_attention
+from jaxinfer_convert.families.llama import LAYER, MODULES, read_decoder, read_mlp
 from jaxinfer_convert.spec import ModelSpec
 
 
@@ -18,26 +18,27 @@ def _read_shared(config: Config) -> ModelSpec:
 
 
 def _read_qwen2(config: Config) -> ModelSpec:
-    return replace(_read_shared(config), qkv_bias=True, out_bias=False)
+    return with_attention(_read_shared(config), qkv_bias=True, out_bias=False)
 
 
 def _read_qwen3(config: Config) -> ModelSpec:
-    return replace(_read_shared(config.with_defaults(head_dim=128)), head_norms=True)
+    spec = _read_shared(config.with_defaults(head_dim=128))
+    return with_attention(spec, qk_norm=spec.final_norm)
 
 
 def _read_qwen3_moe(config: Config) -> ModelSpec:
     config = config.with_defaults(num_key_value_heads=4, num_experts_per_tok=8)
     spec = _read_shared(config.with_values(max_window_layers=0))
-    size, renormalized = config.count("moe_intermediate_size"), config.flag("norm_topk_prob", False)
-    experts = read_experts(config, size, renormalized)
+    expert = read_mlp(config, "moe_intermediate_size")
+    experts = read_experts(config, expert, renormalized=config.flag("norm_topk_prob", False))
     step, dense = config.count("decoder_sparse_step", 1), config.get("mlp_only_layers", [])
     if not isinstance(dense, list):
         config.refuse("mlp_only_layers", "it must be a list of layers")
     layers = tuple(
-        layer if index in dense or (index + 1) % step else replace(layer, experts=experts)
+        layer if index in dense or (index + 1) % step else replace(layer, ffn=experts)
         for index, layer in enumerate(spec.layers)
     )
-    return replace(spec, head_norms=True, layers=layers)
+    return with_attention(replace(spec, layers=layers), qk_norm=spec.final_norm)
 
 
 QWEN2 = Family(("Qwen2ForCausalLM",), _read_qwen2, MODULES)

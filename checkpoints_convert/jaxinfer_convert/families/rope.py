@@ -1,7 +1,8 @@
 """Rotary settings, from either of the layouts that transformers has written."""
 
 import math
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from jaxinfer_convert.config import Config
 from jaxinfer_convert.spec import RopeSpec

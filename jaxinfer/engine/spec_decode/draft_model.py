@@ -1,65 +1,65 @@
-"""Guessing with a small model, which has its own scheduler, pages and prefix cache."""
+"""Draft tokens from a small model, which has its own scheduler, KV cache and prefix cache."""
 
 import numpy as np
 
-from jaxinfer.executor.device import Launched, Runner
-from jaxinfer.executor.sampling_inputs import rows_for
-from jaxinfer.scheduling.plan import LogitsIndex
+from jaxinfer.executor.interface import Executor, Forward, Pending, Sample
+from jaxinfer.executor.sampling_inputs import sampler_rows
+from jaxinfer.scheduling.plan import Drafts, LogitsIndex
 from jaxinfer.scheduling.scheduler import Scheduler
 from jaxinfer.scheduling.sequence import Sequence
 
 
-class Draft:
-    """Each sequence has a shadow here, which catches up only when guesses are wanted.
+class DraftModelProposer:
+    """Each sequence has a shadow in the draft model, which catches up when drafts are wanted.
 
-    The draft samples with the sequence's own noise, so like distributions give like tokens.
+    A shadow is sampled with its sequence's own noise, so where the two models agree on the
+    distribution, they also agree on the token.
     """
 
-    def __init__(self, runner: Runner, scheduler: Scheduler) -> None:
-        self._runner = runner
+    def __init__(self, executor: Executor, scheduler: Scheduler) -> None:
+        self._executor = executor
         self._scheduler = scheduler
         self._shadows: dict[Sequence, Sequence] = {}
 
-    def can_guess(self, sequence: Sequence) -> bool:
+    def can_propose(self, sequence: Sequence) -> bool:
         return True
 
-    def guess(self, wanted: dict[Sequence, int], settings: np.ndarray) -> dict[Sequence, list[int]]:
+    def propose(self, wanted: dict[Sequence, int], settings: np.ndarray) -> Drafts:
         for preempted in [sequence for sequence in self._shadows if sequence.slot < 0]:
             self.forget(preempted)
         owners = {self._shadow(sequence, count): sequence for sequence, count in wanted.items()}
-        launches: list[tuple[list[LogitsIndex], Launched]] = []
+        steps: list[tuple[list[LogitsIndex], Pending]] = []
         preemptions = self._scheduler.preemptions
-        # The tokens stay on the device from step to step, so a shadow that loses its slot is lost.
-        while len(launches) < max(wanted.values()) and self._scheduler.preemptions == preemptions:
+        # Drafted tokens stay on the device between these steps, so a preemption loses them.
+        while len(steps) < max(wanted.values()) and self._scheduler.preemptions == preemptions:
             if not (step := self._scheduler.schedule()):
                 break
-            self._runner.forward(step.plan)
-            readouts = [readout for readout in step.readouts if readout.sequence in owners]
+            self._executor.submit(Forward(step.plan))
+            indices = [index for index in step.logits_indices if index.sequence in owners]
+            shadows = [index.sequence for index in indices]
             own = np.zeros_like(settings)
-            own[[r.sequence.slot for r in readouts]] = settings[
-                [owners[r.sequence].slot for r in readouts]
-            ]
-            own["has_history"] = own["scored"] = False
-            launches.append((readouts, self._runner.sample(rows_for(readouts, own, {}), {})))
-        guesses: dict[Sequence, list[int]] = {}
-        for readouts, launched in launches:
-            tokens = self._runner.read(launched)["token"].tolist()
-            for readout, token in zip(readouts, tokens, strict=False):
-                guesses.setdefault(owners[readout.sequence], []).append(token)
-        for shadow in self._shadows.values():  # back to the tokens that are certain
+            own[[s.slot for s in shadows]] = settings[[owners[s].slot for s in shadows]]
+            own["has_penalties"] = own["wants_logprobs"] = False
+            steps.append((indices, self._executor.submit(Sample(sampler_rows(indices, own), {}))))
+        drafts: dict[Sequence, list[int]] = {}
+        for indices, pending in steps:
+            for index, result in zip(indices, pending.result(), strict=True):
+                drafts.setdefault(owners[index.sequence], []).append(result.token)
+        for shadow in self._shadows.values():  # roll back to the confirmed tokens
             known = len(shadow.tokens)
             shadow.pending, shadow.max_length = 0, known + 1
             shadow.computed = min(shadow.computed, known)
-        return guesses
+        return drafts
 
     def forget(self, sequence: Sequence) -> None:
         if shadow := self._shadows.pop(sequence, None):
             self._scheduler.remove(shadow)
 
     def _shadow(self, sequence: Sequence, count: int) -> Sequence:
+        """The sequence's shadow, with its latest tokens, and room for `count` more."""
         shadow = self._shadows.get(sequence)
         if shadow is None:
-            shadow = Sequence(list(sequence.tokens), sequence.max_length, sequence.root_key)
+            shadow = Sequence(list(sequence.tokens), sequence.max_length, sequence.cache_salt)
             self._shadows[sequence] = shadow
             self._scheduler.add(shadow)
         shadow.tokens += sequence.tokens[len(shadow.tokens) :]

@@ -1,4 +1,4 @@
-"""How a model takes tools and marks its reasoning, found by trying its template."""
+"""How a model takes tools and marks its reasoning, found by probing its template."""
 
 import hashlib
 import json
@@ -57,7 +57,7 @@ class ChatFormat:
         )
 
     def adapt(self, turns: list[Turn], tools: Sequence[Any]) -> list[Turn]:
-        """Turns in which the template will lose no tool, call or result."""
+        """Rewrite the turns so that the template shows every tool, call and result."""
         if self.is_native:
             return [piece for turn in turns for piece in self._native(turn)]
         plain: list[Turn] = []
@@ -79,7 +79,7 @@ class ChatFormat:
         return self._with_tools(plain, tools) if tools else plain
 
     def thinking_after(self, prompt: str) -> Thinking | None:
-        """A prompt may have opened the reasoning, or closed it in order to forbid any."""
+        """The markers for a reply. The prompt may have opened the reasoning, or closed it."""
         if self.thinking is None or prompt.rstrip().endswith(self.thinking.closing):
             return None
         is_open = prompt.rstrip().endswith(self.thinking.opening)
@@ -87,7 +87,7 @@ class ChatFormat:
 
     def _native(self, turn: Turn) -> list[Turn]:
         calls = turn.get("tool_calls", [])
-        if self.calls is LLAMA3 and len(calls) > 1:  # whose template takes one call in a turn
+        if self.calls is LLAMA3 and len(calls) > 1:  # its template takes one call in a turn
             return [turn | {"tool_calls": [call]} for call in calls]
         if self.calls.name != MISTRAL.name:
             return [turn]

@@ -21,7 +21,7 @@ def normalize_messages(
     """Give each turn a string as content, and merge all system and developer turns into one.
 
     Many templates refuse or drop a system turn that is not the first. `on_image` gets each
-    image's part and its place, and returns the text that stands for it.
+    image's part and its place, and returns its placeholder text.
     """
     if not messages:
         _refuse("messages must hold at least one message")
@@ -74,7 +74,8 @@ def _text(
             pieces.append(on_image(part, where))
             follows_text = False
         else:
-            pieces.append("\n" * follows_text + escape(_part_text(part, where)))
+            separator = "\n" if follows_text else ""
+            pieces.append(separator + escape(_part_text(part, where)))
             follows_text = True
     return "".join(pieces)
 
@@ -99,7 +100,7 @@ def _tool_call(call: Any, place: str) -> dict[str, Any]:
         _refuse(f"each of {place}.tool_calls must have a `function` object")
     arguments = call["function"].get("arguments") or {}
     if isinstance(arguments, str):
-        # A call that was cut off is sent back as it came.
+        # Arguments that are not valid JSON, as after a cut-off call, stay text.
         with contextlib.suppress(ValueError, RecursionError):
             arguments = json.loads(arguments)
     return {**call, "function": {**call["function"], "arguments": arguments}}

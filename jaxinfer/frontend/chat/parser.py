@@ -16,7 +16,7 @@ class Thinking(NamedTuple):
 
 @dataclass(frozen=True)
 class ReplyLayout:
-    """What a reply may hold beside its answer."""
+    """What a reply may hold besides its answer: reasoning, and tool calls."""
 
     thinking: Thinking | None = None
     calls: CallFormat | None = None

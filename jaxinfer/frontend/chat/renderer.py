@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from jaxinfer.config.options import EngineOptions
+from jaxinfer.config.resolved import FrontendConfig
 from jaxinfer.config.sampling_params import StructuredOutputsParams
 from jaxinfer.errors import RequestError
 from jaxinfer.frontend.assets import load_chat_template
@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Chat:
-    """In OpenAI's form, to which every dialect is translated."""
+    """A conversation in OpenAI's format. Every dialect is translated to it."""
 
     messages: Sequence[Mapping[str, Any]]
     tool_config: ToolConfig | None = None
@@ -39,7 +39,7 @@ class Chat:
 
 
 class Rendered(NamedTuple):
-    text: str  # with typed control tokens escaped, and every image's tokens written out
+    text: str  # users' control tokens are escaped, and image placeholders are expanded
     add_special_tokens: bool
     images: list["InputImage"]
     layout: ReplyLayout
@@ -79,9 +79,9 @@ class ChatRenderer:
                 layout.thinking, chat_format.calls, frozenset(chat.tool_config.callable)
             )
         # A vision model's processor adds the BOS that its template leaves out.
-        framed = bool(multimodal) if chat.add_special_tokens is None else chat.add_special_tokens
-        text = multimodal.written_out(text, images) if multimodal and images else text
-        return Rendered(text, framed, images, layout)
+        add_bos = bool(multimodal) if chat.add_special_tokens is None else chat.add_special_tokens
+        text = multimodal.expand_placeholders(text, images) if multimodal and images else text
+        return Rendered(text, add_bos, images, layout)
 
     def grammar(
         self,
@@ -90,7 +90,7 @@ class ChatRenderer:
         response_format: StructuredOutputsParams | None,
         param: str,
     ) -> GrammarBuilder | None:
-        """The grammar of a reply, if it needs one. Reasoning is free."""
+        """The grammar of a reply, if it needs one. It never constrains the reasoning."""
         if not (response_format or (tool_config and tool_config.needs_grammar)):
             return None
         builder = GrammarBuilder(self.tokenizer, param if response_format else "tools")
@@ -106,21 +106,19 @@ class ChatRenderer:
 
 
 def load_renderer(
-    assets: Path, vision: VisionSpec | None, tokenizer: Tokenizer, options: EngineOptions
+    assets: Path, vision: VisionSpec | None, tokenizer: Tokenizer, config: FrontendConfig
 ) -> ChatRenderer:
     multimodal = None
     if vision:
         from jaxinfer.frontend.multimodal.processor import MultimodalProcessor
 
-        multimodal = MultimodalProcessor(
-            assets, vision, tokenizer, options.allowed_media_domains or ()
-        )
+        multimodal = MultimodalProcessor(assets, vision, tokenizer, config.allowed_media_domains)
     image = multimodal.token if multimodal else None
-    template = load_chat_template(assets, options.chat_template, tokenizer, image)
+    template = load_chat_template(assets, config.chat_template, tokenizer, image)
     if template is None:
         logger.warning("The model has no chat template: chat needs one from --chat-template")
         return ChatRenderer(tokenizer)
-    chat_format = ChatFormat.of(template, options.tool_call_parser, options.reasoning_parser)
+    chat_format = ChatFormat.of(template, config.tool_call_parser, config.reasoning_parser)
     logger.info(
         "Tools: the %s format, through %s. Reasoning: %s",
         chat_format.calls.name,

@@ -1,7 +1,7 @@
 """Reading text that is still arriving.
 
-A parser is a generator that yields whenever it needs more text. It reads as if it had the whole,
-so its result cannot depend on where the text was cut.
+A parser is a generator that yields whenever it needs more text. It is written as if it had the
+whole text, so its result cannot depend on how the text was split into deltas.
 """
 
 import json
@@ -27,7 +27,7 @@ class Scanner:
     def __init__(self, tool_names: Collection[str]) -> None:
         self.tool_names = tool_names
         self.text = ""
-        self.at = 0  # a parser that fails puts it back
+        self.at = 0  # the read position; a parser that fails restores it
         self.is_closed = False
         self.pieces: list[Piece] = []
 
@@ -48,7 +48,7 @@ class Scanner:
         return character
 
     def take(self, literal: str) -> Parse[bool]:
-        """Read any space and `literal`, or nothing."""
+        """Consume whitespace and `literal`. If it is not next, consume nothing."""
         start = self.at
         yield from self.skip_space()
         for character in literal:
@@ -84,7 +84,7 @@ class Scanner:
     def calls_among_text(
         self, marker: str, calls: Callable[["Scanner"], Parse[bool]]
     ) -> Parse[None]:
-        """Where `calls` fails after a marker, the marker is text like any other."""
+        """Parse calls after each marker. If none follows, the marker is ordinary text."""
         while (yield from self.pass_until(marker, "text")):
             yield from self.take(marker)
             after = self.at
@@ -95,7 +95,7 @@ class Scanner:
                 self.at = after
 
     def call_object(self) -> Parse[bool]:
-        """{"name": a known tool, "arguments": {...}}. In that order, it is streamed."""
+        """Parse {"name": ..., "arguments": {...}}. It is streamed if the name comes first."""
         start = self.at
         first = (yield from self._key()) if (yield from self.take("{")) else None
         if first == "name":
@@ -136,7 +136,7 @@ class Scanner:
         return key if (yield from self.take(":")) else None
 
     def _string(self) -> Parse[str | None]:
-        """One with no escapes, as names and keys are."""
+        """A JSON string with no escapes, as names and keys are."""
         if not (yield from self.take('"')):
             return None
         text = yield from self.word('"\n')

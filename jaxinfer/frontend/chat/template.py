@@ -23,13 +23,13 @@ BUILT_IN = {
         "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
     )
 }
-PROBE = "zyzzyva"  # a word that no template holds
+PROBE = "zyzzyva"  # a word that no template contains
 _RESERVED = ("messages", "add_generation_prompt", "continue_final_message", "tools")
 
 
 class ChatTemplate:
     def __init__(self, source: str, tokenizer: Tokenizer, image: str | None = None) -> None:
-        """`image` is the text that stands for one in a turn's content."""
+        """`image` is the placeholder text for an image in a turn's content."""
         self.source = source
         self._tokenizer = tokenizer
         environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
@@ -45,7 +45,7 @@ class ChatTemplate:
                 f"The chat template is not valid Jinja (line {error.lineno}: {error.message}) "
                 "Mend it, or give another with --chat-template."
             ) from None
-        # Templates of vision models want a list of parts, and some pass over a plain string.
+        # Vision models' templates take a list of parts, and some ignore a plain string.
         self._image, self._in_parts = image, False
         reads_strings = self.shows(PROBE, [turn_of(PROBE)])
         self._in_parts = True
@@ -57,7 +57,7 @@ class ChatTemplate:
         return text in self.try_render(turns, **options)
 
     def try_render(self, turns: Sequence[Turn], **options: Any) -> str:
-        """For finding out what the template knows. Its refusal is an empty text."""
+        """For probing the template. Returns "" if the template refuses the turns."""
         try:
             return self.render(turns, **options)
         except RequestError:
@@ -116,9 +116,10 @@ class ChatTemplate:
     def _parts(self, content: str) -> list[dict[str, str]]:
         parts = []
         for index, text in enumerate(content.split(self._image) if self._image else [content]):
-            parts += [{"type": "image"}] * bool(index) + [{"type": "text", "text": text}] * bool(
-                text
-            )
+            if index:
+                parts.append({"type": "image"})
+            if text:
+                parts.append({"type": "text", "text": text})
         return parts or [{"type": "text", "text": ""}]
 
 

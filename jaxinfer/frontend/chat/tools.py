@@ -16,7 +16,7 @@ _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": Fal
 @dataclass(frozen=True)
 class ToolConfig:
     tools: list[dict[str, Any]]  # in OpenAI's form, for the prompt
-    callable: dict[str, dict[str, Any]]  # the functions that `tool_choice` leaves, by name
+    callable: dict[str, dict[str, Any]]  # the functions that `tool_choice` allows, by name
     is_required: bool
     is_parallel: bool
 
@@ -84,7 +84,7 @@ class ToolConfig:
         return rf"{calls} | /([^\s{{](?s:.*))?/"
 
     def _schema(self, function: dict[str, Any]) -> dict[str, Any]:
-        """A schema that nobody asked to enforce must not get the request refused."""
+        """Only required or strict calls follow their schema, so no other can cause a 400."""
         if not (self.is_required or function.get("strict")):
             return {"type": "object"}
         return {**(function.get("parameters") or _NO_ARGUMENTS), "type": "object"}

@@ -10,13 +10,15 @@ from jaxinfer.errors import RequestError
 from jaxinfer.frontend.tokenizers.base import Tokenizer
 
 ANY_TEXT = "/(?s:.*)/"
-# Room to indent, but not to stall. These replace whatever options a schema brings.
+# Allows indentation, but not endless whitespace. It replaces a schema's own x-guidance.
 _JSON_OPTIONS = {"whitespace_pattern": r"( |\n[ \t]{0,20})"}
 
 
 class GrammarBuilder:
-    """Most methods return an expression, to be used in a later one. `param` is the field that
-    an error names."""
+    """Most methods return a Lark expression, for use in a later rule.
+
+    `param` is the request field that an error names.
+    """
 
     def __init__(self, tokenizer: Tokenizer, param: str) -> None:
         self.param = param
@@ -36,7 +38,7 @@ class GrammarBuilder:
         return json.dumps({"grammars": [{"lark_grammar": "\n".join(self._lines)}, *self._parts]})
 
     def literal(self, text: str) -> str:
-        """A control token in `text` is that token, and cannot be spelt out."""
+        """A control token in `text` matches only that token, never its spelling."""
         ids = self._tokenizer.control_ids
         pieces = filter(None, re.split(f"({self._tokenizer.controls.pattern})", text))
         return " ".join(f"<[{ids[piece]}]>" if piece in ids else _quoted(piece) for piece in pieces)

@@ -8,22 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageOps
 
 from jaxinfer.errors import RequestError
 from jaxinfer.frontend.multimodal.sources import ImageError, read_url
 
 MAX_PIXELS = 64_000_000
 FORMATS = "PNG", "JPEG", "WEBP", "GIF", "BMP"
-_TURNS = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 _TOO_MANY = f"is over the limit of {MAX_PIXELS:,} pixels. Send a smaller one"
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # our limit is lower
@@ -31,7 +22,7 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # ou
 
 @dataclass(frozen=True)
 class InputImage:
-    place: str  # in the request
+    place: str  # where the request has it, for error messages
     source: bytes | Image.Image
     orientation: Any  # EXIF's
     size: tuple[int, int]  # width and height, once it is upright
@@ -55,13 +46,13 @@ class InputImage:
             pixels = _opened(source)
             if not 0 < pixels.width * pixels.height <= MAX_PIXELS:
                 raise ImageError(f"has {pixels.width} x {pixels.height} pixels, and {_TOO_MANY}")
-            # PNG's own method would decode the image, in search of a chunk after the pixels.
+            # Not PNG's own method, which decodes the pixels to look for EXIF after them.
             orientation = Image.Image.getexif(pixels).get(ExifTags.Base.Orientation)
         size = pixels.size[::-1] if orientation in (5, 6, 7, 8) else pixels.size
         return cls(place, source, orientation, size, detail == "low")
 
     def decode(self) -> Image.Image:
-        """Upright and RGB, over white. Of an animation, the first frame."""
+        """Upright RGB, with transparency over white. An animation gives its first frame."""
         with _explained(self.place):
             pixels = _opened(self.source)
             if pixels.mode.startswith("I"):  # 16 bits of grey, which Pillow would clip
@@ -70,7 +61,11 @@ class InputImage:
                 white = Image.new("RGBA", pixels.size, "white")
                 pixels = Image.alpha_composite(white, pixels.convert("RGBA"))
             pixels = pixels.convert("RGB")
-        return pixels.transpose(_TURNS[self.orientation]) if self.orientation in _TURNS else pixels
+        # Only the header's orientation counts, since the tokens were counted from it.
+        pixels.info.clear()
+        pixels.getexif()[ExifTags.Base.Orientation] = self.orientation
+        ImageOps.exif_transpose(pixels, in_place=True)
+        return pixels
 
 
 def _opened(source: bytes | Image.Image) -> Image.Image:

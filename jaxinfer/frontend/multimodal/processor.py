@@ -1,4 +1,4 @@
-"""A vision model's images: counted from their headers, and decoded only if they fit."""
+"""A vision model's images. Tokens are counted from headers, before any pixel is decoded."""
 
 import functools
 import hashlib
@@ -37,7 +37,7 @@ class MultimodalProcessor:
             )
         config = _processor_config(assets)
         self._tiling: Tiling = (Centre if spec.class_token else Grid)(config, spec.tile_size)
-        self._colours = _colours(config, self._tiling)
+        self._normalization = _normalization(config, self._tiling)
         self._spec = spec
         self._allowed_hosts = allowed_hosts
         self._count = functools.lru_cache(256)(
@@ -56,7 +56,7 @@ class MultimodalProcessor:
 
         return collect
 
-    def written_out(self, prompt: str, images: list[InputImage]) -> str:
+    def expand_placeholders(self, prompt: str, images: list[InputImage]) -> str:
         first, *rest = prompt.split(self.token)
         if len(rest) != len(images):
             raise RequestError(
@@ -98,7 +98,13 @@ class MultimodalProcessor:
         with self._decoding:
             squares = [np.asarray(tile) for image in images for tile in self._tiling.cut(image)]
         return tuple(
-            Tile(start, start + count, hashlib.sha256(pixels.data).digest(), pixels, self._colours)
+            Tile(
+                start,
+                start + count,
+                hashlib.sha256(pixels.data).digest(),
+                pixels,
+                self._normalization,
+            )
             for start, pixels in zip(starts, squares, strict=True)
         )
 
@@ -118,7 +124,7 @@ def _processor_config(assets: Path) -> Config:
     )
 
 
-def _colours(config: Config, tiling: Tiling) -> np.ndarray:
+def _normalization(config: Config, tiling: Tiling) -> np.ndarray:
     rescale = config.number("rescale_factor", 1 / 255) if config.flag("do_rescale", True) else 1
     mean, deviation = np.zeros(3), np.ones(3)
     if config.flag("do_normalize", True):

@@ -1,6 +1,6 @@
 """How each family cuts an image into tiles, and which tokens it writes around them.
 
-The sizes are rounded as in transformers: a pixel more can mean a row of tiles more.
+The sizes are rounded as in transformers: one more pixel can add a row of tiles.
 """
 
 import math
@@ -19,7 +19,7 @@ class Tiling(Protocol):
     deviation: tuple[float, ...]
 
     def text(self, image: InputImage, tile: str) -> str:
-        """What stands for the image in the prompt, given what stands for one tile."""
+        """The image's text in the prompt, given the placeholder tokens of one tile."""
 
     def cut(self, image: InputImage) -> list[Image.Image]: ...
 
@@ -105,7 +105,7 @@ class Centre:
         box = left, top, left + side, top + side
         if width * height <= MAX_PIXELS:
             return [pixels.resize((width, height), self._filter).crop(box)]
-        x0, y0, x1, y1 = (edge * short / self._shortest for edge in box)  # of a long, thin strip
+        x0, y0, x1, y1 = (edge * short / self._shortest for edge in box)  # a long, thin image
         within = max(x0, 0), max(y0, 0), min(x1, pixels.width), min(y1, pixels.height)
         return [pixels.resize((side, side), self._filter, within)]
 

@@ -19,11 +19,11 @@ class Tokenizer(ABC):
     named_tokens: dict[str, str]
 
     def __init__(self) -> None:
-        # Letters only, so that it passes through any template unchanged.
+        # Marks escaped control tokens. Only letters, so that no template changes it.
         self._nonce = "".join(secrets.choice("bcdfghjklmnpqrstvwxz") for _ in range(24))
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
-        """Control tokens in `text` are tokens, except those that `escape` has hidden."""
+        """Control tokens in `text` become their ids, unless `escape` has hidden them."""
         try:
             text.encode()
         except UnicodeEncodeError:
@@ -36,7 +36,7 @@ class Tokenizer(ABC):
         return (ids if ids[: len(before)] == before else before + ids) + after
 
     def encode_continuation(self, text: str) -> list[int]:
-        """As in the middle of a text. At the start, SentencePiece would put a space before it."""
+        """Encode as in the middle of a text, without the space that SentencePiece puts first."""
         before, ids = self.encode("\n"), self.encode("\n" + text)
         return ids[len(before) :] if ids[: len(before)] == before else self.encode(text)
 
@@ -73,5 +73,5 @@ class Tokenizer(ABC):
 
 
 def any_of(words: Iterable[str]) -> re.Pattern[str]:
-    """Matches the longest of `words` at a place; with no words, nothing."""
+    """A pattern for the longest of `words` at a position. With no words, it never matches."""
     return re.compile("|".join(map(re.escape, sorted(words, key=len, reverse=True))) or "(?!)")

@@ -57,7 +57,7 @@ class Detokenizer:
     def finish(self, keep_incomplete: bool = False) -> str:
         """Drop a character that was cut off. Held bytes that can never be valid become U+FFFD."""
         held = self._held
-        # Python waits on the start of a surrogate, which no further byte can make valid.
+        # Python holds back the start of a surrogate, though no further byte can make it valid.
         if held[:1] == b"\xed" and held[1:] >= b"\xa0":
             self._held = b""
             return held.decode(errors="replace")

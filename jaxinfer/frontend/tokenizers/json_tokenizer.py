@@ -1,6 +1,5 @@
 """tokenizer.json, through the `tokenizers` library."""
 
-import json
 import re
 from collections.abc import Iterator
 from functools import cached_property
@@ -11,6 +10,7 @@ import tokenizers
 
 from jaxinfer.errors import RequestError
 from jaxinfer.frontend.tokenizers.base import Tokenizer
+from jaxinfer.platform.private import tokenizer_decoder_config
 from jaxinfer_convert.errors import CheckpointError
 from jaxinfer_convert.files import read_text
 
@@ -36,7 +36,7 @@ class JsonTokenizer(Tokenizer):
             if token.special
         }
         steps = (
-            list(_flattened(json.loads(backend.decoder.__getstate__()))) if backend.decoder else []
+            list(_flattened(tokenizer_decoder_config(backend.decoder))) if backend.decoder else []
         )
         self.strips_first_space = not steps or any(map(_strips_first_space, steps))
         decode = _PieceDecoder(steps, path)
@@ -63,7 +63,7 @@ class JsonTokenizer(Tokenizer):
         ]
 
     def _spelled_out(self, token: int) -> list[int]:
-        """For a vocabulary whose ordinary merges can build a control token out of text."""
+        """A control token that BPE merges built out of plain text, as single-byte tokens."""
         if token not in self.special_ids:
             return [token]
         spelling = [self._byte_tokens.get(byte) for byte in self.token_bytes[token]]
@@ -80,7 +80,7 @@ class JsonTokenizer(Tokenizer):
 
     @cached_property
     def _marker_backend(self) -> tuple[Any, dict[int, int]]:
-        """A twin that reads control tokens as text, and secret markers as control tokens.
+        """A copy that reads control tokens as text, and secret markers as control tokens.
 
         One pass over the whole prompt keeps the rules for the spaces around control tokens.
         """
@@ -118,7 +118,7 @@ def _strips_first_space(step: dict[str, Any]) -> bool:
 
 
 class _PieceDecoder:
-    """The file's decoder, applied to one piece and stopped short of UTF-8."""
+    """The file's decoder for one piece. It returns bytes, which may be part of a character."""
 
     def __init__(self, steps: list[dict[str, Any]], path: Path) -> None:
         kinds = [step["type"] for step in steps]

@@ -1,4 +1,4 @@
-"""tokenizer.model, through the `sentencepiece` library, framed as transformers frames it."""
+"""tokenizer.model, through the `sentencepiece` library, with transformers' BOS and EOS."""
 
 from pathlib import Path
 from typing import Any
@@ -29,7 +29,7 @@ class SentencePieceTokenizer(Tokenizer):
             self.strips_first_space = (
                 proto.normalizer_spec.add_dummy_prefix if prefixed is None else prefixed
             )
-            # Text is encoded in stretches between added tokens, so the first space is ours to add.
+            # Text is encoded in stretches between added tokens, so we add the first space.
             proto.normalizer_spec.add_dummy_prefix = False
             proto.normalizer_spec.remove_extra_whitespaces = False
             model = sentencepiece.SentencePieceProcessor(model_proto=proto.SerializeToString())

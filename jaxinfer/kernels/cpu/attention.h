@@ -21,7 +21,7 @@ struct Attention {
   const int32_t* counts;      // [rows] new tokens, which lie row after row; 0 in unused rows
   const int32_t* lengths;     // [rows] tokens in the sequence, with the new ones
   int64_t tokens, rows, heads, kv_heads, head_dim, page_size, table_width;
-  float scale, soft_cap;  // these four are `Scoring` in base.py
+  float scale, soft_cap;  // these four are `AttentionParams` in interfaces.py
   const float* slopes;
   int64_t window;
   bool float8;
@@ -168,10 +168,14 @@ class PagedAttention {
   void attend_block(const Task& t, int64_t block, const Word* queries, float* partials) const {
     Tile list[kBlockTiles];
     const int live = std::min<int64_t>(kBlockTiles, tiles(t) - block * kBlockTiles);
+    // Pages before the window may now be another sequence's, and a weight of zero would not
+    // cancel a NaN in them. Their scores are masked, so the window's first tile is read instead.
+    const int64_t first_tile = tile_of(oldest_seen(t.position));
     for (int i = 0; i < kBlockTiles; ++i) {
       const int64_t tile = block * kBlockTiles + std::min(i, live - 1);
       const int32_t offset = tile % page_tiles_ * kPanel;
-      list[i] = {tile_address(t, tile), int32_t(tile / page_tiles_ * p_.page_size + offset),
+      list[i] = {tile_address(t, std::max(tile, first_tile)),
+                 int32_t(tile / page_tiles_ * p_.page_size + offset),
                  int32_t(p_.page_size - offset)};
     }
     if (p_.float8) widen(list, live);

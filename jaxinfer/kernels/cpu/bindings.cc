@@ -1,4 +1,4 @@
-// The kernels as XLA custom calls. Shapes are described in kernels.py, beside the calls.
+// The kernels as XLA custom calls. matmul.py and attention.py describe the shapes.
 #include <sys/mman.h>
 
 #include "attention.h"

@@ -15,6 +15,7 @@ from pathlib import Path
 import jax
 import jaxlib.version
 
+from jaxinfer.errors import BackendUnavailable
 from jaxinfer.platform import host
 from jaxinfer_convert.cache import cache_root
 
@@ -25,17 +26,13 @@ FLAGS = ["-std=c++17", "-O3", "-fno-strict-aliasing", "-ffp-contract=off", "-pth
 LIBRARY_FLAGS = ["-shared", "-fPIC", "-fvisibility=hidden"]
 
 
-class BuildError(Exception):
-    """The kernels cannot be compiled or loaded on this machine."""
-
-
 @functools.cache
 def register() -> None:
     path = _library(cache_root() / "kernels")
     try:
         library = ctypes.CDLL(str(path))
     except OSError as error:
-        raise BuildError(f"{error}; delete that file, and it is compiled again") from None
+        raise BackendUnavailable(f"{error}; delete that file, and it is compiled again") from None
     library.jaxinfer_start(host.cpu_threads())
     for name in ("jaxinfer_linear", "jaxinfer_attention", "jaxinfer_new_pool"):
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), platform="cpu")
@@ -68,7 +65,9 @@ def _library(folder: Path) -> Path:
             )
             built.replace(path)
     except OSError as error:
-        raise BuildError(f"{error}; set JAXINFER_CACHE to a folder with write access") from None
+        raise BackendUnavailable(
+            f"{error}; set JAXINFER_CACHE to a folder with write access"
+        ) from None
     return path
 
 
@@ -78,15 +77,17 @@ def _compiler() -> list[str]:
     for name in ("c++", "g++", "clang++"):
         if shutil.which(name):
             return [name]
-    raise BuildError("there is no C++ compiler; install g++ or clang++")
+    raise BackendUnavailable("there is no C++ compiler; install g++ or clang++")
 
 
 def _run(command: list[str]) -> str:
     try:
         result = subprocess.run(command, capture_output=True, text=True, check=False)
     except OSError as error:
-        raise BuildError(f"{command[0]}: {error.strerror}; set CXX to a C++ compiler") from None
+        raise BackendUnavailable(
+            f"{command[0]}: {error.strerror}; set CXX to a C++ compiler"
+        ) from None
     if result.returncode:
         cause = next((line for line in result.stderr.splitlines() if "error" in line), "no message")
-        raise BuildError(f"{command[0]} failed ({cause:.200}); set CXX to a C++17 compiler")
+        raise BackendUnavailable(f"{command[0]} failed ({cause:.200}); set CXX to a C++17 compiler")
     return result.stdout

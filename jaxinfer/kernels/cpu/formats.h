@@ -11,10 +11,10 @@ namespace jaxinfer {
 struct Float32 {
   using Stored = float;
   static constexpr int kPack = 1;      // values in a stored word
-  static constexpr int kLeftWords = 1;  // prepared words that meet one stored word
+  static constexpr int kLeftWords = 1;  // prepared words for each stored word
   static Stored narrow(float value) { return value; }
   static JAXINFER_INLINE Stored truncate(Word bits) { return load<float>(&bits); }
-  // What a row is divided by before it is prepared, and the way back from a sum over that row.
+  // A row's scale, by which it is divided when prepared. `finish` multiplies a sum by it again.
   static float unit_of(const float*, int64_t) { return 1; }
   static JAXINFER_INLINE Floats finish(Floats sum, float) { return sum; }
   // `count` is a multiple of kPack.
@@ -62,7 +62,7 @@ struct Int8 : Float32 {
   static constexpr int kLeftWords = 2;
   using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
 
-  // The finest at which no value passes 16 bits and no sum passes 32. A NaN makes it NaN.
+  // The smallest scale at which values fit 16 bits and sums fit 32. A NaN makes it NaN.
   static float unit_of(const float* row, int64_t count) {
     Floats largest = {}, total = {};
     auto add = [&](Floats values) {

@@ -76,7 +76,7 @@ class ThreadPool {
   void serve(int self) {
     for (uint64_t done = 0;;) {
       const uint64_t loop = await_loop(done);
-      // Enter first and look again: either the caller waits for us, or we see that it has left.
+      // Register, then check again: either the caller waits for us, or we see its loop has ended.
       ++inside_;
       if (open_ == loop) work(self);
       --inside_;

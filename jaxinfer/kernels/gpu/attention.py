@@ -1,352 +1,97 @@
-"""The attention kernel: one warpgroup takes one job and one KV head through a running softmax.
+"""Paged attention on a GPU, through our Pallas kernel, which reads the pages in place."""
 
-Keys and values stream from their pages into a ring in shared memory, ahead of the arithmetic.
-Cards differ only in how they copy (TMA from 9.0 on, cp.async before) and in how they multiply
-(wgmma on Hopper, mma elsewhere).
-"""
-
-import functools
-import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxinfer.kernels.gpu.schedule import TILE, Jobs
-from jaxinfer.kernels.xla import NO_SCORE
+from jaxinfer.kernels.gpu.kernel import STRIP, Config, Inputs, run_jobs
+from jaxinfer.kernels.gpu.schedule import TILE, merge, schedule
+from jaxinfer.kernels.interfaces import AttentionMetadata, AttentionParams, AttentionShape
+from jaxinfer.kernels.xla.attention import XlaAttention
 
-Ref = Any  # Pallas has no public type that covers references and their views
-
-RING_BYTES = 64 * 1024  # so that two jobs with heads of 128 share an SM of an A100
-STRIP = 16  # the fewest lines that a warpgroup moves at once
-LOG2_E = math.log2(math.e)  # scores are kept in base 2, which the hardware exponentiates
+HEAD_DIMS = 64, 128, 256
+THREAD_BLOCKS = 512  # to aim for: about two waves, at two for each SM of an A100 or H100
 
 
 @dataclass(frozen=True)
-class Config:
-    dtype: np.dtype
-    head_dim: int
-    page_size: int
-    compute_capability: float
-    scale: float
-    soft_cap: float
-    window: int
-    kv_dtype: np.dtype
+class GpuAttention(XlaAttention):
+    name = "gpu"
+    compute_capability: float = 9.0
 
-    @property
-    def widens(self) -> bool:
-        """Whether a block goes from the ring into a buffer of `dtype` before it is multiplied."""
-        return self.kv_dtype != self.dtype
+    def unsupported(self, shape: AttentionShape) -> str | None:
+        if self.compute_capability < 8:
+            return f"it needs compute capability 8.0 or later, not {self.compute_capability}"
+        if self.dtype not in (jnp.bfloat16, jnp.float16):
+            return f"it needs bfloat16 or float16, not {self.dtype}"
+        if self.fp8_cache and self.compute_capability < 9:
+            return "it reads an fp8 KV cache only from compute capability 9.0 on"
+        if shape.head_dim not in HEAD_DIMS:
+            return f"it needs heads of 64, 128 or 256, not {shape.head_dim}"
+        if self.page_size % STRIP:
+            return f"it needs a page size that is a multiple of {STRIP}, not {self.page_size}"
+        return None
 
-    @property
-    def has_tma(self) -> bool:
-        return self.compute_capability >= 9
+    def cache_shape(self, pages: int, kv_heads: int, head_dim: int) -> jax.ShapeDtypeStruct:
+        # A head's keys and values in a page are one run of memory.
+        return jax.ShapeDtypeStruct((pages, kv_heads, 2, self.page_size, head_dim), self.kv_dtype)
 
-    @property
-    def has_wgmma(self) -> bool:
-        return int(self.compute_capability) == 9
-
-    @property
-    def block(self) -> int:
-        """Tokens in a stage of the ring. The widest heads leave few registers for scores."""
-        return 64 if self.head_dim <= 128 else 32
-
-    @property
-    def piece(self) -> int:
-        """Tokens in one copy, which crosses neither a page nor a block."""
-        return math.gcd(self.page_size, self.block)
-
-    @property
-    def stages(self) -> int:
-        return RING_BYTES // (2 * self.block * self.head_dim * self.dtype.itemsize)
-
-    @property
-    def layout(self) -> Any:
-        """Of scores and results in registers."""
-        return plgpu.Layout.WGMMA if self.has_wgmma else plgpu.Layout.MMA_ACC(self.dtype)
-
-    @property
-    def swizzle(self) -> int:
-        """In bytes. A strip's four warps need two across a head, and wgmma one across a block."""
-        return min(self.head_dim // 2, self.block) * self.dtype.itemsize
-
-    @property
-    def strip_layout(self) -> Any:
-        return plgpu.Layout.SMEM_GMEM_COPY((STRIP, self.head_dim), self.dtype, self.swizzle)
-
-    def shared(self, *shape: int, dtype: np.dtype | None = None) -> Any:
-        """Tiles have the same columns in every type, so that one layout moves them all."""
-        dtype = dtype or self.dtype
-        columns = self.swizzle // self.dtype.itemsize
-        transforms = (
-            plgpu.TilingTransform((8, columns)),
-            plgpu.SwizzleTransform(columns * dtype.itemsize),
+    def attend(
+        self,
+        queries: jax.Array,
+        keys: jax.Array,
+        values: jax.Array,
+        cache: jax.Array,
+        metadata: AttentionMetadata,
+        params: AttentionParams,
+    ) -> tuple[jax.Array, jax.Array]:
+        (tokens, heads, head_dim), kv_heads = queries.shape, keys.shape[1]
+        if reason := self.unsupported(AttentionShape(heads, kv_heads, head_dim, params)):
+            raise ValueError(f"The GPU attention kernel cannot run: {reason}")
+        group = heads // kv_heads
+        config = Config(
+            dtype=self.dtype,
+            head_dim=head_dim,
+            page_size=self.page_size,
+            compute_capability=self.compute_capability,
+            scale=params.scale,
+            soft_cap=params.soft_cap,
+            window=params.window,
+            kv_dtype=self.kv_dtype,
         )
-        return plgpu.SMEM((*shape, self.head_dim), dtype, transforms=transforms)
 
+        def by_line(per_head: jax.Array) -> jax.Array:
+            """From [tokens, heads, ...] to [KV heads, lines and a tile of padding, ...]."""
+            rest = per_head.shape[2:]
+            grouped = per_head.reshape(tokens, kv_heads, group, *rest).swapaxes(0, 1)
+            padding = [(0, 0), (0, TILE)] + [(0, 0)] * len(rest)
+            return jnp.pad(grouped.reshape(kv_heads, -1, *rest), padding)
 
-class Inputs(NamedTuple):
-    """Arrays for `run_jobs`, and references to them in the kernel.
+        cache = self._write(cache, keys, values, metadata)
+        context = metadata.page_table.shape[1] * self.page_size
+        aim = -(-THREAD_BLOCKS // kv_heads)
+        plan = schedule(metadata, group, params.window, config.block, context, aim)
+        slopes = params.slopes
+        inputs = Inputs(
+            plan.jobs,
+            metadata.page_table,
+            cache,
+            by_line(queries.astype(self.dtype)),
+            jnp.pad(jnp.repeat(metadata.positions, group), (0, TILE)),
+            None if slopes is None else by_line(jnp.tile(slopes.astype(jnp.float32), (tokens, 1))),
+        )
+        out = merge(plan, *run_jobs(config, inputs))
+        out = out.reshape(tokens, group, kv_heads, head_dim).swapaxes(1, 2)
+        return out.reshape(queries.shape).astype(queries.dtype), cache
 
-    The lines are followed by TILE more, since a tile is read whole wherever it starts.
-    """
-
-    jobs: Jobs
-    page_table: Ref  # [slots, pages in a context]
-    pool: Ref  # [pages, KV heads, 2, page size, head_dim]
-    queries: Ref  # [KV heads, lines, head_dim]
-    positions: Ref  # [lines]
-    slopes: Ref | None  # [KV heads, lines]
-
-
-@functools.partial(jax.jit, static_argnums=0)  # so that equal layers are lowered once
-def run_jobs(config: Config, inputs: Inputs) -> tuple[jax.Array, jax.Array]:
-    """Each job's softmax over its own blocks, and the base-2 logarithm of its denominator.
-
-    They are [jobs, KV heads, TILE, head_dim] and [jobs, KV heads, TILE], and arbitrary outside a
-    job's lines.
-    """
-    grid = len(inputs.jobs.slot), len(inputs.queries)
-    ring = config.shared(config.stages, config.block, dtype=config.kv_dtype)
-    scratch = [config.shared(TILE), ring, ring]
-    if config.has_tma:
-        copies = 2 * config.block // config.piece
-        scratch.append(plgpu.Barrier(num_arrivals=copies, num_barriers=config.stages))
-    if config.widens:
-        scratch.append(config.shared(2, config.block))
-    leaves, structure = jax.tree.flatten(
-        inputs._replace(pool=inputs.pool.reshape(-1, config.piece, config.head_dim))
-    )
-
-    def paged_attention(*refs: Ref) -> None:
-        given = jax.tree.unflatten(structure, refs[: len(leaves)])
-        results, log_totals, tile, *ring_refs = refs[len(leaves) :]
-        index, head = jax.lax.axis_index("job"), jax.lax.axis_index("head")
-        job = Jobs(*(field[index] for field in given.jobs))
-
-        @pl.when(job.blocks > 0)
-        def _() -> None:
-            ring = _Ring(config, given, job, head, *ring_refs)
-            result, log_total = _attend(config, given, job, head, ring, tile)
-            log_totals[index, head] = log_total
-            _store_lines(config, result, job.lines, tile, results.at[index, head])
-
-    return plgpu.kernel(
-        paged_attention,
-        out_type=(
-            jax.ShapeDtypeStruct((*grid, TILE, config.head_dim), config.dtype),
-            jax.ShapeDtypeStruct((*grid, TILE), jnp.float32),
-        ),
-        scratch_types=scratch,
-        grid=grid,
-        grid_names=("job", "head"),
-        compiler_params=plgpu.CompilerParams(
-            approx_math=True,
-            reduction_scratch_bytes=0,  # a line's scores lie within one warp
-            # The default, which infers layouts, fails to lower `_as_left_operand`.
-            lowering_semantics=plgpu.LoweringSemantics.Lane,
-        ),
-    )(*leaves)
-
-
-@dataclass(frozen=True)
-class _Ring:
-    """Brings a job's blocks into shared memory. Its n-th block uses stage n % stages."""
-
-    config: Config
-    inputs: Inputs
-    job: Jobs
-    head: jax.Array
-    keys: Ref  # [stages, block, head_dim]
-    values: Ref
-    barriers: Ref = None  # [stages], with TMA
-    wide: Ref = None  # [2, block, head_dim], for an fp8 cache
-
-    def start(self, turn: jax.Array) -> jax.Array:
-        """The position of the first token of a turn's block."""
-        return (self.job.first_block + turn) * self.config.block
-
-    def fetch(self, turn: jax.Array) -> None:
-        config, job = self.config, self.job
-        stage = jax.lax.rem(turn, config.stages)
-        pieces_in_page, kv_heads = config.page_size // config.piece, self.inputs.queries.shape[0]
-        offsets, sources = range(0, config.block, config.piece), []
-        # All look-ups come before any copy, so that their latencies overlap.
-        for offset in offsets:
-            # The table means nothing outside the tokens seen, so the nearest piece stands in.
-            position = jnp.minimum(jnp.maximum(self.start(turn) + offset, job.oldest), job.newest)
-            page = self.inputs.page_table[job.slot, jax.lax.div(position, config.page_size)]
-            piece = jax.lax.rem(jax.lax.div(position, config.piece), pieces_in_page)
-            sources.append((page * kv_heads + self.head) * 2 * pieces_in_page + piece)
-        for offset, source in zip(offsets, sources, strict=True):
-            for half, ring in enumerate((self.keys, self.values)):
-                plgpu.copy_gmem_to_smem(
-                    self.inputs.pool.at[source + half * pieces_in_page],
-                    ring.at[stage, pl.ds(offset, config.piece)],
-                    self.barriers.at[stage] if config.has_tma else None,
-                    oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS,
-                )
-
-    def wait(self, turn: jax.Array) -> tuple[Ref, Ref]:
-        """A turn's keys and values. Values that the tile does not see are zero."""
-        config, job = self.config, self.job
-        stage = jax.lax.rem(turn, config.stages)
-        if config.has_tma:
-            plgpu.barrier_wait(self.barriers.at[stage])
-        else:
-            # Copies end in order, and those of the later stages may stay in flight.
-            later = (config.stages - 1) * 2 * config.block // config.piece
-            jax.lax.cond(
-                turn + config.stages <= job.blocks,
-                lambda: plgpu.wait_gmem_to_smem(later),
-                lambda: plgpu.wait_gmem_to_smem(0),
-            )
-        keys, values, start = self.keys.at[stage], self.values.at[stage], self.start(turn)
-        if config.widens:
-            keys, values = self._widened(keys, 0), self._widened(values, 1)
-            plgpu.commit_smem()
-
-        # A weight of zero would not stop a stale NaN. Stale keys are masked with their scores.
-        @pl.when((start < job.oldest) | (start + config.block - 1 > job.newest))
-        def _() -> None:
-            layout = config.strip_layout
-            lines = plgpu.broadcasted_iota(jnp.int32, (STRIP, config.head_dim), 0, layout=layout)
-            for offset in range(0, config.block, STRIP):
-                strip, places = values.at[pl.ds(offset, STRIP)], lines + (start + offset)
-                seen = (places >= job.oldest) & (places <= job.newest)
-                strip[...] = jnp.where(seen, plgpu.load(strip, layout=layout), 0)
-            if config.has_tma:
-                plgpu.commit_smem()
-
-        return keys, values
-
-    def _widened(self, narrow: Ref, half: int) -> Ref:
-        wide = self.wide.at[half]
-        for offset in range(0, self.config.block, STRIP):
-            strip = plgpu.load(
-                narrow.at[pl.ds(offset, STRIP)], layout=self.config.strip_layout, optimized=False
-            )
-            wide[pl.ds(offset, STRIP)] = strip.astype(jnp.float32).astype(self.config.dtype)
-        return wide
-
-    def refill(self, turn: jax.Array) -> None:
-        """Hands the stage of a finished turn to the next block that needs it."""
-
-        @pl.when(turn + self.config.stages < self.job.blocks)
-        def _() -> None:
-            if self.config.has_tma and not self.config.has_wgmma:
-                plgpu.commit_smem()  # TMA does not wait for ordinary reads of the stage
-            self.fetch(turn + self.config.stages)
-
-
-def _attend(
-    config: Config, inputs: Inputs, job: Jobs, head: jax.Array, ring: _Ring, tile: Ref
-) -> tuple[jax.Array, jax.Array]:
-    """Lines past the job's own hold other sequences' queries, but no step mixes lines."""
-    pl.loop(0, jnp.minimum(job.blocks, config.stages))(ring.fetch)
-    layout, line_layout = config.layout, config.layout.reduce(1)
-    lines, shape = pl.ds(job.first_line, TILE), (TILE, config.block)
-    tile[...] = plgpu.load(inputs.queries.at[head, lines], layout=layout, optimized=False)
-    if config.has_wgmma:
-        plgpu.commit_smem()
-    positions = plgpu.load(inputs.positions.at[lines], layout=line_layout, optimized=False)
-    if inputs.slopes is not None:
-        slopes = plgpu.load(inputs.slopes.at[head, lines], layout=line_layout, optimized=False)
-
-    def across(per_line: jax.Array, width: int) -> jax.Array:
-        return plgpu.layout_cast(jax.lax.broadcast_in_dim(per_line, (TILE, width), [0]), layout)
-
-    def add_block(turn: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        largest, total, weighted = carry
-        keys, values = ring.wait(turn)
-        scores = _query_products(config, tile, keys)
-        if config.soft_cap:
-            scores = _tanh(scores * (config.scale / config.soft_cap)) * (config.soft_cap * LOG2_E)
-        else:
-            scores *= config.scale * LOG2_E
-        places = plgpu.broadcasted_iota(jnp.int32, shape, 1, layout=layout)
-        distances = across(positions - ring.start(turn), config.block) - places
-        if inputs.slopes is not None:
-            scores -= across(slopes * LOG2_E, config.block) * distances.astype(jnp.float32)
-        seen = (distances >= 0) & (distances < config.window) if config.window else distances >= 0
-        scores = jnp.where(seen, scores, -jnp.inf)
-        new_largest = jnp.maximum(largest, scores.max(1))
-        weights = jnp.exp2(scores - across(new_largest, config.block))
-        decay = jnp.exp2(largest - new_largest)
-        weighted *= across(decay, config.head_dim)
-        weighted = _add_product(config, weighted, weights.astype(config.dtype), values)
-        ring.refill(turn)
-        return new_largest, total * decay + weights.sum(1), weighted
-
-    start = (
-        plgpu.layout_cast(jnp.full(TILE, NO_SCORE, jnp.float32), line_layout),
-        plgpu.layout_cast(jnp.zeros(TILE, jnp.float32), line_layout),
-        plgpu.layout_cast(jnp.zeros((TILE, config.head_dim), jnp.float32), layout),
-    )
-    largest, total, weighted = jax.lax.fori_loop(0, job.blocks, add_block, start)
-    # A line that saw anything has a total of 1 or more. The others yield zeros and NO_SCORE.
-    total = jnp.maximum(total, 1.0)
-    return weighted * across(1 / total, config.head_dim), largest + jnp.log2(total)
-
-
-def _tanh(x: jax.Array) -> jax.Array:
-    """The hardware's own has 11 good bits, and a cap of 50 would magnify its error."""
-    return 1 - 2 / (jnp.exp2(x * (2 * LOG2_E)) + 1)
-
-
-def _query_products(config: Config, queries: Ref, keys: Ref) -> jax.Array:
-    shape, transposed = (TILE, config.block), keys.transpose((1, 0))
-    if config.has_wgmma:
-
-        def multiply(accumulator: Ref) -> jax.Array:
-            plgpu.wgmma(accumulator, queries, transposed)
-            return accumulator[...]
-
-        return pl.run_scoped(multiply, plgpu.ACC(shape, jnp.float32))
-    return plgpu.mma(
-        plgpu.layout_cast(jnp.zeros(shape, jnp.float32), config.layout),
-        plgpu.load(queries, layout=plgpu.Layout.MMA_LHS(config.dtype)),
-        plgpu.load(transposed, layout=plgpu.Layout.MMA_RHS(config.dtype)),
-    )
-
-
-def _add_product(config: Config, total: jax.Array, weights: jax.Array, values: Ref) -> jax.Array:
-    if config.has_wgmma:
-        add = pl.run_state(lambda accumulator: plgpu.wgmma(accumulator, weights, values))
-        return add(plgpu.ACC.init(total))
-    return plgpu.mma(
-        total,
-        _as_left_operand(weights),
-        plgpu.load(values, layout=plgpu.Layout.MMA_RHS(config.dtype)),
-    )
-
-
-def _as_left_operand(product: jax.Array) -> jax.Array:
-    """Two neighbouring 16x8 results of mma are, register for register, one 16x16 left operand.
-
-    Pallas knows no such cast, and would need a trip through shared memory.
-    """
-    source, target = plgpu.Layout.MMA_ACC(product.dtype), plgpu.Layout.MMA_LHS(product.dtype)
-    result = plgpu.ShapeDtypeStruct(product.shape, product.dtype, target)
-
-    def regroup(_: Any, fragments: Any) -> Any:
-        layout = target.to_mgpu()
-        registers = fragments.registers.reshape(layout.registers_shape(product.shape))
-        return type(fragments)(_registers=registers, _layout=layout, _is_signed=None)
-
-    return plgpu.inline_mgpu(arg_types=(source,), return_type=result)(regroup)(product)
-
-
-def _store_lines(config: Config, result: jax.Array, lines: jax.Array, tile: Ref, out: Ref) -> None:
-    """A decode fills few of a tile's lines. Shared memory lets it store just their strips."""
-    tile[...] = result.astype(config.dtype)
-
-    def store(strip: Any) -> None:
-        out[strip] = plgpu.load(tile.at[strip], layout=config.strip_layout)
-
-    for offset in range(0, TILE, STRIP):
-        pl.when(offset < lines)(functools.partial(store, pl.ds(offset, STRIP)))
+    def _write(
+        self, cache: jax.Array, keys: jax.Array, values: jax.Array, metadata: AttentionMetadata
+    ) -> jax.Array:
+        """Scatters whole rows of a flat view, so that XLA does not change the pool's layout."""
+        tokens, kv_heads, head_dim = keys.shape
+        pages = jnp.where(jnp.arange(tokens) < metadata.num_tokens, metadata.pages, len(cache))
+        runs = pages[:, None] * 2 * kv_heads + jnp.arange(2 * kv_heads)
+        rows = runs * self.page_size + metadata.positions[:, None] % self.page_size
+        fresh = self.to_kv_dtype(jnp.stack([keys, values], 2)).reshape(-1, head_dim)
+        flat = cache.reshape(-1, head_dim).at[rows.ravel()].set(fresh, mode="drop")
+        return flat.reshape(cache.shape)

@@ -39,34 +39,34 @@ class Schedule(NamedTuple):
 
 
 def schedule(
-    batch: AttentionMetadata, group: int, window: int, block: int, context: int, aim: int
+    metadata: AttentionMetadata, group: int, window: int, block: int, context: int, aim: int
 ) -> Schedule:
     """A tile with more than 1 / `aim` of the batch's blocks is split, to even out the jobs.
 
     `block` is the tokens in a block, and `context` the most that a sequence can have.
     """
-    tokens = len(batch.positions)
-    row_lines = batch.counts * group
+    tokens = len(metadata.positions)
+    row_lines = metadata.query_lens * group
     row_tiles = -(-row_lines // TILE)
     row_starts = jnp.cumsum(row_lines) - row_lines
 
     # For each tile.
     row, rank, used = _spread(row_tiles, tokens * group // TILE + min(len(row_tiles), tokens))
     lines = jnp.minimum(row_lines[row] - rank * TILE, TILE)
-    cached = (batch.lengths - batch.counts)[row]
+    cached = (metadata.seq_lens - metadata.query_lens)[row]
     newest = cached + (rank * TILE + lines - 1) // group
     oldest = jnp.maximum(cached + rank * TILE // group + 1 - (window or context), 0)
     blocks = jnp.where(used, newest // block - oldest // block + 1, 0)
     share = jnp.maximum(-(-blocks.sum() // aim), MIN_SPLIT_BLOCKS)
     max_splits = min(MAX_SPLITS, aim, -(-context // (block * MIN_SPLIT_BLOCKS)))
-    may_split = (batch.counts[row] == 1) | (batch.live <= SMALL_BATCH)
+    may_split = (metadata.query_lens[row] == 1) | (metadata.num_tokens <= SMALL_BATCH)
     splits = jnp.minimum(-(-blocks // share), jnp.where(may_split, max_splits, 1))
 
     # For each job. The shares sum to `aim` at most, and rounding up adds under one job a tile.
     tile, part, used = _spread(splits, min(len(splits) + aim, len(splits) * max_splits))
     begin, end = (blocks[tile] * p // jnp.maximum(splits[tile], 1) for p in (part, part + 1))
     jobs = Jobs(
-        slot=batch.slots[row][tile],
+        slot=metadata.slots[row][tile],
         first_line=(row_starts[row] + rank * TILE)[tile],
         lines=lines[tile],
         oldest=oldest[tile],

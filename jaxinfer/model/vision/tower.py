@@ -1,68 +1,81 @@
 """The vision tower: a tile's pixels to embeddings. Every device holds all of it and runs it."""
 
-from dataclasses import dataclass
-from functools import partial
-
 import jax
 import jax.numpy as jnp
+from flax import nnx
 
-from jaxinfer.kernels.interfaces import Kernels
-from jaxinfer.model.layers import LayerNorm, Linear
-from jaxinfer.model.loader import TOWER_PARTS, Weights
-from jaxinfer.model.mlp import ACTIVATIONS
+from jaxinfer.model.layers import ACTIVATIONS, Linear, Norm, call_traced_once
+from jaxinfer.model.params import Scope
 from jaxinfer_convert.spec import VisionSpec
 
 
-@dataclass(frozen=True)
-class Tower:
-    spec: VisionSpec
-    text_size: int
-    kernels: Kernels
+class PatchEmbedding(nnx.Module):
+    def __init__(self, scope: Scope, spec: VisionSpec) -> None:
+        self.spec = spec
+        self.project = Linear(scope, "project", bias=spec.patch_bias)
+        self.class_embedding = scope.array("class/embedding") if spec.class_token else None
+        self.positions = scope.array("positions/embedding")
+        self.norm = Norm(scope, "norm", spec.norm if spec.first_norm else None)
 
-    def own_weights(self, weights: Weights) -> Weights:
-        return {part: own for part, own in weights.items() if part.startswith(TOWER_PARTS)}
+    def __call__(self, image: jax.Array) -> jax.Array:
+        side, patch_size = self.spec.side, self.spec.patch_size
+        covered = side * patch_size
+        patches = jnp.moveaxis(_squares(image[:covered, :covered], patch_size), -1, 2)
+        x = self.project(patches.reshape(side**2, -1))
+        if self.class_embedding is not None:
+            x = jnp.concatenate([self.class_embedding[...][None], x])
+        return self.norm(x + self.positions[...])
 
-    def embed(self, weights: Weights, pixels: jax.Array, colours: jax.Array) -> jax.Array:
-        """From [size, size, 3] bytes to [tile tokens, text size]. `colours` is as in Tile."""
-        spec, projector = self.spec, weights["projector"]
-        x = self._patches(weights["patches"], pixels * colours[0] + colours[1])
-        for index in range(spec.num_layers):
-            x = self._block(weights[f"tower/{index}"], x)
-        x = self._norm(projector.get("norm"), x[spec.class_token :])
-        x = _squares(x.reshape(spec.side, spec.side, -1), spec.merge).reshape(spec.tile_tokens, -1)
-        x = self._linear(projector["first"], x, self.text_size)
+
+class EncoderLayer(nnx.Module):
+    def __init__(self, scope: Scope, spec: VisionSpec) -> None:
+        self.spec = spec
+        self.backend = scope.backends.vision_attention
+        self.attention_norm = Norm(scope, "attention_norm", spec.norm)
+        self.qkv = Linear(scope, "query", "key", "value", bias=True)
+        self.out = Linear(scope, "out", bias=True)
+        self.mlp_norm = Norm(scope, "mlp_norm", spec.norm)
+        self.up = Linear(scope, "up", bias=True)
+        self.down = Linear(scope, "down", bias=True)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        qkv = self.qkv(self.attention_norm(x)).reshape(len(x), 3 * self.spec.num_heads, -1)
+        x += self.out(self.backend.attend_all(*jnp.split(qkv, 3, axis=1)).reshape(x.shape))
+        return x + self.down(ACTIVATIONS[self.spec.activation](self.up(self.mlp_norm(x))))
+
+
+class Projector(nnx.Module):
+    def __init__(self, scope: Scope, spec: VisionSpec) -> None:
+        self.spec = spec
+        self.norm = Norm(scope, "norm", spec.norm if spec.final_norm else None)
+        self.first = Linear(scope, "first", bias=spec.projector_bias)
         if spec.projector_activation:
-            x = ACTIVATIONS[spec.projector_activation](x)
-            x = self._linear(projector["second"], x, self.text_size)
+            self.second = Linear(scope, "second", bias=spec.projector_bias)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        spec = self.spec
+        grid = self.norm(x[spec.class_token :]).reshape(spec.side, spec.side, -1)
+        x = self.first(_squares(grid, spec.merge).reshape(spec.tile_tokens, -1))
+        if spec.projector_activation:
+            x = self.second(ACTIVATIONS[spec.projector_activation](x))
         return x
 
-    def _patches(self, weights: Weights, image: jax.Array) -> jax.Array:
-        spec = self.spec
-        covered = spec.side * spec.patch_size
-        patches = jnp.moveaxis(_squares(image[:covered, :covered], spec.patch_size), -1, 2)
-        x = self._linear(weights["project"], patches.reshape(spec.side**2, -1), spec.hidden_size)
-        if spec.class_token:
-            x = jnp.concatenate([weights["class"]["embedding"][None], x])
-        return self._norm(weights.get("norm"), x + weights["positions"]["embedding"])
 
-    @partial(jax.jit, static_argnums=0)  # so that it is traced once
-    def _block(self, weights: Weights, x: jax.Array) -> jax.Array:
-        spec, width = self.spec, self.spec.hidden_size
-        normed = self._norm(weights["attention_norm"], x)
-        heads = [
-            self._linear(weights[name], normed, width).reshape(len(x), spec.num_heads, -1)
-            for name in ("query", "key", "value")
-        ]
-        x += self._linear(weights["out"], self.kernels.attend_all(*heads).reshape(x.shape), width)
-        normed = self._norm(weights["mlp_norm"], x)
-        inner = self._linear(weights["up"], normed, spec.intermediate_size)
-        return x + self._linear(weights["down"], ACTIVATIONS[spec.activation](inner), width)
+class VisionTower(nnx.Module):
+    def __init__(self, scope: Scope, spec: VisionSpec) -> None:
+        self.patches = PatchEmbedding(scope.enter("patches"), spec)
+        self.layers = nnx.List(
+            EncoderLayer(scope.enter(f"tower/{index}"), spec) for index in range(spec.num_layers)
+        )
+        self.projector = Projector(scope.enter("projector"), spec)
 
-    def _linear(self, weights: Weights, x: jax.Array, outputs: int) -> jax.Array:
-        return Linear(weights, outputs, self.kernels)(x, jnp.int32(len(x)))
-
-    def _norm(self, weights: Weights | None, x: jax.Array) -> jax.Array:
-        return x if weights is None else LayerNorm(weights, self.spec.norm_eps)(x)
+    def __call__(self, pixels: jax.Array, normalization: jax.Array) -> jax.Array:
+        """From the fields of a Tile to [tile tokens, the text model's hidden size]."""
+        gain, bias = normalization
+        x = self.patches(pixels * gain + bias)
+        for layer in self.layers:
+            x = call_traced_once(layer, x)
+        return self.projector(x)
 
 
 def _squares(grid: jax.Array, side: int) -> jax.Array:

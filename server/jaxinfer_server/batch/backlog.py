@@ -1,4 +1,4 @@
-"""The lines of a job, and which of them have their rows."""
+"""The lines of a job, and which of them already have a row in the output."""
 
 import logging
 from array import array
@@ -50,8 +50,8 @@ class Backlog:
         except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError):
             custom_id = None
         first = 0 if custom_id is None else self._first_uses.setdefault(custom_id, line.number)
-        # Lines that are refused may be alike, and then only their numbers tell them apart.
-        identifier = row_id(self._model, line.data, line.number * (first != line.number))
+        # Invalid or repeated lines can be identical, so their ids include the line number.
+        identifier = row_id(self._model, line.data, 0 if first == line.number else line.number)
         return Task(identifier, custom_id, line, first)
 
     def __len__(self) -> int:

@@ -95,10 +95,10 @@ def _answer(
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
-    from jaxinfer.startup import load_engine
+    from jaxinfer.startup import load_model
     from jaxinfer_server.batch.job import Job
 
-    engine, processor = load_engine(args.model, options)
+    loaded = load_model(args.model, options)
     gc.freeze()
     started, columns = time.monotonic(), (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(*columns, console=Console(stderr=True)) as progress:
@@ -106,7 +106,9 @@ def _answer(
 
         async def work() -> Counter[str]:
             names = args.served_model_name or [args.model]
-            job = Job(engine, processor, names, results, lambda: progress.advance(bar))
+            job = Job(
+                loaded.start(), loaded.processor, names, results, lambda: progress.advance(bar)
+            )
             await job.run(tasks)
             return job.counts
 

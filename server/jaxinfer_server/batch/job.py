@@ -10,13 +10,13 @@ from typing import Any, Literal
 import grain
 import msgspec
 
-from jaxinfer.engine.router import DataParallelRouter
+from jaxinfer.engine.client import EngineClient
 from jaxinfer.errors import EngineError, RequestError
 from jaxinfer.frontend.input_processor import InputProcessor
 from jaxinfer_server import wire
+from jaxinfer_server.admission import Admission
 from jaxinfer_server.batch.backlog import Task
 from jaxinfer_server.batch.results import Results
-from jaxinfer_server.bridge import Bridge
 from jaxinfer_server.command import STEP_TIMEOUT
 from jaxinfer_server.dialects import EXCHANGES
 from jaxinfer_server.errors import ApiError
@@ -38,7 +38,7 @@ class Job:
 
     def __init__(
         self,
-        engine: DataParallelRouter,
+        client: EngineClient,
         processor: InputProcessor,
         names: list[str],
         results: Results,
@@ -47,17 +47,15 @@ class Job:
         self.counts: Counter[str] = Counter()
         self._results = results
         self._on_row = on_row
-        # As many wait as run, so that a free slot is filled in the same step.
-        self._places = asyncio.Semaphore(2 * engine.slots)
-        self._bridge = Bridge(
-            engine, Metrics(names[0], engine.page_size, engine.load()), engine.slots
-        )
-        self._service = Service(processor, self._bridge, names, names[0], 0)
+        # One request waits for each that runs, so a free slot is filled in the same step.
+        self._places = asyncio.Semaphore(2 * client.num_slots)
+        self._admission = Admission(client, Metrics(names[0], client), client.num_slots)
+        self._service = Service(processor, self._admission, names, names[0], 0)
 
     async def run(self, tasks: grain.MapDataset) -> None:
         reading = grain.ReadOptions(num_threads=2, prefetch_buffer_size=READ_AHEAD)
         prepared: Iterator[Any] = iter(tasks.map(self._prepare).to_iter_dataset(reading))
-        watchdog = asyncio.create_task(self._bridge.watch(STEP_TIMEOUT))
+        watchdog = asyncio.create_task(self._admission.watch(STEP_TIMEOUT))
         try:
             async with asyncio.TaskGroup() as group:
                 while await self._places.acquire() and (
@@ -68,7 +66,7 @@ class Job:
             raise failures.exceptions[0] from None
         finally:
             watchdog.cancel()
-            if not self._bridge.close(3):
+            if not self._admission.engine.close(3):
                 os._exit(1)  # an ordinary exit would wait for the device
 
     def _prepare(self, task: Task) -> tuple[Task, Exchange | ApiError]:
@@ -101,14 +99,13 @@ class Job:
     async def _generate(self, exchange: Exchange) -> Any:
         while True:
             try:
-                with self._bridge.generate(exchange.requests, time.monotonic()) as generation:
-                    choices = await generation.whole()
-                self.counts.update(
-                    prompt=generation.prompt_tokens, generated=generation.completion_tokens
-                )
-                return exchange.whole(choices, generation)
-            except ApiError as error:
-                if self._bridge.failed.is_set():  # no fault of the line, so it gets no row
+                with self._admission.generate(exchange.requests, time.monotonic()) as (stream, _):
+                    choices = await stream.whole()
+                self.counts.update(prompt=stream.prompt_tokens, generated=stream.completion_tokens)
+                return exchange.whole(choices, stream)
+            except (ApiError, EngineError) as failure:
+                error = ApiError.of(failure)
+                if self._admission.failed.is_set():  # the line is not at fault, so it gets no row
                     raise EngineError(f"{error} Run the command again to resume.") from None
                 if error.status != 429:
                     return error

@@ -27,7 +27,7 @@ def row_id(*facts: Any) -> str:
 
 
 class Results:
-    """Rows are only ever added, each in one write, so a kill can tear only the last."""
+    """Rows are only ever added, each in one write, so a kill can cut off only the last."""
 
     def __init__(self, path: Path) -> None:
         self._path = path

@@ -6,6 +6,7 @@ from typing import Any, Literal
 import msgspec
 from aiohttp import web
 
+from jaxinfer.engine.async_client import OutputStream
 from jaxinfer.errors import RequestError
 from jaxinfer.frontend.chat.scanner import parsed_object
 from jaxinfer.frontend.request import Output
@@ -14,7 +15,6 @@ from jaxinfer_server.dialects.conversation import Block, BlockExchange, Event, T
 from jaxinfer_server.dialects.sampling import Refusals, refuse_unsupported
 from jaxinfer_server.dialects.tokenization import prompt_tokens
 from jaxinfer_server.errors import ApiError
-from jaxinfer_server.generation import Generation
 from jaxinfer_server.service import Service
 
 _UNSUPPORTED: Refusals = {
@@ -189,20 +189,18 @@ class MessagesExchange(BlockExchange):
     def closed(self, block: Block) -> Iterator[Event]:
         yield {"type": "content_block_stop", "index": block.index}
 
-    def closing(self, generation: Generation) -> bytes:
+    def closing(self, stream: OutputStream) -> bytes:
         assert self.last
-        usage = self._message(generation.completion_tokens)["usage"]
+        usage = self._message(stream.completion_tokens)["usage"]
         ending = {"type": "message_delta", "delta": self._ending(self.last), "usage": usage}
         return self.frame([ending, {"type": "message_stop"}])
 
     def failure(self, error: ApiError, path: str) -> bytes:
         return self.frame([error.body(path)])
 
-    def body(self, last: Output, generation: Generation) -> dict[str, Any]:
+    def body(self, last: Output, stream: OutputStream) -> dict[str, Any]:
         content = list(map(_content, self.blocks))
-        return (
-            self._message(generation.completion_tokens) | self._ending(last) | {"content": content}
-        )
+        return self._message(stream.completion_tokens) | self._ending(last) | {"content": content}
 
     def _message(self, output_tokens: int) -> dict[str, Any]:
         return {

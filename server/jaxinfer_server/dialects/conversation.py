@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from jaxinfer.engine.repetition import with_loop_detection
+from jaxinfer.engine.async_client import OutputStream
 from jaxinfer.frontend.chat.parser import ReplyLayout, ReplyParser
 from jaxinfer.frontend.chat.renderer import Chat
 from jaxinfer.frontend.chat.scanner import Kind, parsed_object
@@ -17,8 +17,7 @@ from jaxinfer.frontend.input_processor import InputProcessor
 from jaxinfer.frontend.request import Output, Request
 from jaxinfer_server import wire
 from jaxinfer_server.dialects.response_format import format_param
-from jaxinfer_server.dialects.sampling import refuse_unsupported, sampling_params
-from jaxinfer_server.generation import Generation
+from jaxinfer_server.dialects.sampling import refuse_unsupported, sampling_fields
 from jaxinfer_server.service import Exchange, Service
 
 Event = dict[str, Any]
@@ -54,13 +53,17 @@ def read_chat(fields: dict[str, Any]) -> Chat:
     given = wire.typed(fields, _Conversation)
     effort, opens_turn = given.reasoning_effort, given.add_generation_prompt
     variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
+    if opens_turn is None:
+        opens_turn = not given.continue_final_message
     return Chat(
         given.messages,
-        ToolConfig.of(given.tools, given.tool_choice, given.parallel_tool_calls),
-        not given.continue_final_message if opens_turn is None else opens_turn,
-        given.continue_final_message,
-        given.add_special_tokens,
-        variables | given.chat_template_kwargs,
+        tool_config=ToolConfig.of(given.tools, given.tool_choice, given.parallel_tool_calls),
+        add_generation_prompt=not given.continue_final_message
+        if opens_turn is None
+        else opens_turn,
+        continue_final_message=given.continue_final_message,
+        add_special_tokens=given.add_special_tokens,
+        variables=variables | given.chat_template_kwargs,
     )
 
 
@@ -69,9 +72,7 @@ def chat_request(
 ) -> tuple[Request, ReplyLayout]:
     limits = wire.typed(fields, _Limits)
     limit = limits.max_completion_tokens or limits.max_tokens
-    defaults = {"max_tokens": None, **processor.defaults}
-    params = sampling_params(fields | {"max_tokens": limit}, defaults, logprobs)
-    params = params if limit else with_loop_detection(params)
+    params = processor.defaults.for_chat(sampling_fields(fields | {"max_tokens": limit}, logprobs))
     request, rendered = processor.chat_request(
         read_chat(fields), params, limits.cache_salt, format_param(fields)
     )
@@ -84,7 +85,7 @@ def new_id(prefix: str) -> str:
 
 @dataclass(slots=True)
 class Block:
-    """A stretch of reasoning or of text, or a call with its arguments as `parts`."""
+    """A run of reasoning or text, or a tool call whose `parts` are its arguments."""
 
     kind: Kind
     index: int
@@ -105,7 +106,7 @@ class Blocks(list[Block]):
         self._parser = ReplyParser(layout)
 
     def feed(self, output: Output) -> Iterator[tuple[Block, str | None]]:
-        """Each block as it begins, with None, and then with each text that it gains."""
+        """Yields (block, None) when a block begins, and (block, text) when it grows."""
         for piece in self._parser.feed(output.text, bool(output.finish_reason)):
             if piece.kind == "call":
                 self.append(Block("call", len(self), piece.text))
@@ -122,7 +123,7 @@ class Blocks(list[Block]):
         return [block for block in self if block.kind == "call"]
 
     def ends_in_calls(self, output: Output) -> bool:
-        """Calls that a client can act on: none is cut off or malformed."""
+        """Whether there are tool calls, and none of them is cut off or malformed."""
         return output.finish_reason == "stop" and {
             parsed_object(call.text) is None for call in self.calls
         } == {False}
@@ -153,7 +154,7 @@ class BlockExchange(Exchange):
     def closed(self, block: Block) -> Iterator[Event]: ...
 
     @abstractmethod
-    def body(self, last: Output, generation: Generation) -> dict[str, Any]: ...
+    def body(self, last: Output, stream: OutputStream) -> dict[str, Any]: ...
 
     def frame(self, events: list[Event]) -> bytes:
         return wire.named_events(events)
@@ -169,6 +170,6 @@ class BlockExchange(Exchange):
             events += self.closed(self.blocks[-1])
         return self.frame(events)
 
-    def whole(self, choices: list[Output], generation: Generation) -> Any:
+    def whole(self, choices: list[Output], stream: OutputStream) -> Any:
         self.delta(choices[0])
-        return self.body(choices[0], generation)
+        return self.body(choices[0], stream)

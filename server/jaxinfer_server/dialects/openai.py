@@ -9,10 +9,10 @@ import msgspec
 from aiohttp import web
 
 from jaxinfer.api.outputs import prompt_logprob_tables
+from jaxinfer.engine.async_client import OutputStream
 from jaxinfer.errors import RequestError
 from jaxinfer.frontend.request import Output, Request
 from jaxinfer_server import wire
-from jaxinfer_server.generation import Generation
 from jaxinfer_server.service import Exchange, Service
 
 LOWEST_LOGPROB = -9999.0
@@ -64,7 +64,7 @@ class OpenAIExchange(Exchange):
 
     @property
     def has_only_text(self) -> bool:
-        """Whether the chunks between a choice's first and last differ in nothing else."""
+        """Whether a choice's middle chunks differ only in their text, so a frame can be reused."""
         varying = (
             self.envelope.return_token_ids or self.envelope.stream_options.continuous_usage_stats
         )
@@ -75,16 +75,16 @@ class OpenAIExchange(Exchange):
 
     @abstractmethod
     def content(self, output: Output, index: int, first: bool) -> dict[str, Any]:
-        """A choice's text and logprobs, and a finish reason if it has its own."""
+        """A choice's text and logprobs. It may also override the finish reason."""
 
     def label(self, token: int) -> str:
         if self.envelope.return_tokens_as_token_ids:
             return f"token_id:{token}"
         return self.tokenizer.label(token)
 
-    def whole(self, choices: list[Output], generation: Generation) -> Any:
+    def whole(self, choices: list[Output], stream: OutputStream) -> Any:
         listed = [self._choice(output, index) for index, output in enumerate(choices)]
-        return {**self._head, "choices": listed, "usage": _final_usage(generation)}
+        return {**self._head, "choices": listed, "usage": _final_usage(stream)}
 
     def delta(self, output: Output) -> bytes:
         index = self._first_index[output.request] + output.index
@@ -111,8 +111,8 @@ class OpenAIExchange(Exchange):
             chunk["usage"] = so_far if options.continuous_usage_stats else None
         return chunk
 
-    def closing(self, generation: Generation) -> bytes:
-        usage = {**self._head, "choices": [], "usage": _final_usage(generation)}
+    def closing(self, stream: OutputStream) -> bytes:
+        usage = {**self._head, "choices": [], "usage": _final_usage(stream)}
         wanted = self.envelope.stream_options.include_usage
         return wire.events([usage] if wanted else []) + b"data: [DONE]\n\n"
 
@@ -142,9 +142,9 @@ def _usage(prompt: int, completion: int) -> dict[str, Any]:
     }
 
 
-def _final_usage(generation: Generation) -> dict[str, Any]:
-    details = {"prompt_tokens_details": {"cached_tokens": generation.cached_tokens}}
-    return _usage(generation.prompt_tokens, generation.completion_tokens) | details
+def _final_usage(stream: OutputStream) -> dict[str, Any]:
+    details = {"prompt_tokens_details": {"cached_tokens": stream.cached_tokens}}
+    return _usage(stream.prompt_tokens, stream.completion_tokens) | details
 
 
 def routes(service: Service) -> list[web.RouteDef]:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar
 import msgspec
 
 from jaxinfer.config.sampling_params import MAX_TOP_LOGPROBS
+from jaxinfer.engine.async_client import OutputStream
 from jaxinfer.errors import RequestError
 from jaxinfer.frontend.chat.parser import ReplyLayout
 from jaxinfer.frontend.request import Output, Request, TokenLogprobs
@@ -13,7 +14,6 @@ from jaxinfer_server import wire
 from jaxinfer_server.dialects.conversation import Blocks, chat_request
 from jaxinfer_server.dialects.openai import LOWEST_LOGPROB, OpenAIExchange
 from jaxinfer_server.dialects.sampling import refuse_unsupported
-from jaxinfer_server.generation import Generation
 from jaxinfer_server.service import Service
 
 _UNSUPPORTED = {
@@ -83,8 +83,8 @@ class ChatExchange(OpenAIExchange):
                     message[name] = message.get(name, "") + text
         return message | {"tool_calls": list(calls.values())} if calls else message
 
-    def whole(self, choices: list[Output], generation: Generation) -> Any:
-        body = super().whole(choices, generation)
+    def whole(self, choices: list[Output], stream: OutputStream) -> Any:
+        body = super().whole(choices, stream)
         for name in ("prompt_logprobs", "prompt_token_ids"):  # vLLM has these beside the choices
             for choice in body["choices"]:
                 if name in choice:

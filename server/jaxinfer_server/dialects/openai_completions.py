@@ -11,7 +11,7 @@ from jaxinfer.frontend.tokenizers.detokenizer import Detokenizer, decode
 from jaxinfer_server import wire
 from jaxinfer_server.dialects.openai import LOWEST_LOGPROB, OpenAIExchange
 from jaxinfer_server.dialects.response_format import format_param
-from jaxinfer_server.dialects.sampling import NO_TOOLS, refuse_unsupported, sampling_params
+from jaxinfer_server.dialects.sampling import NO_TOOLS, refuse_unsupported, sampling_fields
 from jaxinfer_server.service import Service
 
 DEFAULT_MAX_TOKENS = 16
@@ -50,8 +50,8 @@ class CompletionExchange(OpenAIExchange):
             fields = fields | {"logprobs": None}
         refuse_unsupported(fields, NO_TOOLS)
         completion = wire.typed(fields, _Completion)
-        defaults = {**processor.defaults, "max_tokens": DEFAULT_MAX_TOKENS}
-        params = sampling_params(fields, defaults, completion.logprobs)
+        given = sampling_fields(fields, completion.logprobs)
+        params = processor.defaults.for_completion(given, DEFAULT_MAX_TOKENS)
         if params.max_tokens == 0 and not (completion.echo or self.lists_prompt_logprobs):
             raise RequestError("max_tokens must be 1 or more, unless echo is set.", "max_tokens")
         if completion.echo and params.logprobs is not None:
@@ -108,7 +108,7 @@ class CompletionExchange(OpenAIExchange):
         }
 
     def _top(self, score: TokenLogprobs, count: int | None) -> dict[str, float]:
-        """The likeliest tokens and the chosen one. Of two with one label, the likelier stays."""
+        """The likeliest tokens and the chosen one. If two share a label, the likelier stays."""
         top: dict[str, float] = {}
         for token, logprob in [*score.top[:count], (score.token, score.logprob)]:
             top.setdefault(self.label(token), max(logprob, LOWEST_LOGPROB))

@@ -1,4 +1,4 @@
-"""The fields in which clients ask for an answer of a certain form."""
+"""The fields in which clients ask for structured output."""
 
 from typing import Any, Literal
 
@@ -30,7 +30,7 @@ class _Structured(msgspec.Struct, forbid_unknown_fields=True):
     json_object: bool = False
 
 
-class _Forms(msgspec.Struct):
+class _Fields(msgspec.Struct):
     response_format: _Format | None = None
     structured_outputs: _Structured | None = None
 
@@ -47,13 +47,13 @@ def response_format(fields: dict[str, Any]) -> StructuredOutputsParams | None:
         )
     for name in given.keys() & _GUIDED:
         given = {"structured_outputs": {name.removeprefix("guided_"): given[name]}}
-    forms = typed(given, _Forms)
-    if forms.structured_outputs:
-        return StructuredOutputsParams(**msgspec.structs.asdict(forms.structured_outputs))
-    if not (form := forms.response_format) or form.type == "text":
+    parsed = typed(given, _Fields)
+    if parsed.structured_outputs:
+        return StructuredOutputsParams(**msgspec.structs.asdict(parsed.structured_outputs))
+    if not (fmt := parsed.response_format) or fmt.type == "text":
         return None
-    schema = form.json_schema.schema if form.json_schema else form.schema
-    if schema is None and form.type == "json_schema":
+    schema = fmt.json_schema.schema if fmt.json_schema else fmt.schema
+    if schema is None and fmt.type == "json_schema":
         raise RequestError("response_format json_schema needs a schema.", "response_format")
     return StructuredOutputsParams(json=schema, json_object=schema is None)
 
@@ -61,6 +61,6 @@ def response_format(fields: dict[str, Any]) -> StructuredOutputsParams | None:
 def _given(fields: dict[str, Any]) -> dict[str, Any]:
     given = {name: fields.get(name) for name in ("response_format", "structured_outputs", *_GUIDED)}
     for name in ("response_format", "structured_outputs"):
-        if isinstance(form := given[name], dict):
-            given[name] = {k: v for k, v in without_nulls(form).items() if v is not False}
+        if isinstance(fmt := given[name], dict):
+            given[name] = {k: v for k, v in without_nulls(fmt).items() if v is not False}
     return {name: value for name, value in given.items() if value not in _NEUTRAL}

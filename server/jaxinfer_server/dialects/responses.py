@@ -7,13 +7,13 @@ from typing import Any
 
 import msgspec
 
+from jaxinfer.engine.async_client import OutputStream
 from jaxinfer.frontend.chat.scanner import parsed_object
 from jaxinfer.frontend.request import Output
 from jaxinfer_server import wire
 from jaxinfer_server.dialects.conversation import Block, BlockExchange, Event, new_id
 from jaxinfer_server.dialects.responses_input import as_chat
 from jaxinfer_server.errors import ApiError
-from jaxinfer_server.generation import Generation
 from jaxinfer_server.service import Service
 
 _ECHOED = {
@@ -101,9 +101,9 @@ class ResponsesExchange(BlockExchange):
             )
         yield {"type": "response.output_item.done", "output_index": block.index, "item": item}
 
-    def closing(self, generation: Generation) -> bytes:
+    def closing(self, stream: OutputStream) -> bytes:
         assert self.last
-        body = self.body(self.last, generation)
+        body = self.body(self.last, stream)
         return self.frame([{"type": f"response.{body['status']}", "response": body}])
 
     def failure(self, error: ApiError, path: str) -> bytes:
@@ -116,18 +116,18 @@ class ResponsesExchange(BlockExchange):
         ]
         return self.frame([*(() if self.last else self.begun()), *events])
 
-    def body(self, last: Output, generation: Generation) -> dict[str, Any]:
+    def body(self, last: Output, stream: OutputStream) -> dict[str, Any]:
         is_cut = last.finish_reason == "length"
         return self._response | {
             "status": "incomplete" if is_cut else "completed",
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
             "output": [self._item(block, self._status(block)) for block in self.blocks],
             "usage": {
-                "input_tokens": generation.prompt_tokens,
-                "input_tokens_details": {"cached_tokens": generation.cached_tokens},
-                "output_tokens": generation.completion_tokens,
+                "input_tokens": stream.prompt_tokens,
+                "input_tokens_details": {"cached_tokens": stream.cached_tokens},
+                "output_tokens": stream.completion_tokens,
                 "output_tokens_details": {"reasoning_tokens": self._reasoning_tokens()},
-                "total_tokens": generation.prompt_tokens + generation.completion_tokens,
+                "total_tokens": stream.prompt_tokens + stream.completion_tokens,
             },
         }
 

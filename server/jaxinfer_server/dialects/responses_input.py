@@ -87,7 +87,7 @@ class ToolName(NamedTuple):
 
 
 def as_chat(fields: dict[str, Any]) -> tuple[dict[str, Any], dict[str, ToolName]]:
-    """Also the client's name for each tool, by the model's."""
+    """Also returns the client's name for each tool, keyed by the name that the model sees."""
     refuse_unsupported(fields, _UNSUPPORTED)
     call = wire.typed(fields, _Call)
     if "message.output_text.logprobs" in call.include:

@@ -5,9 +5,9 @@ from typing import Any
 
 import msgspec
 
-from jaxinfer.config.sampling_params import RepetitionDetectionParams, SamplingParams
-from jaxinfer.engine.repetition import DEFAULT_DETECTION
+from jaxinfer.config.sampling_params import RepetitionDetectionParams
 from jaxinfer.errors import RequestError
+from jaxinfer.frontend.defaults import DEFAULT_DETECTION
 from jaxinfer_server.dialects.response_format import response_format
 from jaxinfer_server.wire import typed, without_nulls
 
@@ -48,7 +48,7 @@ class _Sampling(msgspec.Struct):
 
 _ONLY_TEXT = "This server writes only text"
 _NO_BEAMS = "There is no beam search; best_of picks among sampled replies"
-# Options that would change the result: the values that ask for nothing, and what to do instead.
+# For each unsupported option: its values that have no effect, and what to use instead.
 Refusals = Mapping[str, tuple[tuple[Any, ...], str]]
 NO_TOOLS: Refusals = {"tools": (([],), "Use a chat route")}
 UNSUPPORTED: Refusals = {
@@ -89,9 +89,8 @@ def refuse_unsupported(fields: Mapping[str, Any], unsupported: Refusals) -> None
             )
 
 
-def sampling_params(
-    fields: dict[str, Any], defaults: Mapping[str, Any], logprobs: int | None
-) -> SamplingParams:
+def sampling_fields(fields: dict[str, Any], logprobs: int | None) -> dict[str, Any]:
+    """The SamplingParams fields that a request's body sets."""
     refuse_unsupported(fields, UNSUPPORTED)
     given = without_nulls(msgspec.structs.asdict(typed(fields, _Sampling)))
     match given.get("repetition_detection"):
@@ -102,7 +101,4 @@ def sampling_params(
         case _Repetition() as tuned:
             settings = without_nulls(msgspec.structs.asdict(tuned))
             given["repetition_detection"] = RepetitionDetectionParams(**settings)
-    merged = {**defaults, **given}
-    if "max_tokens" not in given and merged["max_tokens"] is not None:
-        merged["max_tokens"] = max(merged["max_tokens"], given.get("min_tokens", 0))
-    return SamplingParams(**merged, logprobs=logprobs, structured_outputs=response_format(fields))
+    return given | {"logprobs": logprobs, "structured_outputs": response_format(fields)}

@@ -27,7 +27,7 @@ class _Tokens(msgspec.Struct):
 
 
 def prompt_tokens(processor: InputProcessor, fields: dict[str, Any]) -> list[int]:
-    """Of a chat or a text, whether or not it fits the context."""
+    """The token ids of a chat or a text, whether or not they fit the context."""
     if "messages" in fields:
         text, add_special_tokens, *_ = processor.renderer.render(read_chat(fields))
     else:

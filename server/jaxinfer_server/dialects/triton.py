@@ -8,14 +8,14 @@ import msgspec
 from aiohttp import web
 
 from jaxinfer import __version__
+from jaxinfer.engine.async_client import OutputStream
 from jaxinfer.errors import RequestError
 from jaxinfer.frontend.request import Output
 from jaxinfer_server import wire
 from jaxinfer_server.dialects.openai_completions import DEFAULT_MAX_TOKENS
 from jaxinfer_server.dialects.response_format import format_param
-from jaxinfer_server.dialects.sampling import NO_TOOLS, refuse_unsupported, sampling_params
+from jaxinfer_server.dialects.sampling import NO_TOOLS, refuse_unsupported, sampling_fields
 from jaxinfer_server.errors import ApiError
-from jaxinfer_server.generation import Generation
 from jaxinfer_server.service import Exchange, Service
 
 USUAL_NAMES = ("ensemble", "tensorrt_llm_bls", "tensorrt_llm", "vllm_model")
@@ -57,11 +57,8 @@ class TritonExchange(Exchange):
         processor, fields = service.processor, _flattened(body)
         refuse_unsupported(fields, _UNSUPPORTED)
         self._call = call = wire.typed(fields, _Generate)
-        params = sampling_params(
-            fields,
-            {**processor.defaults, "max_tokens": DEFAULT_MAX_TOKENS},
-            0 if call.return_log_probs else None,
-        )
+        given = sampling_fields(fields, logprobs=0 if call.return_log_probs else None)
+        params = processor.defaults.for_completion(given, DEFAULT_MAX_TOKENS)
         if params.max_tokens == 0:
             raise RequestError("max_tokens must be 1 or more.", "max_tokens")
         if streamed and params.candidates > 1:
@@ -83,7 +80,7 @@ class TritonExchange(Exchange):
         self._unsent_input = "" if call.exclude_input_in_output else call.text_input
         self._total_logprob = 0.0
 
-    def whole(self, choices: list[Output], generation: Generation) -> Any:
+    def whole(self, choices: list[Output], stream: OutputStream) -> Any:
         return next(self._events(choices[0]))
 
     def delta(self, output: Output) -> bytes:
@@ -147,12 +144,12 @@ def routes(service: Service) -> list[web.RouteDef]:
         return handle
 
     async def live(_: web.Request) -> web.Response:
-        return web.Response(status=400 if service.bridge.failed.is_set() else 200)
+        return web.Response(status=400 if service.admission.failed.is_set() else 200)
 
     async def ready(request: web.Request) -> web.Response:
         if "model" in request.match_info:
             model_of(request)
-        return web.Response(status=400 if service.bridge.refusal else 200)
+        return web.Response(status=400 if service.admission.refusal else 200)
 
     async def server(_: web.Request) -> web.Response:
         about = {"name": "jaxinfer", "version": __version__, "extensions": ["generate"]}

@@ -1,4 +1,4 @@
-"""What a format of tool calls must say about itself."""
+"""The description of a tool call format."""
 
 import json
 from collections.abc import Callable, Iterable
@@ -13,14 +13,14 @@ class CallFormat:
     """Calls are written as: marker, opener, (head, arguments, tail) with separators, closer."""
 
     name: str  # for --tool-call-parser
-    parse: Callable[[Scanner], Parse[None]]  # a whole answer, with its text
-    marker: str  # where it is empty, calls can only begin an answer
+    parse: Callable[[Scanner], Parse[None]]  # parses an answer: its text and its calls
+    marker: str  # if empty, calls can only begin an answer
     opener: str
     head: str  # with %s for the tool's name
     tail: str
     separator: str
     closer: str
-    tokens: tuple[str, ...]  # that the parser needs to see, even where they are special
+    tokens: tuple[str, ...]  # markers that the parser must see, even if they are special tokens
 
     def write(self, calls: Iterable[tuple[str, Any]]) -> str:
         written = (

@@ -1,0 +1,90 @@
+"""From a source's tensors to a checkpoint's leaves, one parameter at a time."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from jaxinfer_convert.errors import CheckpointError
+from jaxinfer_convert.families.base import Origin
+from jaxinfer_convert.quantization import OTHER_SCALES, PublishedFp8, quantize
+from jaxinfer_convert.source import FP8, StoredTensor
+from jaxinfer_convert.spec import ModelSpec, Parameters, QuantizationSpec, Shape
+
+ALIGNMENT = 64
+QUANTIZED_AT_ONCE = 1024  # outputs, so that no float32 copy of a whole matrix is made
+
+
+class ParameterReader:
+    def __init__(
+        self, tensors: dict[str, StoredTensor], origins: dict[str, Origin], fp8: PublishedFp8 | None
+    ) -> None:
+        self._origins = origins
+        self._fp8 = fp8
+        self._scales: dict[str, StoredTensor] = {}  # by the name of their weight
+        self.weights = dict(tensors)  # every tensor that is not a scale
+        if fp8:
+            for name in tensors:
+                if scale := fp8.scale_name(tensors, name):
+                    self._scales[name] = self.weights.pop(scale)
+                elif OTHER_SCALES.fullmatch(name):
+                    del self.weights[name]
+
+    def quantization(self, spec: ModelSpec, asked: Any) -> QuantizationSpec | None:
+        """Published FP8 is kept bit for bit. Anything else is quantized if `asked` names a kind."""
+        published, quantizable = [], set(spec.quantizable_paths())
+        for path, origin in self._origins.items():
+            narrow = [name for name in origin.names if self.weights[name].stored_dtype == FP8]
+            if not narrow:
+                continue
+            if not (self._fp8 and path in quantizable and len(narrow) == len(origin.names)):
+                tensor = self.weights[narrow[0]]
+                raise CheckpointError(
+                    f"{tensor.file}: {tensor.name} is {FP8}. That needs a `quantization_config`, "
+                    "and is read only for the text model's projections. Use unquantized weights."
+                )
+            for name in narrow:
+                self._fp8.outputs_in_a_scale(self.weights[name], self._scales[name])
+            published.append(path)
+        if not (published and self._fp8):
+            return QuantizationSpec(asked, spec.quantizable_paths()) if asked else None
+        if asked not in (None, "fp8"):
+            raise CheckpointError(
+                f"These weights are FP8 already. Convert them without --quantization {asked}, "
+                "and give that flag to `jaxinfer serve`."
+            )
+        return QuantizationSpec("fp8", tuple(published), *self._fp8.block[1:])
+
+    def read(self, path: str, stored: Parameters) -> dict[str, np.ndarray]:
+        """The parameter, and its scales if it has 8 bits."""
+        origin, parameter = self._origins[path], stored[path]
+        paths = [leaf for leaf in (path, f"{path}_scale") if leaf in stored]
+        leaves = {leaf: _aligned(stored[leaf].shape, stored[leaf].dtype) for leaf in paths}
+        for expert, name in enumerate(origin.names):
+            values, *scales = (a[expert] if parameter.num_experts else a for a in leaves.values())
+            tensor = origin.transform(self.weights[name].read())
+            if not scales:
+                values[...] = tensor
+            elif self._fp8 and name in self._scales:
+                published = self._fp8.read_scales(self.weights[name], self._scales[name])
+                values[...], scales[0][...] = tensor, origin.transform(published)
+            else:
+                assert parameter.input_axis is not None
+                arrays = tensor, values, scales[0]
+                _quantize_into(*(np.moveaxis(a, parameter.input_axis, -1) for a in arrays))
+        return leaves
+
+
+def _quantize_into(matrix: np.ndarray, values: np.ndarray, scales: np.ndarray) -> None:
+    kind = "int8" if values.dtype == np.int8 else "fp8"
+    for first in range(0, len(matrix), QUANTIZED_AT_ONCE):
+        rows = slice(first, first + QUANTIZED_AT_ONCE)
+        values[rows], scales[rows] = quantize(matrix[rows], kind, -1)
+
+
+def _aligned(shape: Shape, dtype: str) -> np.ndarray:
+    """So that JAX takes the memory as it is and makes no copy."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.empty(size + ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % ALIGNMENT
+    return memory[start : start + size].view(dtype).reshape(shape)

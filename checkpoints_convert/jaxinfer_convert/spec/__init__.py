@@ -1,0 +1,39 @@
+"""The frozen description of a model: its architecture, and the parameters that it stores.
+
+Every checkpoint holds its spec. A new field needs a default that keeps the meaning of the
+checkpoints written without it.
+"""
+
+from jaxinfer_convert.spec.layers import (
+    Activation,
+    AttentionSpec,
+    ExpertsSpec,
+    LayerNorms,
+    LayerSpec,
+    MLPSpec,
+    NormSpec,
+    RopeSpec,
+)
+from jaxinfer_convert.spec.model import QUANTIZED_DTYPES, ModelSpec, QuantizationSpec
+from jaxinfer_convert.spec.parameter import Axis, Parameter, Parameters, Shape, plain_axis
+from jaxinfer_convert.spec.vision import VisionSpec
+
+__all__ = [
+    "QUANTIZED_DTYPES",
+    "Activation",
+    "AttentionSpec",
+    "Axis",
+    "ExpertsSpec",
+    "LayerNorms",
+    "LayerSpec",
+    "MLPSpec",
+    "ModelSpec",
+    "NormSpec",
+    "Parameter",
+    "Parameters",
+    "QuantizationSpec",
+    "RopeSpec",
+    "Shape",
+    "VisionSpec",
+    "plain_axis",
+]

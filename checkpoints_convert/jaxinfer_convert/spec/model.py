@@ -1,0 +1,87 @@
+"""A whole model, and how its parameters are stored."""
+
+from typing import Literal
+
+import msgspec
+
+from jaxinfer_convert.spec.layers import LayerSpec, NormSpec
+from jaxinfer_convert.spec.parameter import (
+    Axis,
+    Parameter,
+    Parameters,
+    Spec,
+    linear,
+    nested,
+    plain_axis,
+)
+from jaxinfer_convert.spec.vision import VisionSpec
+
+QUANTIZED_DTYPES = {"int8": "int8", "fp8": "float8_e4m3fn"}
+Dtype = Literal["bfloat16", "float16", "float32"]
+
+
+class QuantizationSpec(Spec, frozen=True):
+    """Matrices stored in 8 bits. Each is multiplied by a float32 parameter `PATH_scale`."""
+
+    kind: Literal["int8", "fp8"]
+    paths: tuple[str, ...]
+    block: int = 0  # how many inputs of one output share a scale; 0 is all
+
+    def scales(self, matrix: Parameter) -> Parameter:
+        assert matrix.input_axis is not None
+        axes = list(matrix.axes)
+        inputs = axes[matrix.input_axis].size
+        axes[matrix.input_axis] = plain_axis(-(-inputs // (self.block or inputs)))
+        return Parameter(tuple(axes), dtype="float32")
+
+
+class ModelSpec(Spec, frozen=True):
+    vocab_size: int
+    hidden_size: int
+    context: int
+    layers: tuple[LayerSpec, ...]
+    final_norm: NormSpec
+    tied_head: bool = False
+    embedding_scale: float = 1.0
+    learned_positions: bool = False
+    logit_soft_cap: float = 0.0  # 0 is off
+    vision: VisionSpec | None = None
+    dtype: Dtype = "bfloat16"  # of the parameters that the next two fields do not list
+    other_dtypes: dict[str, Dtype] = msgspec.field(default_factory=dict)  # by path
+    quantization: QuantizationSpec | None = None
+
+    @property
+    def longest_context(self) -> int:
+        """The longest sequence whose positions every layer can encode."""
+        return min(layer.mixer.longest_context(self.context) for layer in self.layers)
+
+    def parameters(self) -> Parameters:
+        """Every leaf of the checkpoint, with its stored dtype."""
+        declared = self.text_parameters()
+        if self.vision:
+            declared |= self.vision.parameters(self.hidden_size)
+        stored = {
+            path: parameter._replace(dtype=self.other_dtypes.get(path, self.dtype))
+            for path, parameter in declared.items()
+        }
+        if quantization := self.quantization:
+            for path in quantization.paths:
+                stored[path] = stored[path]._replace(dtype=QUANTIZED_DTYPES[quantization.kind])
+                stored[f"{path}_scale"] = quantization.scales(stored[path])
+        return stored
+
+    def text_parameters(self) -> Parameters:
+        vocab, hidden = Axis("vocab", self.vocab_size), plain_axis(self.hidden_size)
+        positions = {"embedding": Parameter((plain_axis(self.context), hidden))}
+        return nested(
+            {
+                "embed": {"embedding": Parameter((vocab, hidden), input_axis=-1, quantizable=True)},
+                "positions": positions if self.learned_positions else None,
+                **{f"layers/{i}": layer.parameters(hidden) for i, layer in enumerate(self.layers)},
+                "final_norm": self.final_norm.parameters(self.hidden_size),
+                "head": None if self.tied_head else linear(hidden, vocab),
+            }
+        )
+
+    def quantizable_paths(self) -> tuple[str, ...]:
+        return tuple(path for path, p in self.text_parameters().items() if p.quantizable)

@@ -1,0 +1,155 @@
+"""What the flat options mean for one model on one machine. `resolve` decides every default."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from jaxinfer.config.options import EngineOptions
+from jaxinfer.config.parallel import Hardware, ParallelConfig, possible_tp_sizes, resolve_parallel
+from jaxinfer.config.speculative import SpeculativeConfig
+from jaxinfer.errors import StartupError
+from jaxinfer_convert.spec import ModelSpec
+
+# Small blocks share more of a prefix. Accelerators need large ones to move memory at full speed.
+BLOCK_SIZES = {"cpu": 16, "gpu": 64, "tpu": 128}
+CPU_POOL_BYTES = 1 << 30
+
+
+@dataclass(frozen=True)
+class KernelConfig:
+    backend: str  # "auto", "xla" or the platform
+    dtype: str  # of the activations and the KV cache, and of most weights
+    block_size: int
+    fp8_cache: bool = False
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    spec: ModelSpec
+    kernels: KernelConfig
+    quantization: str | None  # as asked for
+    keeps_float32: bool  # a matrix that is stored as float32 is served as float32
+    can_widen: bool  # memory allows serving 8-bit weights in `dtype`, if kernels cannot read them
+
+
+@dataclass(frozen=True)
+class MemoryConfig:
+    utilization: float
+    max_model_len: int | None  # None is the model's context, or as much of it as fits
+    num_blocks: int | None
+    pool_bytes: int | None  # of the default KV pool on one device; None is all that is left
+
+
+@dataclass(frozen=True)
+class SchedulerConfig:
+    max_num_seqs: int
+    token_buckets: tuple[int, ...]  # the compiled sizes of a step, rising
+    logits_buckets: tuple[int, ...]  # the compiled numbers of rows of logits, rising
+    prefix_caching: bool = True
+
+    @property
+    def max_step_tokens(self) -> int:
+        return self.token_buckets[-1]
+
+
+@dataclass(frozen=True)
+class FrontendConfig:
+    chat_template: str | None = None
+    tool_call_parser: str = "auto"
+    reasoning_parser: str = "auto"
+    allowed_media_domains: tuple[str, ...] = ()
+    uses_generation_config: bool = True
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    model: ModelConfig
+    draft_model: ModelConfig | None
+    speculative: SpeculativeConfig | None
+    parallel: ParallelConfig
+    memory: MemoryConfig
+    scheduler: SchedulerConfig
+    frontend: FrontendConfig
+    seed: int | None
+    profile_dir: str | Path | None
+
+
+def resolve(
+    options: EngineOptions, spec: ModelSpec, hardware: Hardware, draft: ModelSpec | None = None
+) -> EngineConfig:
+    if (options.max_model_len or 0) > spec.longest_context:
+        raise StartupError(
+            f"--max-model-len {options.max_model_len} is beyond the positions that this model "
+            f"knows. Use --max-model-len {spec.longest_context} or less."
+        )
+    if options.attention_backend not in ("auto", "xla", hardware.platform):
+        raise StartupError(
+            f"--attention-backend {options.attention_backend} cannot run on a "
+            f"{hardware.platform}. Leave it out."
+        )
+    parallel = resolve_parallel(
+        spec, hardware, options.tensor_parallel_size, options.data_parallel_size
+    )
+    speculative, draft_model = options.speculative, None
+    if draft and speculative:
+        if parallel.tp_size not in (sizes := possible_tp_sizes(draft)):
+            raise StartupError(
+                f"The draft model's heads cannot be cut over {parallel.tp_size} devices. Use "
+                f"another draft, or a --tensor-parallel-size of {', '.join(map(str, sizes))}."
+            )
+        draft_model = _model(options, draft, hardware.platform)
+        draft_model = replace(draft_model, quantization=speculative.quantization)
+    on_cpu = hardware.platform == "cpu"
+    return EngineConfig(
+        model=_model(options, spec, hardware.platform),
+        draft_model=draft_model,
+        speculative=speculative,
+        parallel=parallel,
+        memory=MemoryConfig(
+            utilization=options.gpu_memory_utilization,
+            max_model_len=options.max_model_len,
+            num_blocks=options.num_blocks,
+            pool_bytes=CPU_POOL_BYTES // parallel.num_devices if on_cpu else None,
+        ),
+        scheduler=_scheduler(options, on_cpu),
+        frontend=FrontendConfig(
+            chat_template=options.chat_template,
+            tool_call_parser=options.tool_call_parser,
+            reasoning_parser=options.reasoning_parser,
+            allowed_media_domains=tuple(options.allowed_media_domains or ()),
+            uses_generation_config=options.generation_config == "auto",
+        ),
+        seed=options.seed,
+        profile_dir=options.profile,
+    )
+
+
+def _model(options: EngineOptions, spec: ModelSpec, platform: str) -> ModelConfig:
+    automatic = "float32" if spec.dtype == "float32" else "bfloat16"
+    return ModelConfig(
+        spec=spec,
+        kernels=KernelConfig(
+            backend=options.attention_backend,
+            dtype=automatic if options.dtype == "auto" else options.dtype,
+            block_size=options.block_size or BLOCK_SIZES.get(platform, 16),
+            fp8_cache=options.kv_cache_dtype != "auto",
+        ),
+        quantization=options.quantization,
+        keeps_float32=options.dtype == "auto",
+        can_widen=platform == "cpu" or options.dtype == "float32",
+    )
+
+
+def _scheduler(options: EngineOptions, on_cpu: bool) -> SchedulerConfig:
+    sequences = options.max_num_seqs or (64 if on_cpu else 256)
+    tokens = options.max_num_batched_tokens or max(sequences, 512 if on_cpu else 2048)
+    if on_cpu:  # the kernels skip padding, so a few buckets are enough
+        token_buckets = _buckets(first=1, growth=4, last=tokens)
+        logits_buckets = _buckets(first=1, growth=4, last=min(tokens, 16))
+    else:  # a matrix unit is no faster on fewer than 16 rows
+        token_buckets = _buckets(first=16, growth=2, last=tokens)
+        logits_buckets = _buckets(first=16, growth=4, last=min(tokens, 256))
+    return SchedulerConfig(sequences, token_buckets, logits_buckets, options.enable_prefix_caching)
+
+
+def _buckets(first: int, growth: int, last: int) -> tuple[int, ...]:
+    return (last,) if first >= last else (first, *_buckets(first * growth, growth, last))

@@ -1,0 +1,155 @@
+"""The one loop that drives the engine, for `LLM`, the terminal, batch jobs and HTTP.
+
+It runs on a thread of its own, so Ctrl-C never interrupts a step. Other threads reach the engine
+only through a control queue, which runs between steps.
+"""
+
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, TypeVar
+
+from jaxinfer.engine.router import DataParallelRouter
+from jaxinfer.errors import EngineError
+from jaxinfer.frontend.request import Output, Request
+
+logger = logging.getLogger(__name__)
+
+POLL_SECONDS = 0.1  # how often a waiting caller checks that the engine is alive
+NOT_ADDED = "The engine could not take this request. Its log has the details."
+
+T = TypeVar("T")
+# Gets its requests' outputs, once for each step, on the engine's thread. It must not block.
+Listener = Callable[[list[Output]], None]
+
+
+class EngineClient:
+    """Any thread may call it."""
+
+    def __init__(self, router: DataParallelRouter) -> None:
+        self.num_slots = router.num_slots
+        self.block_size = router.block_size
+        self.stats = router.stats()  # as of the last step
+        self.busy_since: float | None = None  # when the running step began, by time.monotonic
+        self.stopped: Future[None] = Future()  # has an exception if the engine failed
+        self._router = router
+        self._listeners: dict[Request, Listener] = {}
+        self._control: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
+        self._thread.start()
+
+    def submit(self, requests: list[Request], listener: Listener) -> None:
+        """They enter the same step. Call `abort` afterwards, whether or not they have finished."""
+        self._control.put(partial(self._add, requests, listener))
+
+    def abort(self, requests: list[Request]) -> None:
+        """Stop whatever of these is unfinished, free its blocks, and forget their listener."""
+        self._control.put(partial(self._remove, requests))
+
+    def call(self, action: Callable[[DataParallelRouter], T]) -> T:
+        """Run `action` between two steps, and wait for its result."""
+        result: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                result.set_result(action(self._router))
+            except Exception as error:
+                result.set_exception(error)
+
+        self._control.put(run)
+        either: list[Future[Any]] = [result, self.stopped]
+        wait(either, return_when=FIRST_COMPLETED)
+        if not result.done():
+            raise self._stop_error()
+        return result.result()
+
+    @contextmanager
+    def generate(self, requests: list[Request]) -> Iterator[Iterator[Output]]:
+        """The outputs of all choices, until each has finished. Leaving the block aborts them."""
+        steps: queue.SimpleQueue[list[Output]] = queue.SimpleQueue()
+
+        def outputs() -> Iterator[Output]:
+            unfinished = sum(request.params.candidates for request in requests)
+            while unfinished:
+                try:
+                    step = steps.get(timeout=POLL_SECONDS)
+                except queue.Empty:
+                    if self.stopped.done() and steps.empty():
+                        raise self._stop_error() from self.stopped.exception()
+                    continue
+                unfinished -= sum(output.finish_reason is not None for output in step)
+                yield from step
+
+        try:
+            self.submit(requests, steps.put)
+            yield outputs()
+        finally:
+            self.abort(requests)
+
+    def close(self, timeout: float | None = None) -> bool:
+        """Stop the loop after the running step. Returns whether it has stopped."""
+        self._control.put(None)
+        if threading.current_thread() is not self._thread:  # a finalizer may run on any thread
+            self._thread.join(timeout)
+        return self.stopped.done()
+
+    def _run(self) -> None:
+        try:
+            while self._run_controls():
+                outputs = self._router.step()
+                self.stats = self._router.stats()
+                self._deliver(outputs)
+        except BaseException as error:
+            # The device's buffers were donated to the failed step, so it cannot be retried.
+            logger.exception("The engine failed")
+            self.stopped.set_exception(error)
+        else:
+            self.stopped.set_result(None)
+
+    def _run_controls(self) -> bool:
+        """Waits for one only while the engine is idle. Returns False on `close`."""
+        self.busy_since = None
+        actions = [] if self._router.busy else [self._control.get()]
+        self.busy_since = time.monotonic()
+        actions += [self._control.get() for _ in range(self._control.qsize())]
+        for action in actions:
+            if action is None:
+                return False
+            action()
+        return True
+
+    def _add(self, requests: list[Request], listener: Listener) -> None:
+        for request in requests:
+            self._listeners[request] = listener
+            try:
+                self._router.add(request)
+            except Exception:  # the device was not touched, so only this request is lost
+                logger.exception("A request could not be added")
+                self._router.abort(request)
+                choices = range(request.params.candidates)
+                listener([Output.error(request, index, NOT_ADDED) for index in choices])
+
+    def _remove(self, requests: list[Request]) -> None:
+        for request in requests:
+            self._listeners.pop(request, None)
+            self._router.abort(request)
+
+    def _deliver(self, outputs: list[Output]) -> None:
+        by_listener: dict[Listener, list[Output]] = {}
+        for output in outputs:
+            by_listener.setdefault(self._listeners[output.request], []).append(output)
+        for listener, own in by_listener.items():
+            listener(own)
+
+    def _stop_error(self) -> EngineError:
+        cause = self.stopped.exception()
+        return EngineError(
+            f"A step of the engine failed ({cause!r:.200}). Load the model again."
+            if cause
+            else "The engine has been closed. Load the model again."
+        )

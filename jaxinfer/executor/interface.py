@@ -1,0 +1,69 @@
+"""What the engine knows of the device: three commands, and their results. No JAX.
+
+Commands are plain data, so they are also all that a leading host sends to its followers.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from jaxinfer.executor.sampling_inputs import PenaltyState
+from jaxinfer.scheduling.cache_layout import CacheLayout
+from jaxinfer.scheduling.plan import StepPlan
+
+
+class Forward(NamedTuple):
+    """Run the model over a step's tokens. Their hidden states stay on the device."""
+
+    plan: StepPlan
+
+
+class Sample(NamedTuple):
+    """Sample or score some rows of the last Forward. It yields a RowResult for each."""
+
+    rows: np.ndarray  # of sampling_inputs.ROW
+    masks: dict[int, np.ndarray]  # for some rows: packed bits, set for the forbidden tokens
+
+
+class SetPenalties(NamedTuple):
+    slot: int
+    state: PenaltyState
+
+
+Command = Forward | Sample | SetPenalties
+
+
+class RowLogprobs(NamedTuple):
+    logprob: float
+    rank: int
+    top: list[tuple[int, float]]  # the MAX_TOP_LOGPROBS likeliest tokens, best first
+
+
+class RowResult(NamedTuple):
+    token: int
+    is_finite: bool  # whether the logits were; if not, the rest is meaningless
+    logprobs: RowLogprobs | None  # if the row asked for them
+
+
+class Pending(Protocol):
+    def done(self) -> bool: ...
+
+    def result(self) -> list[RowResult]:
+        """Waits for the device."""
+
+
+@dataclass(frozen=True)
+class ExecutorInfo:
+    num_slots: int
+    max_model_len: int
+    padded_vocab: int
+    cache_layout: CacheLayout
+    num_blocks: int
+
+
+class Executor(Protocol):
+    info: ExecutorInfo
+
+    def submit(self, command: Command) -> Pending:
+        """Does not wait for the device. Commands run in the order of submission."""

@@ -1,0 +1,33 @@
+"""The one place where the sampling fields that a caller left out get their values."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from jaxinfer.config.sampling_params import RepetitionDetectionParams, SamplingParams
+
+DEFAULT_DETECTION = RepetitionDetectionParams(min_count=4, min_span=256)
+
+
+@dataclass(frozen=True)
+class RequestDefaults:
+    """In each method, `given` has the SamplingParams fields that the caller set."""
+
+    model: Mapping[str, Any]  # the fields that the model's generation config recommends
+
+    def for_completion(self, given: Mapping[str, Any], max_tokens: int) -> SamplingParams:
+        """`max_tokens` is the default of the caller's API, which overrides the model's."""
+        return _merged({**self.model, "max_tokens": max_tokens}, given)
+
+    def for_chat(self, given: Mapping[str, Any]) -> SamplingParams:
+        """A chat without a token limit could loop to the end of the context, so it is watched."""
+        if given.get("max_tokens") is None and not given.get("repetition_detection"):
+            given = {**given, "repetition_detection": DEFAULT_DETECTION}
+        return _merged({"max_tokens": None, **self.model}, given)
+
+
+def _merged(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> SamplingParams:
+    fields = {**defaults, **given}
+    if "max_tokens" not in given and fields["max_tokens"] is not None:
+        fields["max_tokens"] = max(fields["max_tokens"], given.get("min_tokens", 0))
+    return SamplingParams(**fields)

@@ -1,0 +1,85 @@
+"""The weights of all layers as one array.
+
+A launch costs the host some microseconds for each array, on the cores that the step needs, and a
+model has hundreds. The array is in huge pages: every step reads all of it, and with small pages
+much of that time goes to address translation.
+"""
+
+import contextlib
+import itertools
+import mmap
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxinfer.kernels.weight import Weight, WeightStore
+
+LINE = 64  # bytes; every weight starts on a cache line
+LINE_FLOATS = LINE // 4
+ARENA = "arena"
+
+
+class Region(NamedTuple):
+    """A packed matrix inside a larger array. The kernel reads it in place: a slice would copy."""
+
+    array: jax.Array
+    start: Any  # in lines
+
+
+class Arena(WeightStore):
+    def __init__(self, shapes: dict[str, Any], members: list[str]) -> None:
+        self._members = {name: shapes[name] for name in members}
+        leaves, tree = jax.tree.flatten(self._members)
+        lines = [-(-leaf.size * leaf.dtype.itemsize // LINE) for leaf in leaves]
+        self._starts = jax.tree.unflatten(tree, itertools.accumulate(lines[:-1], initial=0))
+        arena = jax.ShapeDtypeStruct(
+            (sum(lines) * LINE_FLOATS,), np.float32, sharding=leaves[0].sharding
+        )
+        others = {name: shape for name, shape in shapes.items() if name not in self._members}
+        super().__init__(others | {ARENA: arena})
+
+    def fill(self, weights: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+        memory, stored = _in_huge_pages(self.shapes[ARENA]), {}
+
+        def copy_in(array: jax.Array, start: int) -> None:
+            memory[start * LINE_FLOATS :].view(array.dtype)[: array.size] = np.ravel(array)
+
+        for name, weight in weights:
+            if name in self._members:
+                jax.tree.map(copy_in, weight, self._starts[name])
+            elif isinstance(weight, Weight):
+                data = _in_huge_pages(weight.data)
+                data[...] = weight.data
+                stored[name] = replace(weight, data=jax.device_put(data, weight.data.sharding))
+            else:
+                stored[name] = weight
+        return stored | {ARENA: jax.device_put(memory, self.shapes[ARENA].sharding)}
+
+    def select(self, stored: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
+        return super().select(stored, (ARENA if name in self._members else name for name in names))
+
+    def read(self, stored: dict[str, Any], name: str) -> Any:
+        if name not in self._members:
+            return stored[name]
+        arena, like, start = stored[ARENA], self._members[name], self._starts[name]
+
+        def floats(leaf: Any, line: int) -> jax.Array:
+            return arena[line * LINE_FLOATS : line * LINE_FLOATS + leaf.size].reshape(leaf.shape)
+
+        if not isinstance(like, Weight):
+            return floats(like, start)
+        scales = None if like.scales is None else floats(like.scales, start.scales)
+        return replace(like, data=Region(arena, np.int32(start.data)), scales=scales)
+
+
+def _in_huge_pages(like: Any) -> np.ndarray:
+    """An empty array that JAX can use with no copy."""
+    memory = mmap.mmap(
+        -1, like.size * like.dtype.itemsize, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+    )
+    with contextlib.suppress(AttributeError, OSError):  # a system without them is only slower
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, like.dtype).reshape(like.shape)

@@ -1,0 +1,79 @@
+"""Matrix products in the C++ kernels. Activations are float32, and weights 32-bit words."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxinfer.kernels.cpu.arena import Arena, Region
+from jaxinfer.kernels.interfaces import ExpertsBackend, MatmulBackend, Routing
+from jaxinfer.kernels.weight import FORMAT_DTYPES, Weight, WeightFormat, WeightStore
+
+PANEL = 16  # columns of a weight panel, and tokens of a KV tile
+GROUP = 64  # columns in one task of the thread pool
+
+
+@dataclass(frozen=True)
+class CpuMatmul(MatmulBackend, ExpertsBackend):
+    """A packed matrix is [out / PANEL, in / n, PANEL] words, each of n neighbouring inputs."""
+
+    name = "cpu"
+    activation_dtype: np.dtype = np.dtype(np.float32)
+    quantizations: tuple[str, ...] = ("int8",)
+
+    def packed_shape(self, inputs: int, outputs: int, fmt: WeightFormat) -> jax.ShapeDtypeStruct:
+        panels, words = -(-outputs // GROUP) * GROUP // PANEL, -(-inputs // _in_a_word(fmt))
+        if fmt == "int8":  # as bytes
+            return jax.ShapeDtypeStruct((panels, words, 4 * PANEL), np.int8)
+        return jax.ShapeDtypeStruct((panels, words, PANEL), np.uint32)
+
+    def pack(self, matrix: jax.Array, fmt: WeightFormat) -> jax.Array:
+        count, (inputs, outputs) = _in_a_word(fmt), matrix.shape
+        padding = (0, -inputs % count), (0, -outputs % GROUP)
+        matrix = jnp.pad(matrix.astype(FORMAT_DTYPES[fmt]), padding)
+        panels = matrix.shape[1] // PANEL
+        if fmt == "int8":  # in the order that formats.h gives
+            parts = matrix.reshape(-1, 2, 2, panels, PANEL)
+            return parts.transpose(3, 0, 4, 2, 1).reshape(panels, -1, 4 * PANEL)
+        parts = matrix.reshape(-1, count, panels, PANEL)
+        if fmt == "float32":
+            return jax.lax.bitcast_convert_type(parts[:, 0], jnp.uint32).swapaxes(0, 1)
+        halves = jax.lax.bitcast_convert_type(parts, jnp.uint16).astype(jnp.uint32)
+        return (halves[:, 0] | halves[:, 1] << 16).swapaxes(0, 1)
+
+    def columns(self, weight: Weight, indices: jax.Array) -> jax.Array:
+        data, panel, column = weight.data, indices // PANEL, indices % PANEL
+        if weight.format == "int8":
+            parts = data.reshape(len(data), -1, PANEL, 2, 2)[panel, :, column]
+            values = parts.swapaxes(2, 3).reshape(len(indices), -1).astype(jnp.float32)
+        else:
+            words = data[panel, :, column]
+            if weight.format == "bfloat16":
+                words = jnp.stack([words << 16, words >> 16 << 16], -1).reshape(len(indices), -1)
+            values = jax.lax.bitcast_convert_type(words, jnp.float32)
+        return weight.rescaled(values[:, : weight.inputs], (indices, None))
+
+    def matmul(self, x: jax.Array, weight: Weight, num_tokens: jax.Array) -> jax.Array:
+        return weight.rescaled(self._products(x, weight, num_tokens))
+
+    def grouped_matmul(self, x: jax.Array, weight: Weight, routing: Routing) -> jax.Array:
+        return weight.rescaled(self._products(x, weight, routing.group_sizes), routing.experts)
+
+    def weight_store(self, shapes: dict[str, Any], layer_weights: list[str]) -> WeightStore:
+        is_sharded = any(leaf.sharding.num_devices > 1 for leaf in jax.tree.leaves(shapes))
+        return WeightStore(shapes) if is_sharded else Arena(shapes, layer_weights)
+
+    def _products(self, x: jax.Array, weight: Weight, group_sizes: jax.Array) -> jax.Array:
+        data = weight.data if isinstance(weight.data, Region) else Region(weight.data, np.int32(0))
+        panels = self.packed_shape(weight.inputs, weight.outputs, weight.format).shape[0]
+        result = jax.ShapeDtypeStruct((len(x), panels * PANEL), jnp.float32)
+        products = jax.ffi.ffi_call("jaxinfer_linear", result)(
+            x, data.array, data.start, group_sizes, pack=np.int64(_in_a_word(weight.format))
+        )
+        return products[:, : weight.outputs]
+
+
+def _in_a_word(fmt: WeightFormat) -> int:
+    return 4 // FORMAT_DTYPES[fmt].itemsize

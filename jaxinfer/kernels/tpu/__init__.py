@@ -1,0 +1,1 @@
+"""The tuned TPU path."""

@@ -1,0 +1,53 @@
+"""A matrix as the kernels read it, and how a model's weights are passed to a program."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+FP8 = np.dtype(jnp.float8_e4m3fn)
+WeightFormat = Literal["float32", "bfloat16", "int8", "fp8"]
+FORMAT_DTYPES: dict[WeightFormat, np.dtype] = {
+    "float32": np.dtype(np.float32),
+    "bfloat16": np.dtype(jnp.bfloat16),
+    "int8": np.dtype(np.int8),
+    "fp8": FP8,
+}
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Weight:
+    """An [inputs, outputs] matrix, or one for each expert along a first axis."""
+
+    data: Any  # in the layout of the backend that packed it
+    scales: Any  # [outputs] float32 for an 8-bit format, else None
+    format: WeightFormat = field(metadata={"static": True})
+    inputs: int = field(metadata={"static": True})
+    outputs: int = field(metadata={"static": True})
+
+    def rescaled(self, products: jax.Array, index: Any = ...) -> jax.Array:
+        """`products` of the stored values, times the scales at `index`."""
+        return products if self.scales is None else products * self.scales[index]
+
+
+class WeightStore:
+    """Each weight as arrays of its own. A weight is a Weight or a float32 array, and has a name."""
+
+    def __init__(self, shapes: dict[str, Any]) -> None:
+        self.shapes = shapes  # of the stored arrays
+
+    def fill(self, weights: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+        """The stored arrays, from every weight in turn."""
+        return dict(weights)
+
+    def select(self, stored: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
+        """The stored arrays that a program needs in order to read the named weights."""
+        return {name: stored[name] for name in names}
+
+    def read(self, stored: dict[str, Any], name: str) -> Any:
+        """A weight, inside a program."""
+        return stored[name]

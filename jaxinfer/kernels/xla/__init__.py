@@ -1,0 +1,1 @@
+"""The portable path: plain XLA, for any platform."""

@@ -1,0 +1,57 @@
+"""Matrix products in plain XLA. A packed matrix is [out, in]."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+
+from jaxinfer.kernels.interfaces import ExpertsBackend, MatmulBackend, Routing
+from jaxinfer.kernels.weight import FORMAT_DTYPES, Weight, WeightFormat
+from jaxinfer.kernels.xla.common import for_each_tile, product, storage_dtype
+
+EXPERT_TILE = 128  # rows in one product with an expert's matrix
+
+
+@dataclass(frozen=True)
+class XlaMatmul(MatmulBackend, ExpertsBackend):
+    name = "xla"
+    on_cpu: bool = False
+
+    def packed_shape(self, inputs: int, outputs: int, fmt: WeightFormat) -> jax.ShapeDtypeStruct:
+        dtype = FORMAT_DTYPES[fmt]
+        stored = storage_dtype(dtype, self.on_cpu) if dtype.itemsize > 1 else dtype
+        return jax.ShapeDtypeStruct((outputs, inputs), stored)
+
+    def pack(self, matrix: jax.Array, fmt: WeightFormat) -> jax.Array:
+        stored = self.packed_shape(len(matrix), matrix.shape[1], fmt).dtype
+        return jax.lax.bitcast_convert_type(matrix.T.astype(FORMAT_DTYPES[fmt]), stored)
+
+    def columns(self, weight: Weight, indices: jax.Array) -> jax.Array:
+        rows = self._widened(weight.data[indices], weight.format).astype(jnp.float32)
+        return weight.rescaled(rows, (indices, None))
+
+    def matmul(self, x: jax.Array, weight: Weight, num_tokens: jax.Array) -> jax.Array:
+        return weight.rescaled(self._product(x, weight.data, weight.format))
+
+    def grouped_matmul(self, x: jax.Array, weight: Weight, routing: Routing) -> jax.Array:
+        """A loop over tiles of rows: off the TPU, `ragged_dot` multiplies by every expert."""
+        sizes = routing.group_sizes
+        starts = jnp.cumsum(sizes) - sizes
+
+        def multiply(out: jax.Array, expert: jax.Array, offsets: jax.Array) -> jax.Array:
+            rows = jnp.where(offsets < sizes[expert], starts[expert] + offsets, len(x))
+            result = self._product(x[rows], weight.data[expert], weight.format)
+            return out.at[rows].set(result, mode="drop")
+
+        out = jnp.zeros((len(x), weight.outputs), jnp.float32)
+        out = for_each_tile(sizes, min(EXPERT_TILE, len(x)), multiply, out)
+        return weight.rescaled(out, routing.experts)
+
+    def _product(self, x: jax.Array, data: jax.Array, fmt: WeightFormat) -> jax.Array:
+        if self.on_cpu:  # otherwise XLA widens every layer's weights at the start of the step
+            x, data = jax.lax.optimization_barrier((x, data))
+        return product("ti,oi->to", x, self._widened(data, fmt))
+
+    def _widened(self, data: jax.Array, fmt: WeightFormat) -> jax.Array:
+        values = jax.lax.bitcast_convert_type(data, FORMAT_DTYPES[fmt])
+        return values if fmt == "float32" else values.astype(self.activation_dtype)

@@ -1,0 +1,41 @@
+"""A whole model for one device, built from its config before any weight is read."""
+
+from typing import Any
+
+from flax import nnx
+
+from jaxinfer.config.resolved import ModelConfig
+from jaxinfer.kernels.selection import Backends, select_backends
+from jaxinfer.model.decoder import Decoder, Head
+from jaxinfer.model.mixers.attention import attention_shape
+from jaxinfer.model.params import Scope
+from jaxinfer.model.precision import served_formats
+from jaxinfer.model.vision.tower import VisionTower
+from jaxinfer.scheduling.cache_layout import CacheLayout
+
+
+class CausalLM(nnx.Module):
+    """Its three children are compiled as separate programs."""
+
+    def __init__(self, config: ModelConfig, backends: Backends, tp_size: int) -> None:
+        spec = config.spec
+        scope = Scope(
+            stored=spec.parameters(),
+            formats=served_formats(config, backends.matmul),
+            stored_block=spec.quantization.block if spec.quantization else 0,
+            backends=backends,
+            tp_size=tp_size,
+        )
+        self.decoder = Decoder(scope, spec)
+        self.head = Head(scope, spec, self.decoder.embed)
+        self.vision = VisionTower(scope, spec.vision) if spec.vision else None
+        self.block_size = config.kernels.block_size
+
+    def cache_layout(self) -> CacheLayout:
+        specs = [layer.mixer.cache_spec for layer in self.decoder.layers]
+        return CacheLayout.of(specs, self.block_size)
+
+
+def backends_for(config: ModelConfig, device: Any, tp_size: int) -> Backends:
+    shapes = dict.fromkeys(attention_shape(layer.mixer, tp_size) for layer in config.spec.layers)
+    return select_backends(config.kernels, device, shapes)

@@ -1,0 +1,163 @@
+"""How a module declares its weights, in terms of the checkpoint's stored parameters.
+
+A module's `nnx.Param` starts as a shape. Its `source` says how the loader makes the served weight
+from stored ones: sharded by their logical axes, fused, quantized and packed for the backend.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jaxinfer.kernels.interfaces import WeightBackend
+from jaxinfer.kernels.selection import Backends
+from jaxinfer.kernels.weight import FORMAT_DTYPES, Weight, WeightFormat
+from jaxinfer.model.sharding import shard, shard_size
+from jaxinfer_convert.quantization import quantize
+from jaxinfer_convert.spec import QUANTIZED_DTYPES, Axis, Parameter, Parameters
+
+Stored = Mapping[str, jax.Array]  # whole arrays, by their paths inside a unit
+
+
+@dataclass(frozen=True)
+class Source:
+    """The stored parameters of one weight. Several are concatenated along their outputs."""
+
+    # A unit, such as "layers/3", is loaded at once. It is left out of comparisons, so that like
+    # layers are equal and are traced and compiled once.
+    unit: str = field(compare=False, repr=False)
+    parameters: tuple[tuple[str, Parameter], ...]  # by their paths inside the unit
+    tp_size: int
+
+    @property
+    def name(self) -> str:
+        """Unique among a model's weights."""
+        return f"{self.unit}/{self.parameters[0][0]}"
+
+
+@dataclass(frozen=True)
+class ArraySource(Source):
+    """A float32 array that XLA reads: a bias, a norm's scale or a table of positions."""
+
+    offset: float = 0.0
+
+    def abstract(self) -> jax.ShapeDtypeStruct:
+        shapes = [[shard_size(a, self.tp_size) for a in p.axes] for _, p in self.parameters]
+        outputs = sum(shape[-1] for shape in shapes)
+        return jax.ShapeDtypeStruct((*shapes[0][:-1], outputs), np.float32)
+
+    def build(self, stored: Stored) -> jax.Array:
+        """Like `abstract`, with a first axis of devices."""
+        shards = [
+            shard(stored[path].astype(jnp.float32), parameter.axes, self.tp_size)
+            for path, parameter in self.parameters
+        ]
+        return jnp.concatenate(shards, -1) + self.offset
+
+
+@dataclass(frozen=True)
+class MatrixSource(Source):
+    format: WeightFormat
+    backend: WeightBackend
+    stored_block: int  # for stored 8-bit values, how many inputs share a scale; 0 is all
+
+    def abstract(self) -> Weight:
+        shapes = [[shard_size(a, self.tp_size) for a in _axes(p)] for _, p in self.parameters]
+        *experts, inputs, _ = shapes[0]
+        outputs = sum(shape[-1] for shape in shapes)
+        packed = self.backend.packed_shape(inputs, outputs, self.format)
+        data = jax.ShapeDtypeStruct((*experts, *packed.shape), packed.dtype)
+        scales = jax.ShapeDtypeStruct((*experts, outputs), np.float32)
+        return Weight(data, scales if self._is_8_bit else None, self.format, inputs, outputs)
+
+    def build(self, stored: Stored) -> Weight:
+        """Like `abstract`, with a first axis of devices."""
+        matrices, scales = [], []
+        for path, parameter in self.parameters:
+            *experts, _, outputs = axes = _axes(parameter)
+            matrix, scale = self._in_format(stored, path, parameter)
+            matrices.append(shard(matrix, axes, self.tp_size))
+            if scale is not None:
+                scales.append(shard(scale[..., 0, :], (*experts, outputs), self.tp_size))
+        pack: Any = partial(self.backend.pack, fmt=self.format)
+        for _ in range(matrices[0].ndim - 2):  # over devices, and experts
+            pack = jax.vmap(pack)
+        return replace(
+            self.abstract(),
+            data=pack(jnp.concatenate(matrices, -1)),
+            scales=jnp.concatenate(scales, -1) if scales else None,
+        )
+
+    @property
+    def _is_8_bit(self) -> bool:
+        return self.format in QUANTIZED_DTYPES
+
+    def _in_format(
+        self, stored: Stored, path: str, parameter: Parameter
+    ) -> tuple[jax.Array, jax.Array | None]:
+        """[..., in, out] values, and for 8 bits their [..., 1, out] scales."""
+        matrix, scales = stored[path], stored.get(f"{path}_scale")
+        if parameter.input_axis == -1:
+            matrix, scales = matrix.T, None if scales is None else scales.T
+        if scales is not None:
+            if matrix.dtype == FORMAT_DTYPES[self.format] and not self.stored_block:
+                return matrix, scales
+            inputs = matrix.shape[-2]
+            blocks = np.arange(inputs) // (self.stored_block or inputs)
+            matrix = matrix.astype(jnp.float32) * scales.take(blocks, -2)
+        if self._is_8_bit:
+            return quantize(matrix, self.format, axis=-2)
+        return matrix.astype(FORMAT_DTYPES[self.format]), None
+
+
+def _axes(matrix: Parameter) -> tuple[Axis, ...]:
+    """In the order [..., in, out]. A token embedding is a head's kernel, transposed."""
+    return matrix.axes[::-1] if matrix.input_axis == -1 else matrix.axes
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What a module is built from: one unit of the checkpoint, and how it is to be served."""
+
+    stored: Parameters  # of the whole checkpoint
+    formats: Mapping[str, WeightFormat]  # in which each stored matrix is to be served
+    stored_block: int
+    backends: Backends
+    tp_size: int
+    unit: str = ""
+
+    def enter(self, unit: str) -> "Scope":
+        return replace(self, unit=unit)
+
+    def array(self, *paths: str, offset: float = 0.0) -> nnx.Param[Any]:
+        return _param(ArraySource(self.unit, self._parameters(paths), self.tp_size, offset))
+
+    def matrix(self, *paths: str, backend: WeightBackend) -> nnx.Param[Any]:
+        """Matrices that are fused share the widest of their formats."""
+        formats = [self.formats[f"{self.unit}/{path}"] for path in paths]
+        source = MatrixSource(
+            unit=self.unit,
+            parameters=self._parameters(paths),
+            tp_size=self.tp_size,
+            format=max(formats, key=lambda fmt: FORMAT_DTYPES[fmt].itemsize),
+            backend=backend,
+            stored_block=self.stored_block,
+        )
+        return _param(source)
+
+    def _parameters(self, paths: tuple[str, ...]) -> tuple[tuple[str, Parameter], ...]:
+        return tuple((path, self.stored[f"{self.unit}/{path}"]) for path in paths)
+
+
+def _param(source: ArraySource | MatrixSource) -> nnx.Param[Any]:
+    return nnx.Param(source.abstract(), source=source)
+
+
+def sources(module: nnx.Module) -> list[ArraySource | MatrixSource]:
+    """Of every weight in a module. A tied weight is listed once."""
+    return [node.source for _, node in nnx.iter_graph(module) if isinstance(node, nnx.Param)]

@@ -1,0 +1,58 @@
+"""A model on a mesh: its modules, its cache layout, and the arrays that hold its weights."""
+
+from typing import Any, TypeVar
+
+import jax
+from flax import nnx
+from jax.sharding import Mesh
+
+from jaxinfer.config.resolved import ModelConfig
+from jaxinfer.model.causal_lm import CausalLM, backends_for
+from jaxinfer.model.loader import WeightLoader
+from jaxinfer.model.params import MatrixSource, sources
+from jaxinfer.model.sharding import global_shape
+from jaxinfer_convert.store import Checkpoint
+
+M = TypeVar("M", bound=nnx.Module)
+Arrays = dict[str, Any]  # as a WeightStore holds them
+
+
+class ShardedModel:
+    """The modules hold only shapes. A program gets the arrays as arguments, and calls `bind`."""
+
+    def __init__(self, config: ModelConfig, mesh: Mesh) -> None:
+        self.spec = config.spec
+        self.mesh = mesh
+        # The mesh of `jaxinfer plan` has no local devices.
+        devices = list(mesh.devices.flat)
+        device = next((d for d in devices if d in jax.local_devices()), devices[0])
+        self.backends = backends_for(config, device, mesh.size)
+        self.identity = config, self.backends, mesh.size  # all that the modules are built from
+        self.modules = CausalLM(config, self.backends, mesh.size)
+        self.cache_layout = self.modules.cache_layout()
+        self.padded_vocab = self.modules.head.weight.get_value().outputs * mesh.size
+        self._sources = sources(self.modules)
+        shapes = {source.name: source.abstract() for source in self._sources}
+        self.store = self.backends.matmul.weight_store(
+            jax.tree.map(lambda leaf: global_shape(leaf, mesh), shapes),
+            [source.name for source in sources(self.modules.decoder.layers)],
+        )
+        formats = {s.format for s in self._sources if isinstance(s, MatrixSource)}
+        self.weight_format: str = min(formats & {"int8", "fp8"}, default=config.kernels.dtype)
+
+    def load(self, checkpoint: Checkpoint) -> Arrays:
+        """Arrays like `store.shapes`."""
+        loader = WeightLoader(self._sources, self.spec.parameters(), self.mesh)
+        return self.store.fill(loader.weights(checkpoint))
+
+    def arrays_of(self, module: nnx.Module, arrays: Arrays) -> Arrays:
+        """Only those that `module` reads, since each argument of a program costs host time."""
+        return self.store.select(arrays, (source.name for source in sources(module)))
+
+    def bind(self, module: M, arrays: Arrays) -> M:
+        """A copy of `module` that holds its weights. For use inside a program."""
+        graphdef, state = nnx.split(module)
+        bound = nnx.map_state(
+            lambda _, param: param.replace(self.store.read(arrays, param.source.name)), state
+        )
+        return nnx.merge(graphdef, bound)

@@ -1,0 +1,74 @@
+"""Checkpoints of format version 1. Their files and the replies recorded from them never change."""
+
+import json
+import shutil
+from pathlib import Path
+
+import jax
+import msgspec
+import numpy as np
+import pytest
+
+import cases
+import drawing
+import tiny
+from jaxinfer import CheckpointError, SamplingParams
+from jaxinfer_convert import migration, store
+from jaxinfer_convert.locate import convert_model, open_model, read_architecture
+from jaxinfer_convert.spec import ModelSpec
+
+RELEASED = Path(__file__).parents[1] / "checkpoints"
+
+
+@pytest.mark.parametrize("name", cases.expected("v1_replies"))
+def test_it_gives_the_reply_that_its_own_release_gave(name):
+    messages = [{"role": "user", "content": "What is the capital of France?"}]
+    if name == "v1-vision":
+        messages = drawing.ask(drawing.sketch(90, 31))
+    params = SamplingParams(temperature=0, max_tokens=24, ignore_eos=True, logprobs=0)
+    (result,) = tiny.start(RELEASED / name, dtype="float32").chat(messages, params)
+    expected = cases.expected("v1_replies")[name]
+    assert result.outputs[0].token_ids == expected["tokens"]
+    assert result.outputs[0].text == expected["text"]
+    np.testing.assert_allclose(cases.logprobs_of(result), expected["logprobs"], atol=5e-3)
+
+
+@pytest.mark.parametrize("name", cases.expected("v1_specs"))
+def test_each_family_migrates_to_the_spec_that_it_converts_to(tmp_path, name):
+    if name in drawing.CONFIGS:
+        drawing.write_model(tmp_path, name, cases.expected("vision")[name]["shapes"])
+    else:
+        cases.write_case(tmp_path, name)
+    old = {"dtype": "bfloat16", "spec": cases.expected("v1_specs")[name]}
+    migrated = msgspec.convert(migration.from_version_1(old)["spec"], ModelSpec)
+    assert migrated == read_architecture(str(tmp_path), None, None)
+
+
+def test_it_opens_whole(tmp_path):
+    """It was converted from this same model."""
+    released = open_model(str(RELEASED / "v1"))
+    source = tiny.write_model(tmp_path / "model", hidden_size=16, intermediate_size=8)
+    convert_model(str(source), tmp_path / "out", None, None, "auto")
+    fresh = open_model(str(tmp_path / "out"))
+    assert released.manifest == fresh.manifest
+    device = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:1], "all"), jax.P())
+    everything = dict.fromkeys(fresh.spec.parameters(), device)
+    jax.tree.map(np.testing.assert_array_equal, *(c.restore(everything) for c in (released, fresh)))
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda spec: spec.pop("num_heads"),
+        lambda spec: spec.update(norm="batch"),
+        lambda spec: spec.update(layers=[3]),
+        lambda spec: spec.update(from_the_future=True),
+    ],
+)
+def test_a_damaged_manifest_is_refused(tmp_path, damage):
+    folder = shutil.copytree(RELEASED / "v1", tmp_path / "copy")
+    manifest = json.loads((folder / store.MANIFEST).read_text())
+    damage(manifest["spec"])
+    (folder / store.MANIFEST).write_text(json.dumps(manifest))
+    with pytest.raises(CheckpointError, match="damaged or from a newer release"):
+        open_model(str(folder))

@@ -1,0 +1,104 @@
+"""The memory budget, and the context and KV cache that it allows."""
+
+import logging
+import re
+from dataclasses import replace
+
+import jax
+import pytest
+
+import published
+import tiny
+from jaxinfer import SamplingParams, StartupError
+from jaxinfer.config.options import EngineOptions
+from jaxinfer.config.resolved import MemoryConfig, resolve
+from jaxinfer.executor.builder import ReplicaBuilder
+from jaxinfer.executor.memory import MemoryBudget, MemoryPlan
+from jaxinfer.model.sharding import build_meshes
+from jaxinfer.platform import devices
+from jaxinfer.scheduling.cache_layout import CacheLayout
+from jaxinfer.scheduling.cache_specs import FullKV, WindowedKV
+
+FULL = CacheLayout.of([FullKV("page")], 16)
+MIXED = CacheLayout.of([WindowedKV("page", 129)] * 3 + [FullKV("page")], 16)
+BUDGET = MemoryBudget(
+    limit=10_000,
+    runtime=1000,
+    weights=3000,
+    scratch=1000,
+    block_bytes=10,
+    layouts=(FULL,),
+    step_tokens=49,
+)
+
+
+def plan(budget, context, length=None, blocks=None, pool_bytes=None):
+    return budget.plan(MemoryConfig(0.9, length, blocks, pool_bytes), context)
+
+
+@pytest.mark.parametrize(
+    ("context", "length", "blocks", "pool_bytes", "expected"),
+    [
+        (4096, None, None, None, (4096, 500)),
+        (4096, None, None, 3000, (4096, 300)),
+        (4096, None, None, 100, (4096, 256)),  # one whole context is more
+        (99_999, None, None, 100, (8000, 500)),
+        (99_999, None, 200, None, (3200, 200)),
+        (99_999, 64, 4, None, (64, 4)),
+    ],
+)
+def test_budget_choices(context, length, blocks, pool_bytes, expected):
+    assert plan(BUDGET, context, length, blocks, pool_bytes) == expected
+
+
+def test_windows_allow_a_longer_context_unless_the_draft_model_has_none():
+    # Of 4 x 500 pages, each windowed layer takes 8 for its window and 4 for a step.
+    assert plan(replace(BUDGET, layouts=(MIXED,)), 99_999) == ((2000 - 3 * 12) * 16, 500)
+    assert plan(replace(BUDGET, layouts=(MIXED, FULL)), 99_999) == (8000, 500)
+
+
+@pytest.mark.parametrize(
+    ("budget", "length", "blocks"),
+    [
+        (BUDGET, 9000, None),
+        (BUDGET, None, 100),
+        (replace(BUDGET, limit=6000), None, None),
+        (replace(BUDGET, layouts=(MIXED,)), 90_000, None),
+        (replace(BUDGET, layouts=(MIXED,)), None, 20),
+    ],
+)
+def test_a_refusal_gives_the_sums_and_a_length_that_fits(budget, length, blocks):
+    with pytest.raises(StartupError, match=r"weights .* scratch .* KV pool") as refusal:
+        plan(budget, 99_999, length, blocks)
+    advised = int(re.search(r"Use --max-model-len (\d+)", str(refusal.value))[1])
+    assert plan(budget, 99_999, advised, blocks).max_model_len == advised
+
+
+@pytest.mark.parametrize("backend", ["cpu", "xla"])
+@pytest.mark.parametrize("tokens", [1, 64])
+def test_scratch_does_not_grow_with_the_pool_or_the_context(backend, tokens):
+    options = EngineOptions(
+        attention_backend=backend, max_num_batched_tokens=tokens, max_num_seqs=8
+    )
+    one = jax.devices()[:1]
+    config = resolve(options, published.spec_of(tiny.LLAMA), devices.describe_hardware(one))
+    builder = ReplicaBuilder(config, build_meshes(config.parallel, one)[0], 300)
+    large, small = (
+        builder.programs(MemoryPlan(length, blocks))[0].scratch_bytes()
+        for length, blocks in [(500_000, 100_000), (1024, 64)]
+    )
+    assert large <= small + 1024
+
+
+def test_scratch_is_reserved_before_the_pool(tmp_path, monkeypatch, caplog):
+    folder = tiny.write_model(tmp_path, max_position_embeddings=100_000)
+    weights, page = 600_000, 8192  # a little above the tiny model's
+    monkeypatch.setattr(devices, "memory", lambda *_: (weights + 200 * page, 0))
+    with pytest.raises(StartupError, match=r"--num-blocks 200 does not fit.*scratch 0\.[1-9]"):
+        tiny.start(folder, num_blocks=200)
+    with caplog.at_level(logging.WARNING):
+        llm = tiny.start(folder, num_blocks=None)
+    limit = int(re.search(r"requests are limited to (\d+)", caplog.text)[1])
+    assert 2048 <= limit < 200 * 16
+    output = llm.generate(tiny.prompt(limit - 2), SamplingParams(ignore_eos=True))[0].outputs[0]
+    assert len(output.token_ids) == 2

@@ -1,0 +1,61 @@
+"""What the machine has, and which chips can be planned for."""
+
+import jax
+import pytest
+
+from jaxinfer import StartupError
+from jaxinfer.platform import host
+from jaxinfer.platform.devices import refuse_idle_accelerator
+from jaxinfer.platform.targets import Target
+
+
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        ("0::/a/b", {"a/b/memory.max": "max", "a/memory.max": "4096", "cpu.max": "100 100"}),
+        (
+            "3:memory:/not/mounted\n2:cpu,cpuacct:/",
+            {
+                "memory/memory.limit_in_bytes": "4096",
+                "cpu,cpuacct/cpu.cfs_quota_us": "50",
+                "cpu,cpuacct/cpu.cfs_period_us": "100",
+            },
+        ),
+    ],
+)
+def test_cgroup_limits_count(tmp_path, monkeypatch, membership, files):
+    for name, text in (files | {"self/cgroup": membership}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(host, "PROC", tmp_path)
+    monkeypatch.setattr(host, "CGROUPS", tmp_path)
+    assert (host.memory_limit(), host.cpu_threads()) == (4096, 1)
+
+
+@pytest.mark.parametrize(
+    ("files", "extra"),
+    [({"nvidia0": ""}, "cuda"), ({"card/vendor": "0x1ae0\n", "card/device": "0x006f\n"}, "tpu")],
+)
+def test_an_idle_accelerator_is_refused_unless_the_cpu_was_asked_for(
+    tmp_path, monkeypatch, files, extra
+):
+    (tmp_path / "card").mkdir()
+    monkeypatch.setattr(host, "DEV", tmp_path)
+    monkeypatch.setattr(host, "PCI", tmp_path)
+    assert host.accelerator() is None
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    refuse_idle_accelerator()
+    assert jax.default_backend() == "cpu"  # from here on, JAX opens no other platform
+    jax.config.update("jax_platforms", "")
+    try:
+        with pytest.raises(StartupError, match=rf"pip install 'jaxinfer\[{extra}\]'"):
+            refuse_idle_accelerator()
+    finally:
+        jax.config.update("jax_platforms", "cpu")
+
+
+@pytest.mark.parametrize("text", ["v5e", "v9-8", "h100-0", "h100-x"])
+def test_an_unknown_target_lists_the_known_ones(text):
+    with pytest.raises(StartupError, match="v5e, v5p, v6e, tpu7x, a100, h100, h200"):
+        Target.parse(text)

@@ -1,0 +1,176 @@
+"""An executor with no device and no JAX, which checks every read of the KV cache.
+
+A place in a page holds the whole context of the token that wrote it, and the layer. So a stale,
+foreign or missing page is noticed, and the next token is a function of what the cache really holds.
+"""
+
+import random
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
+
+import numpy as np
+
+import tiny
+from jaxinfer import SamplingParams
+from jaxinfer.config.resolved import SchedulerConfig
+from jaxinfer.engine.factory import create_engine
+from jaxinfer.engine.tasks import TaskFactory
+from jaxinfer.executor.interface import (
+    ExecutorInfo,
+    Forward,
+    RowLogprobs,
+    RowResult,
+    Sample,
+    SetPenalties,
+)
+from jaxinfer.executor.packing import InputPacker
+from jaxinfer.frontend.assets import load_tokenizer
+from jaxinfer.frontend.request import Request
+from jaxinfer.scheduling.cache_layout import CacheLayout
+from jaxinfer.scheduling.cache_specs import FullKV
+from jaxinfer.scheduling.plan import LAST_SAMPLED, SAMPLE
+
+VOCAB, PADDED_VOCAB = 3, 8
+ONE_LAYER = [FullKV("page")]
+POISON = 7  # a token that makes the logits NaN from there on
+
+
+def next_token(context, penalized=0, forbidden=()):
+    """The fake model. `penalized` is how many reply tokens the penalties have counted."""
+    start = hash((*context, penalized))
+    return next(t % VOCAB for t in range(start, start + VOCAB) if t % VOCAB not in forbidden)
+
+
+def logprob(context, token):
+    return -float(hash((*context, token)) % 100)
+
+
+class Results(NamedTuple):
+    rows: list
+    draw: random.Random
+
+    def done(self):
+        return self.draw.random() < 0.5
+
+    def result(self):
+        return self.rows
+
+
+class FakeExecutor:
+    def __init__(self, config, specs, block_size, num_blocks, model=next_token):
+        layout = CacheLayout.of(specs, block_size)
+        self.info = ExecutorInfo(config.max_num_seqs, 1 << 20, PADDED_VOCAB, layout, num_blocks)
+        self.computed_tokens = 0
+        self._config, self._specs, self._model = config, specs, model
+        self._memory, self._table, self._last, self._penalized = {}, {}, {}, {}
+        self._contexts = []  # of each token of the last forward pass
+        self._draw = random.Random(0)
+
+    def submit(self, command):
+        rows = []
+        match command:
+            case Forward(plan):
+                self._forward(plan)
+            case SetPenalties(slot, state):
+                self._penalized[slot] = int((state.counts >> 1).sum())
+            case Sample():
+                rows = [self._sample(r, command.masks.get(i)) for i, r in enumerate(command.rows)]
+        return Results(rows, self._draw)
+
+    def _forward(self, plan):
+        layout, tokens = self.info.cache_layout, self._config.max_step_tokens
+        sequences = min(tokens, self.info.num_slots)
+        packer = InputPacker(tokens=tokens, sequences=sequences, tables=layout.num_tables)
+        inputs = packer.unpack(packer.pack(plan.inputs))
+        counts, count = plan.inputs.query_lens, inputs.query_lens.sum()
+        assert 0 < count == len(plan.inputs.token_ids)
+        assert len(set(plan.inputs.slots)) == len(counts)
+        assert (np.diff((counts > 1).astype(int)) >= 0).all()
+        assert (np.repeat(inputs.slots, inputs.query_lens) == inputs.token_slots[:count]).all()
+        assert (inputs.positions[counts.cumsum() - 1] + 1 == plan.inputs.seq_lens).all()
+        self.computed_tokens += count
+        for slot, pages in plan.prefix_pages.items():
+            self._table |= {(t, slot, column): p for (t, column), p in np.ndenumerate(pages)}
+        places = list(zip(inputs.token_slots.tolist(), inputs.positions.tolist(), strict=True))
+        self._contexts = []
+        for offset, (slot, position) in enumerate(places[:count]):
+            for table, page in enumerate(inputs.pages[:, offset].tolist()):
+                self._table[table, slot, position // layout.block_size] = page
+            token = int(inputs.token_ids[offset])
+            before = self._memory[self._address(0, slot, position - 1)][1] if position else ()
+            self._contexts.append((*before, self._last[slot] if token == LAST_SAMPLED else token))
+            for layer in range(len(self._specs)):
+                self._memory[self._address(layer, slot, position)] = layer, self._contexts[-1]
+        # As in a real kernel, a layer writes all of the step's tokens before any of them attends.
+        for (slot, position), context in zip(places, self._contexts, strict=False):
+            for layer, spec in enumerate(self._specs):
+                oldest = max(0, position + 1 - getattr(spec, "window", position + 1))
+                for seen in range(oldest, position + 1):
+                    found = self._memory[self._address(layer, slot, seen)]
+                    assert found == (layer, context[: seen + 1])
+
+    def _address(self, layer, slot, position):
+        layout = self.info.cache_layout
+        pool, level, table = layout.layers[layer]
+        column, place = divmod(position, layout.block_size)
+        page = int(self._table[table, slot, column])
+        assert 0 <= page < self.info.num_blocks * layout.pools[pool].width
+        return pool, level, page, place
+
+    def _sample(self, row, mask):
+        context, slot, token = self._contexts[row["offset"]], int(row["slot"]), int(row["target"])
+        assert len(context) == row["position"]
+        if token < 0:
+            drafts = int((row["drafts"] >= 0).sum())
+            penalized = self._penalized[slot] + drafts if row["has_penalties"] else 0
+            bits = [] if mask is None else np.unpackbits(mask, bitorder="little")
+            token = self._model(context, penalized, np.flatnonzero(bits).tolist())
+        if row["target"] == SAMPLE:
+            self._last[slot] = token
+            self._penalized[slot] = self._penalized.get(slot, 0) + 1
+        logprobs = RowLogprobs(logprob(context, token), 1, []) if row["wants_logprobs"] else None
+        return RowResult(token, POISON not in context, logprobs)
+
+
+@cache
+def tokenizer():
+    with TemporaryDirectory() as folder:
+        tiny.write_tokenizer(Path(folder))
+        return load_tokenizer(Path(folder))
+
+
+def fake_engine(
+    num_blocks,
+    block_size=4,
+    slots=8,
+    step_tokens=8,
+    prefix_caching=True,
+    specs=ONE_LAYER,
+    speculative=None,
+    draft_specs=None,
+):
+    config = SchedulerConfig(slots, (step_tokens,), (1,), prefix_caching)
+    executors = [FakeExecutor(config, specs, block_size, num_blocks)]
+    if draft_specs:
+        executors.append(FakeExecutor(config, draft_specs, block_size, num_blocks, _mostly_right))
+    tasks = TaskFactory(tokenizer(), VOCAB, PADDED_VOCAB, random.Random(0))
+    return create_engine(config, speculative, tasks, *executors)
+
+
+def _mostly_right(context, *settings):
+    return next_token(context, *settings) if hash(context) % 4 else 0
+
+
+def request(prompt, max_tokens, salt="", **params):
+    params = SamplingParams(max_tokens=max_tokens, **params)
+    return Request(list(prompt), params, max_tokens, frozenset(), cache_salt=salt)
+
+
+def expected_reply(request):
+    tokens, params = list(request.prompt_ids), request.params
+    forbidden = set(range(VOCAB)).difference(params.allowed_token_ids or range(VOCAB))
+    for count in range(request.max_tokens):
+        tokens.append(next_token(tokens, count if params.presence_penalty else 0, forbidden))
+    return tokens[len(request.prompt_ids) :]
