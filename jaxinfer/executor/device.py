@@ -41,8 +41,8 @@ class DeviceResults(NamedTuple):
             _, _, logprob, rank, top_ids, top_logprobs = rows[index].item()
             top = zip(top_ids.tolist(), top_logprobs.tolist(), strict=True)
             logprobs[index] = RowLogprobs(logprob, rank, list(top))
-        is_finite = rows["finite"].astype(bool)
-        return list(map(RowResult, rows["token"].tolist(), is_finite.tolist(), logprobs))
+        is_finite = map(bool, rows["finite"].tolist())
+        return list(map(RowResult, rows["token"].tolist(), is_finite, logprobs))
 
 
 NO_RESULTS = DeviceResults([], [])
@@ -58,7 +58,7 @@ class DeviceExecutor:
             cache_layout=model.cache_layout,
             num_blocks=programs.plan.num_blocks,
         )
-        self.state = programs.allocate() | programs.weights(weights)
+        self.state = programs.allocate() | model.by_child(weights)
         self._config = config
         self._vision = model.spec.vision
         self._packers = {tokens: programs.packer(tokens) for tokens in config.token_buckets}
@@ -155,7 +155,7 @@ class DeviceExecutor:
             results = self._sample[size](self.state, words=padded, masks=own_masks)
             results.copy_to_host_async()
             launches.append((results, count))
-        return DeviceResults(launches, np.flatnonzero(rows["wants_logprobs"]).tolist())
+        return DeviceResults(launches, rows["wants_logprobs"].nonzero()[0].tolist())
 
 
 def _bucket(buckets: tuple[int, ...], size: int) -> int:

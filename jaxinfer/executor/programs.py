@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jax.sharding import NamedSharding
 
 from jaxinfer.config.resolved import SchedulerConfig
@@ -18,7 +17,7 @@ from jaxinfer.executor.memory import MemoryPlan
 from jaxinfer.executor.packing import InputPacker
 from jaxinfer.executor.sampling_inputs import ROW, PenaltyState
 from jaxinfer.model import cache
-from jaxinfer.model.params import sources
+from jaxinfer.model.params import params
 from jaxinfer.model.sharded import Arrays, ShardedModel
 from jaxinfer.model.sharding import REPLICATED, global_shape, own_slice
 from jaxinfer.platform import host
@@ -57,12 +56,7 @@ class Programs:
         self._vocabulary = sampler.Vocabulary(min(usable_vocab, modelled), modelled)
         self._compiled: dict[tuple[str, int], Program] = {}
         self.buffers = self._buffer_shapes()  # the State, without the weights
-        self._shapes = self.buffers | self.weights(model.store.shapes)
-
-    def weights(self, arrays: Arrays) -> State:
-        """The rest of the State: what each child of the model reads."""
-        children = nnx.iter_children(self.model.modules)
-        return {str(name): self.model.arrays_of(module, arrays) for name, module in children}
+        self._shapes = self.buffers | model.by_child(model.store.shapes)
 
     def packer(self, tokens: int) -> InputPacker:
         sequences = min(tokens, self.config.max_num_seqs)
@@ -125,7 +119,8 @@ class Programs:
             return updated, results
 
         # Not `model.identity`, so that models which differ only in their layers share it.
-        identity = sources(head_module), model.spec.final_norm, model.spec.logit_soft_cap
+        sources = [param.source for param in params(head_module)]
+        identity = sources, model.spec.final_norm, model.spec.logit_soft_cap
         return self._compile(
             sample,
             updates=("last_tokens", "penalties"),

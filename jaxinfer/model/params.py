@@ -158,6 +158,5 @@ def _param(source: ArraySource | MatrixSource) -> nnx.Param[Any]:
     return nnx.Param(source.abstract(), source=source)
 
 
-def sources(module: nnx.Module) -> list[ArraySource | MatrixSource]:
-    """Of every weight in a module. A tied weight is listed once."""
-    return [node.source for _, node in nnx.iter_graph(module) if isinstance(node, nnx.Param)]
+def params(module: nnx.Module) -> list[nnx.Param[Any]]:
+    return [node for _, node in nnx.iter_graph(module) if isinstance(node, nnx.Param)]

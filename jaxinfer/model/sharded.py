@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 from jaxinfer.config.resolved import ModelConfig
 from jaxinfer.model.causal_lm import CausalLM, backends_for
 from jaxinfer.model.loader import WeightLoader
-from jaxinfer.model.params import MatrixSource, sources
+from jaxinfer.model.params import MatrixSource, params
 from jaxinfer.model.sharding import global_shape
 from jaxinfer_convert.store import Checkpoint
 
@@ -31,11 +31,14 @@ class ShardedModel:
         self.modules = CausalLM(config, self.backends, mesh.size)
         self.cache_layout = self.modules.cache_layout()
         self.padded_vocab = self.modules.head.weight.get_value().outputs * mesh.size
-        self._sources = sources(self.modules)
-        shapes = {source.name: source.abstract() for source in self._sources}
+        # Walking an NNX graph is slow, so it is done once.
+        self._params = {str(name): params(child) for name, child in nnx.iter_children(self.modules)}
+        everything = {p.source.name: p for own in self._params.values() for p in own}
+        self._sources = [param.source for param in everything.values()]
+        shapes = {name: param.get_value() for name, param in everything.items()}
         self.store = self.backends.matmul.weight_store(
             jax.tree.map(lambda leaf: global_shape(leaf, mesh), shapes),
-            [source.name for source in sources(self.modules.decoder.layers)],
+            [source.name for source in self._sources if source.unit.startswith("layers/")],
         )
         formats = {s.format for s in self._sources if isinstance(s, MatrixSource)}
         self.weight_format: str = min(formats & {"int8", "fp8"}, default=config.kernels.dtype)
@@ -45,9 +48,12 @@ class ShardedModel:
         loader = WeightLoader(self._sources, self.spec.parameters(), self.mesh)
         return self.store.fill(loader.weights(checkpoint))
 
-    def arrays_of(self, module: nnx.Module, arrays: Arrays) -> Arrays:
-        """Only those that `module` reads, since each argument of a program costs host time."""
-        return self.store.select(arrays, (source.name for source in sources(module)))
+    def by_child(self, arrays: Arrays) -> dict[str, Arrays]:
+        """What each child of the model reads: every argument of a program costs host time."""
+        return {
+            child: self.store.select(arrays, (param.source.name for param in own))
+            for child, own in self._params.items()
+        }
 
     def bind(self, module: M, arrays: Arrays) -> M:
         """A copy of `module` that holds its weights. For use inside a program."""

@@ -81,11 +81,19 @@ class CacheManager:
         self._holdings[sequence] = holding
         return True
 
+    def outgrown(self) -> list[Sequence]:
+        """The sequences that may need `commit` or `reserve`, oldest first. Most decodes need
+        neither: they are still filling a block that they already hold."""
+        outgrown = []
+        for sequence, holding in self._holdings.items():
+            last_block = (len(sequence.tokens) + sequence.pending - 1) // self._block_size
+            if last_block > holding.committed or last_block >= holding.reserved:
+                outgrown.append(sequence)
+        return outgrown
+
     def reserve(self, sequence: Sequence, length: int) -> bool:
         """Make room for the next step of a sequence that has `length` tokens: all, or nothing."""
         holding = self._holdings[sequence]
-        if length <= holding.reserved * self._block_size:
-            return True
         missing = self._missing(holding, length, sequence.computed)
         if not self._has_room(missing, [0] * len(self._pools)):
             return False
@@ -130,11 +138,13 @@ class CacheManager:
 
     def pages(self, blocks: list[tuple[Sequence, int]]) -> np.ndarray:
         """[page tables, blocks] for (sequence, block index) pairs that every group holds."""
-        by_group = [
-            np.array([self._holdings[s].blocks[group][i].pages for s, i in blocks], np.int32)
-            for group in range(len(self.layout.groups))
+        pages = [
+            page
+            for sequence, index in blocks
+            for group_blocks in self._holdings[sequence].blocks
+            for page in group_blocks[index].pages
         ]
-        return np.concatenate(by_group, axis=1).T
+        return np.array(pages, np.int32).reshape(len(blocks), -1).T
 
     def page_table(self, sequence: Sequence) -> np.ndarray:
         """[page tables, computed blocks]. A block outside its window has page 0."""

@@ -122,24 +122,30 @@ def _inputs(
     seq_lens: list[int],
     cache: CacheManager,
 ) -> StepInputs:
-    counts, lengths = np.array(query_lens), np.array(seq_lens)
-    slots = np.array([sequence.slot for sequence in sequences])
-    owners = np.repeat(np.arange(len(sequences)), counts)  # each token's sequence
-    positions = np.arange(len(owners)) + (lengths - counts.cumsum())[owners]
-    # Pages are looked up once for each run of tokens that share a block.
-    blocks, starts_run = np.divmod(positions, cache.layout.block_size)
-    starts_run = starts_run == 0
-    starts_run[counts.cumsum() - counts] = True
-    runs = zip(owners[starts_run].tolist(), blocks[starts_run].tolist(), strict=True)
-    pages = cache.pages([(sequences[owner], block) for owner, block in runs])
+    # In plain lists: a step has few tokens, and each NumPy call runs with cold CPU caches.
+    block_size = cache.layout.block_size
+    positions, token_slots, blocks, block_tokens = [], [], [], []
+    for sequence, count, end in zip(sequences, query_lens, seq_lens, strict=True):
+        if count == 1:
+            positions.append(end - 1)
+            token_slots.append(sequence.slot)
+            blocks.append((sequence, (end - 1) // block_size))
+            block_tokens.append(1)
+            continue
+        start = end - count
+        positions += range(start, end)
+        token_slots += [sequence.slot] * count
+        for first in range(start - start % block_size, end, block_size):
+            blocks.append((sequence, first // block_size))
+            block_tokens.append(min(end, first + block_size) - max(start, first))
     return StepInputs(
-        token_ids=np.array(token_ids),
-        positions=positions,
-        token_slots=slots[owners],
-        pages=pages[:, starts_run.cumsum() - 1],
-        slots=slots,
-        query_lens=counts,
-        seq_lens=lengths,
+        token_ids=np.array(token_ids, np.int32),
+        positions=np.array(positions, np.int32),
+        token_slots=np.array(token_slots, np.int32),
+        pages=cache.pages(blocks).repeat(block_tokens, axis=1),
+        slots=np.array([sequence.slot for sequence in sequences], np.int32),
+        query_lens=np.array(query_lens, np.int32),
+        seq_lens=np.array(seq_lens, np.int32),
     )
 
 

@@ -48,7 +48,9 @@ class Scheduler:
 
     def _extend_running(self) -> None:
         """Reserve each running sequence's next step, and preempt the newest until it fits."""
-        for sequence in self.running:  # preemption shortens the list from its end
+        for sequence in self.cache.outgrown():
+            if sequence.slot < 0:  # preempted for an older one
+                continue
             self.cache.commit(sequence)
             length = sequence.computed + sequence.uncomputed
             while sequence.slot >= 0 and not self.cache.reserve(sequence, length):

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from jaxinfer.engine.async_client import AsyncEngineClient, OutputStream
 from jaxinfer.engine.client import EngineClient
-from jaxinfer.frontend.request import Output, Request
+from jaxinfer.frontend.request import Request
 from jaxinfer_server.errors import ApiError
 from jaxinfer_server.metrics import Metrics, RequestTracker
 
@@ -49,13 +49,8 @@ class Admission:
         pixels = sum(tile.pixels.nbytes for request in requests for tile in request.tiles)
         if pixels and self._image_bytes > MAX_IMAGE_BYTES:
             raise ApiError(429, "Too many images are waiting. Try again shortly.", "queue_full")
-        tracker = RequestTracker(self._metrics, arrived_at)
-
-        def observe(output: Output, now: float) -> None:
-            self._unfinished -= output.finish_reason is not None
-            tracker.observe(output, now)
-
-        with self.engine.generate(requests, observe) as stream:
+        tracker = RequestTracker(self._metrics, arrived_at, self._on_finished)
+        with self.engine.generate(requests, tracker.observe) as stream:
             self._unfinished += stream.unfinished
             self._image_bytes += pixels
             try:
@@ -64,6 +59,9 @@ class Admission:
                 self._unfinished -= stream.unfinished
                 self._image_bytes -= pixels
                 tracker.close(stream)
+
+    def _on_finished(self) -> None:
+        self._unfinished -= 1
 
     async def watch(self, step_timeout: float) -> None:
         """A hung step cannot be interrupted, only noticed."""

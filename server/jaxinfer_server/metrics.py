@@ -4,7 +4,7 @@ import asyncio
 import collections
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,20 +35,25 @@ class _TokenGaps(Collector):
     """A histogram that is filled in bulk: `Histogram.observe` is too slow for every token."""
 
     def __init__(self, labels: dict[str, str]) -> None:
-        self.unbinned: list[float] = []
+        self._unbinned: list[float] = []
         self._labels = labels
         self._counts = np.zeros(len(_SECONDS) + 1, int)
         self._sum = 0.0
 
-    def bin(self) -> None:
+    def add(self, seconds: float) -> None:
+        self._unbinned.append(seconds)
+        if len(self._unbinned) > 4096:
+            self._bin()
+
+    def _bin(self) -> None:
         self._counts += np.bincount(
-            np.searchsorted(_SECONDS, self.unbinned), minlength=len(self._counts)
+            np.searchsorted(_SECONDS, self._unbinned), minlength=len(self._counts)
         )
-        self._sum += sum(self.unbinned)
-        self.unbinned.clear()
+        self._sum += sum(self._unbinned)
+        self._unbinned.clear()
 
     def collect(self) -> Iterator[HistogramMetricFamily]:
-        self.bin()
+        self._bin()
         name, text = "vllm:inter_token_latency_seconds", "From one token to the next"
         family = HistogramMetricFamily(name, text, labels=list(self._labels))
         buckets = zip([*map(str, _SECONDS), "+Inf"], self._counts.cumsum().tolist(), strict=True)
@@ -64,9 +69,10 @@ class Metrics:
         self._labels = {"model_name": model, "engine": "0"}
         self._client = client
         self._counted = client.stats  # the engine's counters at the last export
-        self._prompt_tokens = self._generated_tokens = self._exported_tokens = 0
-        self._gaps = _TokenGaps(self._labels)
-        self._registry.register(self._gaps)
+        self.generated_tokens = 0  # a plain count, since `Counter.inc` is too slow for each token
+        self._prompt_tokens = self._exported_tokens = 0
+        self.token_gaps = _TokenGaps(self._labels)
+        self._registry.register(self.token_gaps)
         ProcessCollector(registry=self._registry)
         for name, text, read in [
             ("num_requests_running", "Requests with a slot", lambda: client.stats.running),
@@ -118,17 +124,9 @@ class Metrics:
         self._preemptions.inc(now.preemptions - before.preemptions)
         self._drafted.inc(now.draft_tokens - before.draft_tokens)
         self._accepted.inc(now.accepted_tokens - before.accepted_tokens)
-        self._generated.inc(self._generated_tokens - self._exported_tokens)
-        self._counted, self._exported_tokens = now, self._generated_tokens
+        self._generated.inc(self.generated_tokens - self._exported_tokens)
+        self._counted, self._exported_tokens = now, self.generated_tokens
         return generate_latest(self._registry)
-
-    def generated(self, tokens: int, gap: float | None) -> None:
-        """This runs for every token, so it leaves the Prometheus objects to `render`."""
-        self._generated_tokens += tokens
-        if gap is not None:
-            self._gaps.unbinned.append(gap)
-            if len(self._gaps.unbinned) > 4096:
-                self._gaps.bin()
 
     def started(self, output: Output, arrived_at: float, now: float) -> None:
         if not output.index:
@@ -160,10 +158,10 @@ class Metrics:
 
     async def log_throughput(self) -> None:
         while True:
-            prompt_before, generated_before = self._prompt_tokens, self._generated_tokens
+            prompt_before, generated_before = self._prompt_tokens, self.generated_tokens
             await asyncio.sleep(LOG_SECONDS)
             prompt = self._prompt_tokens - prompt_before
-            generated, stats = self._generated_tokens - generated_before, self._client.stats
+            generated, stats = self.generated_tokens - generated_before, self._client.stats
             if prompt or generated or stats.running:
                 logger.info(
                     "Throughput: %.1f prompt tokens/s, %.1f generated tokens/s. "
@@ -200,7 +198,10 @@ class _Progress:
 class RequestTracker:
     """Times the choices of one HTTP request, for the metrics and for its line in the log."""
 
-    def __init__(self, metrics: Metrics, arrived_at: float) -> None:
+    def __init__(
+        self, metrics: Metrics, arrived_at: float, on_finished: Callable[[], None]
+    ) -> None:
+        self._on_finished = on_finished  # of each choice
         self.summary = ""  # set by `close`
         self._metrics = metrics
         self._arrived_at = arrived_at
@@ -208,16 +209,19 @@ class RequestTracker:
         self._endings: collections.Counter[str] = collections.Counter()
 
     def observe(self, output: Output, now: float) -> None:
-        progress = self._progress.get((output.request, output.index))
-        self._metrics.generated(len(output.token_ids), now - progress.last_at if progress else None)
-        if progress is None:
+        metrics, tokens = self._metrics, len(output.token_ids)
+        metrics.generated_tokens += tokens
+        if progress := self._progress.get((output.request, output.index)):
+            metrics.token_gaps.add(now - progress.last_at)
+        else:
             progress = self._progress[output.request, output.index] = _Progress(now, now)
-            self._metrics.started(output, self._arrived_at, now)
+            metrics.started(output, self._arrived_at, now)
         progress.last_at = now
-        progress.tokens += len(output.token_ids)
+        progress.tokens += tokens
         if output.finish_reason:
+            self._on_finished()
             self._endings[output.finish_reason] += 1
-            self._metrics.ended(output, progress.tokens, self._arrived_at, progress.first_at, now)
+            metrics.ended(output, progress.tokens, self._arrived_at, progress.first_at, now)
 
     def close(self, stream: OutputStream) -> None:
         reason = "error" if stream.error else "abort"
