@@ -8,8 +8,10 @@ from pathlib import Path
 from jaxinfer_convert import source
 from jaxinfer_convert.files import refuse_placeholder
 
-# Raise this when the same source would convert differently, so that it is converted again.
+# Raise this when the same source would convert differently.
 CONVERTER_VERSION = 2
+# Raise this when older conversions are wrong, so that their sources are converted again.
+OLDEST_USABLE_VERSION = 1
 # File times are coarse: a file changed this recently could change again and look the same.
 SETTLED_SECONDS = 2
 
@@ -22,7 +24,11 @@ def cache_root() -> Path:
 
 
 def cached_path(root: Path, name: str, key: str) -> Path:
-    return root / "checkpoints" / f"{name.replace('/', '--'):.100}-{key:.24}-v{CONVERTER_VERSION}"
+    """The newest usable conversion, or else the place for a new one."""
+    stem = f"{name.replace('/', '--'):.100}-{key:.24}"
+    versions = range(CONVERTER_VERSION, OLDEST_USABLE_VERSION - 1, -1)
+    paths = [root / "checkpoints" / f"{stem}-v{version}" for version in versions]
+    return next((path for path in paths if path.exists()), paths[0])
 
 
 def folder_key(folder: Path, root: Path) -> str:

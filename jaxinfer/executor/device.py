@@ -17,7 +17,7 @@ from jaxinfer.executor.interface import (
     Sample,
     SetPenalties,
 )
-from jaxinfer.executor.programs import KEPT_TILES, Programs
+from jaxinfer.executor.programs import KEPT_TILES, Programs, State
 from jaxinfer.executor.sampling_inputs import ROW, PenaltyState
 from jaxinfer.model.sharded import Arrays
 from jaxinfer.scheduling.plan import Placement, StepPlan
@@ -58,7 +58,7 @@ class DeviceExecutor:
             cache_layout=model.cache_layout,
             num_blocks=programs.plan.num_blocks,
         )
-        self.state = programs.allocate() | model.by_child(weights)
+        self.state: State = programs.allocate() | model.by_child(weights)
         self._config = config
         self._vision = model.spec.vision
         self._packers = {tokens: programs.packer(tokens) for tokens in config.token_buckets}

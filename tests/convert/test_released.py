@@ -13,7 +13,7 @@ import cases
 import drawing
 import tiny
 from jaxinfer import CheckpointError, SamplingParams
-from jaxinfer_convert import migration, store
+from jaxinfer_convert import cache, migration, store
 from jaxinfer_convert.locate import convert_model, open_model, read_architecture
 from jaxinfer_convert.spec import ModelSpec
 
@@ -54,6 +54,13 @@ def test_it_opens_whole(tmp_path):
     device = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:1], "all"), jax.P())
     everything = dict.fromkeys(fresh.spec.parameters(), device)
     jax.tree.map(np.testing.assert_array_equal, *(c.restore(everything) for c in (released, fresh)))
+
+
+def test_an_entry_in_the_cache_is_not_converted_again(tmp_path):
+    source, root = tiny.write_model(tmp_path / "model"), tmp_path / "cache"
+    name = f"model-{cache.folder_key(source, root):.24}-v1"
+    entry = shutil.copytree(RELEASED / "v1", root / "checkpoints" / name)
+    assert open_model(str(source), download_dir=root).path == entry
 
 
 @pytest.mark.parametrize(

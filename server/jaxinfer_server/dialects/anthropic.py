@@ -92,7 +92,7 @@ def _as_chat(fields: dict[str, Any]) -> dict[str, Any]:
     given = wire.typed(fields, _Conversation)
     if not given.messages:
         raise RequestError("messages must hold at least one message.", "messages")
-    messages = [_Message("system", given.system)] * bool(given.system) + given.messages
+    messages = ([_Message("system", given.system)] if given.system else []) + given.messages
     turns = [turn for message in messages for turn in _turns(message)]
     functions = [
         {
@@ -130,7 +130,7 @@ def _turns(message: _Message) -> Iterator[dict[str, Any]]:
     blocks = message.content if isinstance(message.content, list) else []
     results = [block for block in blocks if block.type == "tool_result"]
     for block in results:
-        content = ["Error:"] * bool(block.is_error) + _parts(block.content or "")
+        content = (["Error:"] if block.is_error else []) + _parts(block.content or "")
         yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": content}
     for block in blocks:
         if block.type == "tool_use":

@@ -93,7 +93,8 @@ def as_chat(fields: dict[str, Any]) -> tuple[dict[str, Any], dict[str, ToolName]
     if "message.output_text.logprobs" in call.include:
         raise RequestError("include cannot have logprobs. Use /v1/chat/completions.", "include")
     items = [_Item(role="user", content=call.input)] if isinstance(call.input, str) else call.input
-    items = [_Item(role="system", content=call.instructions)] * bool(call.instructions) + items
+    if call.instructions:
+        items = [_Item(role="system", content=call.instructions), *items]
     tools = list(_flattened(call.tools, None))
     choice: Any = call.tool_choice
     if isinstance(choice, _Choice):
