@@ -11,7 +11,7 @@ from unittest import mock
 import cases
 import jaxinfer
 from jaxinfer.api import outputs
-from jaxinfer.cli import main
+from jaxinfer.cli.main import COMMANDS
 from jaxinfer_server.app import create_app
 
 MANUAL = "".join(page.read_text() for page in (Path(__file__).parents[2] / "docs").glob("*.md"))
@@ -33,7 +33,7 @@ def python_names():
 
 
 def flags():
-    for command, (module, _) in main.COMMANDS.items():
+    for command, (module, _) in COMMANDS.items():
         parser = argparse.ArgumentParser(add_help=False)
         importlib.import_module(module).add_arguments(parser)
         for action in parser._actions:
