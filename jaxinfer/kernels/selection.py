@@ -105,9 +105,11 @@ def _tuned(config: KernelConfig, device: Any, portable: Backends) -> Backends:
 
         capability = float(device.compute_capability)
         attention = GpuAttention(dtype, page_size, fp8_cache=fp8, compute_capability=capability)
-        tuned = portable
+        # That pass counts each in-place update of a shared KV pool as a new copy of it, and would
+        # recompute parts of the step to save memory that is never taken.
+        tuned = replace(portable, compiler_options={"xla_disable_hlo_passes": "rematerialization"})
         if capability < FP8_CAPABILITY:
-            tuned = replace(portable, matmul=replace(portable.matmul, quantizations=("int8",)))
+            tuned = replace(tuned, matmul=replace(portable.matmul, quantizations=("int8",)))
     else:
         raise BackendUnavailable("it has no kernels for this device")
     return replace(tuned, attention=dict.fromkeys(portable.attention, attention))
