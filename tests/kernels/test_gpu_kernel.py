@@ -77,7 +77,7 @@ def interpreted(card, monkeypatch):
     if card == A100:
         model_cp_async(monkeypatch, plgpu)
     # The interpreter visits the unused jobs too, at a cost.
-    monkeypatch.setattr("jaxinfer.kernels.gpu.kernels.THREAD_BLOCKS", 8)
+    monkeypatch.setattr("jaxinfer.kernels.gpu.attention.THREAD_BLOCKS", 8)
     with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)):
         yield
     jax.clear_caches()  # of traces that hold the models
