@@ -62,7 +62,6 @@ class FakeExecutor:
     def __init__(self, config, specs, block_size, num_blocks, model=next_token):
         layout = CacheLayout.of(specs, block_size)
         self.info = ExecutorInfo(config.max_num_seqs, 1 << 20, PADDED_VOCAB, layout, num_blocks)
-        self.computed_tokens = 0
         self._config, self._specs, self._model = config, specs, model
         self._memory, self._table, self._last, self._penalized = {}, {}, {}, {}
         self._contexts = []  # of each token of the last forward pass
@@ -90,7 +89,6 @@ class FakeExecutor:
         assert (np.diff((counts > 1).astype(int)) >= 0).all()
         assert (np.repeat(inputs.slots, inputs.query_lens) == inputs.token_slots[:count]).all()
         assert (inputs.positions[counts.cumsum() - 1] + 1 == plan.inputs.seq_lens).all()
-        self.computed_tokens += count
         for slot, pages in plan.prefix_pages.items():
             self._table |= {(t, slot, column): p for (t, column), p in np.ndenumerate(pages)}
         places = list(zip(inputs.token_slots.tolist(), inputs.positions.tolist(), strict=True))
