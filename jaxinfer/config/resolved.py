@@ -1,5 +1,6 @@
 """What the flat options mean for one model on one machine. `resolve` decides every default."""
 
+from bisect import bisect_left
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -149,6 +150,10 @@ def _scheduler(options: EngineOptions, on_cpu: bool) -> SchedulerConfig:
         token_buckets = _buckets(first=16, growth=2, last=tokens)
         logits_buckets = _buckets(first=16, growth=4, last=min(tokens, 256))
     return SchedulerConfig(sequences, token_buckets, logits_buckets, options.enable_prefix_caching)
+
+
+def bucket_for(size: int, buckets: tuple[int, ...]) -> int:
+    return buckets[bisect_left(buckets, size)]
 
 
 def _buckets(first: int, growth: int, last: int) -> tuple[int, ...]:

@@ -1,51 +1,26 @@
 """The executor for real devices: it owns their arrays, and launches the compiled programs."""
 
-from bisect import bisect_left
+import itertools
 from collections import OrderedDict
-from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxinfer.executor import sampler
+from jaxinfer.config.resolved import bucket_for
 from jaxinfer.executor.interface import (
     Command,
     ExecutorInfo,
     Forward,
     Pending,
-    RowLogprobs,
-    RowResult,
     Sample,
     SetPenalties,
 )
-from jaxinfer.executor.programs import KEPT_TILES, Programs, State
-from jaxinfer.executor.sampling_inputs import ROW, PenaltyState
+from jaxinfer.executor.program import State
+from jaxinfer.executor.programs import KEPT_TILES, Programs
+from jaxinfer.executor.sampler_launcher import NO_RESULTS, SamplerLauncher
+from jaxinfer.executor.sampling_inputs import ROW, PenaltyState, Variant
 from jaxinfer.model.sharded import Arrays
-from jaxinfer.scheduling.plan import Placement, StepPlan
+from jaxinfer.scheduling.plan import SAMPLE, Placement, StepPlan
 from jaxinfer.scheduling.sequence import Tile
-
-
-class DeviceResults(NamedTuple):
-    launches: list[tuple[Any, int]]  # padded results, and how many of each are real
-    logprob_rows: list[int]
-
-    def done(self) -> bool:
-        return all(words.is_ready() for words, _ in self.launches)
-
-    def result(self) -> list[RowResult]:
-        if not self.launches:
-            return []
-        words = np.concatenate([np.asarray(words)[:count] for words, count in self.launches])
-        rows = words.view(sampler.RESULT).ravel()
-        logprobs: list[RowLogprobs | None] = [None] * len(rows)
-        for index in self.logprob_rows:
-            _, _, logprob, rank, top_ids, top_logprobs = rows[index].item()
-            top = zip(top_ids.tolist(), top_logprobs.tolist(), strict=True)
-            logprobs[index] = RowLogprobs(logprob, rank, list(top))
-        is_finite = map(bool, rows["finite"].tolist())
-        return list(map(RowResult, rows["token"].tolist(), is_finite, logprobs))
-
-
-NO_RESULTS = DeviceResults([], [])
 
 
 class DeviceExecutor:
@@ -63,7 +38,7 @@ class DeviceExecutor:
         self._vision = model.spec.vision
         self._packers = {tokens: programs.packer(tokens) for tokens in config.token_buckets}
         self._forward = {tokens: programs.forward(tokens) for tokens in config.token_buckets}
-        self._sample = {rows: programs.sample(rows) for rows in config.logits_buckets}
+        self._sampler = SamplerLauncher(programs.sampler, config.logits_buckets, self.state)
         self._set_pages = programs.set_pages()
         self._set_penalties = programs.set_penalties()
         if self._vision:
@@ -77,7 +52,7 @@ class DeviceExecutor:
             case SetPenalties(slot, state):
                 self._set_penalties(self.state, slot=np.int32(slot), new=state)
             case Sample(rows, masks):
-                return self._run_sampler(rows, masks)
+                return self._sampler.sample(rows, masks)
         return NO_RESULTS
 
     def warm_up(self) -> None:
@@ -96,17 +71,19 @@ class DeviceExecutor:
             inputs.query_lens[0] = inputs.seq_lens[0] = count
             self._forward[tokens](self.state, packed=packed)
         self.submit(SetPenalties(0, PenaltyState.empty(self.info.padded_vocab)))
-        for size in self._sample:
+        no_mask = np.zeros(self.info.padded_vocab // 8, np.uint8)
+        for size, variant in itertools.product(self._config.logits_buckets, Variant):
             rows = np.ones(size, ROW)
             rows["slot"] = rows["offset"] = 0
-            self.submit(Sample(rows, {0: np.zeros(self.info.padded_vocab // 8, np.uint8)})).result()
+            rows["target"], rows["variant"] = SAMPLE, variant
+            self.submit(Sample(rows, dict.fromkeys(range(size), no_mask))).result()
 
     def _run_forward(self, plan: StepPlan) -> None:
         for slot, pages in plan.prefix_pages.items():
             self._load_prefix(slot, pages)
         for placement in plan.placements:
             self._place(placement)
-        tokens = _bucket(self._config.token_buckets, len(plan.inputs.token_ids))
+        tokens = bucket_for(len(plan.inputs.token_ids), self._config.token_buckets)
         self._forward[tokens](self.state, packed=self._packers[tokens].pack(plan.inputs))
 
     def _load_prefix(self, slot: int, pages: np.ndarray) -> None:
@@ -135,28 +112,3 @@ class DeviceExecutor:
             num_rows=np.int32(placement.num_rows),
             offset=np.int32(placement.offset),
         )
-
-    def _run_sampler(self, rows: np.ndarray, masks: dict[int, np.ndarray]) -> DeviceResults:
-        # As plain words, which NumPy copies much faster than records.
-        words = rows.view(np.int32).reshape(len(rows), ROW.itemsize // 4)
-        launches, most = [], self._config.logits_buckets[-1]
-        # Even with no rows there is one launch. Waiting for it stops the host from planning ever
-        # further ahead of a long prefill, which would delay aborts and new requests.
-        for first in range(0, max(len(rows), 1), most):
-            count = min(most, len(rows) - first)
-            size = _bucket(self._config.logits_buckets, count)
-            padded = np.zeros((size, words.shape[1]), np.int32)
-            padded[:count] = words[first : first + count]
-            own_masks = self.state["no_masks"][size]
-            if masked := [row - first for row in masks if 0 <= row - first < count]:
-                own_masks = np.zeros(own_masks.shape, own_masks.dtype)
-                own_masks[masked] = [masks[first + row] for row in masked]
-                padded.view(ROW)["has_mask"][masked] = True
-            results = self._sample[size](self.state, words=padded, masks=own_masks)
-            results.copy_to_host_async()
-            launches.append((results, count))
-        return DeviceResults(launches, rows["wants_logprobs"].nonzero()[0].tolist())
-
-
-def _bucket(buckets: tuple[int, ...], size: int) -> int:
-    return buckets[bisect_left(buckets, size)]

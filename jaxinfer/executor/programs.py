@@ -1,46 +1,28 @@
 """The few programs that a step is made of, compiled ahead of time for a short list of sizes."""
 
 import operator
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding
 
 from jaxinfer.config.resolved import SchedulerConfig
-from jaxinfer.executor import sampler
 from jaxinfer.executor.memory import MemoryPlan
 from jaxinfer.executor.packing import InputPacker
-from jaxinfer.executor.sampling_inputs import ROW, PenaltyState
+from jaxinfer.executor.program import Compiler, Program, State, partition_specs, replicated
+from jaxinfer.executor.sampler_programs import SamplerPrograms
+from jaxinfer.executor.sampling_inputs import PenaltyState
 from jaxinfer.model import cache
-from jaxinfer.model.params import params
 from jaxinfer.model.sharded import Arrays, ShardedModel
-from jaxinfer.model.sharding import REPLICATED, global_shape, own_slice
+from jaxinfer.model.sharding import global_shape, own_slice
 from jaxinfer.platform import host
 from jaxinfer.platform.compile_cache import compiled
-from jaxinfer.scheduling.plan import LAST_SAMPLED, SAMPLE
+from jaxinfer.scheduling.plan import LAST_SAMPLED
 
 KEPT_TILES = 8  # whose embeddings stay on the device, since a step may end inside a tile
-
-State = dict[str, Any]  # the arrays that stay on the device, by name
-
-
-class Program(NamedTuple):
-    executable: Any
-    updates: tuple[str, ...]  # names in the State: donated, and replaced by the results
-    reads: tuple[str, ...]
-
-    def __call__(self, state: State, **inputs: Any) -> Any:
-        updated, result = self.executable(
-            {name: state[name] for name in self.updates},
-            {name: state[name] for name in self.reads} | inputs,
-        )
-        state.update(updated)
-        return result
 
 
 class Programs:
@@ -52,11 +34,11 @@ class Programs:
         self.model = model
         self.config = config
         self.plan = plan
-        modelled = model.spec.vocab_size
-        self._vocabulary = sampler.Vocabulary(min(usable_vocab, modelled), modelled)
-        self._compiled: dict[tuple[str, int], Program] = {}
         self.buffers = self._buffer_shapes()  # the State, without the weights
-        self._shapes = self.buffers | model.by_child(model.store.shapes)
+        shapes = self.buffers | model.by_child(model.store.shapes)
+        compiler = Compiler(model.mesh, shapes, model.backends.compiler_options)
+        self._compile = compiler.compile
+        self.sampler = SamplerPrograms(compiler, model, usable_vocab)
 
     def packer(self, tokens: int) -> InputPacker:
         sequences = min(tokens, self.config.max_num_seqs)
@@ -90,47 +72,8 @@ class Programs:
             updates=("pools", "page_table", "hidden"),
             reads=("decoder", "last_tokens"),
             inputs={"packed": self._array((packer.size,), np.int32)},
-            bucket=tokens,
+            version=tokens,
             identity=(model.identity, self.plan.max_model_len),
-        )
-
-    def sample(self, rows: int) -> Program:
-        """Its result has a sampler.RESULT for each row, as int32 words."""
-        model, head_module = self.model, self.model.modules.head
-
-        def sample(
-            last_tokens: jax.Array,
-            penalties: PenaltyState,
-            head: Arrays,
-            hidden: jax.Array,
-            words: jax.Array,
-            masks: jax.Array,
-        ) -> tuple[State, jax.Array]:
-            rows = sampler.unpack_rows(words)
-            used = rows["position"] > 0
-            logits = model.bind(head_module, head)(hidden[rows["offset"][:, 0]], used.sum())
-            results = sampler.sample(logits, rows, masks, penalties, self._vocabulary)
-            is_recorded = used & (rows["target"] == SAMPLE)
-            slots = jnp.where(is_recorded, rows["slot"], len(last_tokens))[:, 0]
-            updated = {
-                "last_tokens": last_tokens.at[slots].set(results[:, 0], mode="drop"),
-                "penalties": sampler.count_tokens(penalties, slots, results[:, 0]),
-            }
-            return updated, results
-
-        # Not `model.identity`, so that models which differ only in their layers share it.
-        sources = [param.source for param in params(head_module)]
-        identity = sources, model.spec.final_norm, model.spec.logit_soft_cap
-        return self._compile(
-            sample,
-            updates=("last_tokens", "penalties"),
-            reads=("head", "hidden"),
-            inputs={
-                "words": self._array((rows, ROW.itemsize // 4), np.int32),
-                "masks": self.buffers["no_masks"][rows],
-            },
-            bucket=rows,
-            identity=(identity, self._vocabulary),
         )
 
     def set_pages(self) -> Program:
@@ -205,37 +148,34 @@ class Programs:
             )
             return zeros | {"pools": cache.allocate_pools(layout, self.plan.num_blocks)}
 
-        specs = _partition_specs(self.buffers)
+        specs = partition_specs(self.buffers)
         sharded = jax.shard_map(allocate, mesh=mesh, in_specs=(), out_specs=specs, check_vma=False)
         identity = "allocate", self.buffers, layout.pools
         return compiled(sharded, (), list(mesh.devices.flat), identity)()
 
     def compile_all(self) -> None:
         """Tracing holds the GIL, but compiling runs on every core."""
-        jobs = [partial(self.forward, tokens) for tokens in self.config.token_buckets]
-        jobs += [partial(self.sample, rows) for rows in self.config.logits_buckets]
+        jobs = [partial(self.forward, tokens) for tokens in reversed(self.config.token_buckets)]
+        for stage in self.sampler.stages.values():
+            jobs += [partial(stage, rows) for rows in self.config.logits_buckets]
         with ThreadPoolExecutor(min(host.cpu_threads(), 8)) as pool:
             list(pool.map(operator.call, jobs))
 
     def scratch_bytes(self) -> int:
         """On each device, for the largest step. A forward pass may be launched before the last
         step's sampling has ended, so both count."""
-        programs = [
-            self.forward(self.config.token_buckets[-1]),
-            self.sample(self.config.logits_buckets[-1]),
-            *([self.embed_tile()] if self.model.spec.vision else []),
-        ]
-        return sum(
-            use.temp_size_in_bytes + use.output_size_in_bytes - use.alias_size_in_bytes
-            for use in (program.executable.memory_analysis() for program in programs)
-        )
+        rows = self.config.logits_buckets[-1]
+        sampling = max(stage(rows).scratch_bytes for stage in self.sampler.stages.values())
+        vision = self.embed_tile().scratch_bytes if self.model.spec.vision else 0
+        return self.forward(self.config.max_step_tokens).scratch_bytes + sampling + vision
 
     def _buffer_shapes(self) -> State:
         model, slots = self.model, self.config.max_num_seqs
         layout, mesh, hidden_size = model.cache_layout, model.mesh, model.spec.hidden_size
         pools = cache.pool_shapes(layout, self.plan.num_blocks)
         table_shape = cache.page_table_shape(layout, slots, self.plan.max_model_len)
-        counts, bias_ids, biases = PenaltyState.empty(model.padded_vocab // mesh.size)
+        rows, vocab_slice = self.config.logits_buckets[-1], model.padded_vocab // mesh.size
+        counts, bias_ids, biases = PenaltyState.empty(vocab_slice)
         buffers = {
             "pools": jax.tree.map(lambda shape: global_shape(shape, mesh), pools),
             "page_table": self._array(table_shape, np.int32),
@@ -247,11 +187,8 @@ class Programs:
                 bias_ids=self._array((slots, *bias_ids.shape), bias_ids.dtype),
                 biases=self._array((slots, *biases.shape), biases.dtype),
             ),
-            # So that a step with no token masks transfers none.
-            "no_masks": {
-                rows: self._array((rows, model.padded_vocab // 8), np.uint8)
-                for rows in self.config.logits_buckets
-            },
+            "logits": global_shape(self._array((2 * rows, vocab_slice), np.float32), mesh),
+            "drawn": self._array((rows,), np.int32),  # the token of each row of `logits`
         }
         if vision := model.spec.vision:
             tiles = KEPT_TILES, vision.tile_tokens, hidden_size
@@ -259,48 +196,4 @@ class Programs:
         return buffers
 
     def _array(self, shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
-        sharding = NamedSharding(self.model.mesh, REPLICATED)
-        return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
-
-    def _compile(
-        self,
-        function: Callable[..., tuple[State, Any]],
-        *,
-        updates: tuple[str, ...],
-        reads: tuple[str, ...] = (),
-        inputs: dict[str, Any],
-        bucket: int = 0,
-        identity: Any = None,
-    ) -> Program:
-        """`function` takes all three by name, and returns the new `updates` and a result.
-
-        The repr of `identity` must cover everything else that it depends on.
-        """
-        key, mesh = (function.__name__, bucket), self.model.mesh
-        if key in self._compiled:
-            return self._compiled[key]
-        donated = {name: self._shapes[name] for name in updates}
-        others = {name: self._shapes[name] for name in reads} | inputs
-        sharded = jax.shard_map(
-            lambda donated, others: function(**donated, **others),
-            mesh=mesh,
-            in_specs=_partition_specs((donated, others)),
-            out_specs=(_partition_specs(donated), REPLICATED),
-            check_vma=False,
-        )
-        sharded.__name__ = function.__name__
-        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):  # tells kernels which chip it is
-            executable = compiled(
-                sharded,
-                (donated, others),
-                list(mesh.devices.flat),
-                (key, identity),
-                self.model.backends.compiler_options,
-                donate_argnums=0,
-            )
-        self._compiled[key] = Program(executable, updates, reads)
-        return self._compiled[key]
-
-
-def _partition_specs(shapes: Any) -> Any:
-    return jax.tree.map(lambda leaf: leaf.sharding.spec, shapes)
+        return replicated(self.model.mesh, shape, dtype)

@@ -1,5 +1,6 @@
 """The sampler's inputs, as the host builds them. No JAX."""
 
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,20 +9,34 @@ from jaxinfer.config.sampling_params import MAX_LOGIT_BIASES, SamplingParams
 from jaxinfer.config.speculative import MAX_DRAFT_TOKENS
 from jaxinfer.scheduling.plan import LogitsIndex
 
+SHORTLIST = 64  # the largest top_k in any model's generation config
+
+
+class Variant(IntEnum):
+    """The cheapest program that draws exactly under a row's settings."""
+
+    GREEDY = 0
+    SHORTLIST = 1  # a top_k up to SHORTLIST with any top_p, or neither
+    TOP_P = 2  # with no top_k
+    LONG_TOP_K = 3  # with any top_p
+
+
 # One row of logits. Every field has 32 bits, so that all rows travel as one array.
 ROW = np.dtype(
     [
         ("offset", "i4"),  # of the hidden state in the step
+        ("index", "i4"),  # of the model's logits in the device's buffer; the executor sets it
+        ("source", "i4"),  # likewise, of the logits with their adjustments so far
         ("slot", "i4"),
         ("position", "i4"),  # of the token to choose; 0 in an unused row
         ("target", "i4"),  # as in LogitsIndex
         ("wants_logprobs", "i4"),
         ("has_penalties", "i4"),  # the slot's PenaltyState applies
-        ("has_mask", "i4"),
+        ("variant", "i4"),
         ("seed_high", "u4"),
         ("seed_low", "u4"),
         ("choice", "u4"),
-        ("temperature", "f4"),  # 0 is greedy
+        ("temperature", "f4"),
         ("top_k", "i4"),  # 0 is off
         ("top_p", "f4"),
         ("min_p", "f4"),
@@ -66,12 +81,12 @@ class PenaltyState(NamedTuple):
 
 def settings_row(params: SamplingParams, seed: int, choice: int, vocab_size: int) -> np.ndarray:
     """The fields of ROW that stay the same for a whole sequence."""
-    greedy = params.temperature < GREEDY_BELOW or params.top_p == 0 or params.top_k == 1
     row = np.zeros((), ROW)
     for name in ("top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty"):
         row[name] = getattr(params, name)
-    row["temperature"] = 0 if greedy else params.temperature
-    row["top_k"] = params.top_k if 0 < params.top_k < vocab_size and not greedy else 0
+    row["temperature"] = params.temperature
+    row["top_k"] = top_k = params.top_k if 0 < params.top_k < vocab_size else 0
+    row["variant"] = _variant(params.temperature, top_k, params.top_p)
     row["seed_high"], row["seed_low"] = divmod(int(seed) % 2**64, 2**32)
     row["choice"] = choice
     row["drafts"] = -1
@@ -83,6 +98,14 @@ def settings_row(params: SamplingParams, seed: int, choice: int, vocab_size: int
         or params.repetition_penalty != 1
     )
     return row
+
+
+def _variant(temperature: float, top_k: int, top_p: float) -> Variant:
+    if temperature < GREEDY_BELOW or top_p == 0 or top_k == 1:
+        return Variant.GREEDY
+    if top_k > SHORTLIST:
+        return Variant.LONG_TOP_K
+    return Variant.SHORTLIST if top_k or top_p >= 1 else Variant.TOP_P
 
 
 def sampler_rows(indices: list[LogitsIndex], settings: np.ndarray) -> np.ndarray:

@@ -35,6 +35,7 @@ class Backends:
     vision_attention: AttentionBackend
     attention: dict[AttentionShape, AttentionBackend]
     compiler_options: dict[str, str] = field(default_factory=dict)
+    loops_wait_for_host: bool = False  # as on a GPU, where the host reads each loop's condition
 
     @property
     def names(self) -> list[str]:
@@ -57,6 +58,7 @@ def select_backends(
     matmul = XlaMatmul(np.dtype(np.float32) if on_cpu else dtype, ("int8", "fp8"), on_cpu=on_cpu)
     attention = XlaAttention(dtype, config.block_size, on_cpu=on_cpu, fp8_cache=config.fp8_cache)
     portable = Backends(matmul, matmul, attention, dict.fromkeys(shapes, attention))
+    portable = replace(portable, loops_wait_for_host=device.platform == "gpu")
     if config.backend == "xla":
         return portable
     try:

@@ -90,6 +90,11 @@ def sum_over_devices(x: jax.Array) -> jax.Array:
     return jax.lax.psum(x, AXIS) if jax.lax.axis_size(AXIS) > 1 else x
 
 
+def row_sums(x: jax.Array) -> jax.Array:
+    """[rows, 1], over a last axis that is sharded."""
+    return sum_over_devices(x.sum(-1, keepdims=True))
+
+
 def max_over_devices(x: jax.Array) -> jax.Array:
     return jax.lax.pmax(x, AXIS) if jax.lax.axis_size(AXIS) > 1 else x
 

@@ -6,7 +6,6 @@ import json
 import shutil
 from pathlib import Path
 
-import jax.numpy as jnp
 import numpy as np
 import pytest
 import sentencepiece
@@ -15,14 +14,13 @@ import cases
 import drawing
 from jaxinfer import LLM, RequestError, SamplingParams
 from jaxinfer.config.resolved import FrontendConfig
-from jaxinfer.executor import sampler
-from jaxinfer.executor.device import DeviceResults
+from jaxinfer.executor.sampler_launcher import SamplerLauncher
+from jaxinfer.executor.sampling_inputs import ROW
 from jaxinfer.frontend.assets import load_chat_template, load_tokenizer
 from jaxinfer.frontend.chat.messages import normalize_messages
 from jaxinfer.frontend.chat.renderer import Chat, load_renderer
 from jaxinfer.frontend.chat.tools import ToolConfig
 from jaxinfer.frontend.tokenizers.detokenizer import Detokenizer
-from jaxinfer.platform import compile_cache
 from serving import SMOLLM
 
 pytestmark = pytest.mark.oracle
@@ -64,21 +62,16 @@ def test_recorded_real_outputs_are_those_of_transformers(reference, smollm_folde
 
 def engine_logits(monkeypatch, model, ids, **options):
     """The whole rows of logits that the real step hands to the sampler."""
-    seen, sample, read = {}, sampler.sample, DeviceResults.result
-    width = sampler.RESULT.itemsize // 4
+    seen, launch = {}, SamplerLauncher._launch
 
-    def sample_and_append(logits, rows, *rest):
-        return jnp.hstack([sample(logits, rows, *rest), rows["position"], logits.view(jnp.int32)])
+    def launch_and_read(launcher, stage, words, chosen, **inputs):
+        launched = launch(launcher, stage, words, chosen, **inputs)
+        if stage == "head":
+            logits = np.array(launcher._state["logits"])
+            seen.update(zip(words.view(ROW)["position"].ravel(), logits, strict=False))
+        return launched
 
-    def strip_and_read(pending):
-        launched = [(np.asarray(results), count) for results, count in pending.launches]
-        for results, count in launched:
-            seen.update({row[width]: row[width + 1 :].view(np.float32) for row in results[:count]})
-        return read(pending._replace(launches=[(words[:, :width], n) for words, n in launched]))
-
-    monkeypatch.setattr(sampler, "sample", sample_and_append)
-    monkeypatch.setattr(compile_cache, "_installation", lambda: "with logits")  # as an edit would
-    monkeypatch.setattr(DeviceResults, "result", strip_and_read)
+    monkeypatch.setattr(SamplerLauncher, "_launch", launch_and_read)
     llm = LLM(model, tensor_parallel_size=1, num_blocks=64, max_model_len=1024, **options)
     llm.generate(ids, SamplingParams(max_tokens=1, prompt_logprobs=0))
     return np.stack([seen[position] for position in range(1, len(ids) + 1)])

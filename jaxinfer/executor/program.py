@@ -1,0 +1,93 @@
+"""A compiled program over the device's named arrays, and how one is compiled."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+from jax.sharding import Mesh, NamedSharding
+
+from jaxinfer.model.sharding import REPLICATED
+from jaxinfer.platform.compile_cache import compiled
+
+State = dict[str, Any]  # the arrays that stay on the device, by name
+
+
+class Program(NamedTuple):
+    executable: Any
+    updates: tuple[str, ...]  # names in the State: donated, and replaced by the results
+    reads: tuple[str, ...]
+
+    def __call__(self, state: State, **inputs: Any) -> Any:
+        updated, result = self.executable(
+            {name: state[name] for name in self.updates},
+            {name: state[name] for name in self.reads} | inputs,
+        )
+        state.update(updated)
+        return result
+
+    @property
+    def scratch_bytes(self) -> int:
+        use = self.executable.memory_analysis()
+        return use.temp_size_in_bytes + use.output_size_in_bytes - use.alias_size_in_bytes
+
+    @property
+    def code_bytes(self) -> int:
+        return self.executable.memory_analysis().generated_code_size_in_bytes
+
+
+class Compiler:
+    """Compiles each program once, from shapes alone."""
+
+    def __init__(self, mesh: Mesh, shapes: State, options: dict[str, str]) -> None:
+        self._mesh = mesh
+        self._shapes = shapes
+        self._options = options
+        self._programs: dict[tuple[Any, ...], Program] = {}
+
+    def compile(
+        self,
+        function: Callable[..., tuple[State, Any]],
+        *,
+        updates: tuple[str, ...] = (),
+        reads: tuple[str, ...] = (),
+        inputs: dict[str, Any],
+        version: Any = None,
+        identity: Any = None,
+    ) -> Program:
+        """`function` takes all three by name, and returns the new `updates` and a result.
+
+        `version` tells apart the programs of one function, such as its buckets. The repr of
+        `identity` must cover everything else that it depends on.
+        """
+        key, mesh = (function.__name__, version), self._mesh
+        if key in self._programs:
+            return self._programs[key]
+        donated = {name: self._shapes[name] for name in updates}
+        others = {name: self._shapes[name] for name in reads} | inputs
+        sharded = jax.shard_map(
+            lambda donated, others: function(**donated, **others),
+            mesh=mesh,
+            in_specs=partition_specs((donated, others)),
+            out_specs=(partition_specs(donated), REPLICATED),
+            check_vma=False,
+        )
+        sharded.__name__ = function.__name__
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):  # tells kernels which chip it is
+            executable = compiled(
+                sharded,
+                (donated, others),
+                list(mesh.devices.flat),
+                (key, identity),
+                self._options,
+                donate_argnums=0,
+            )
+        self._programs[key] = Program(executable, updates, reads)
+        return self._programs[key]
+
+
+def replicated(mesh: Mesh, shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, REPLICATED))
+
+
+def partition_specs(shapes: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf.sharding.spec, shapes)
