@@ -5,8 +5,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 ANY_VERSION := >= (3, 11)
 NEW_VERSION := >= (3, 12)
-PYTHON ?= $(or $(shell scripts/find_python '$(ANY_VERSION)'),$(error Install Python 3.11 or later))
+# The GPU and TPU kernels need the newer one.
 NEW_PYTHON ?= $(shell scripts/find_python '$(NEW_VERSION)')
+PYTHON ?= $(or $(NEW_PYTHON),$(shell scripts/find_python '$(ANY_VERSION)'),$(error Install Python 3.11 or later))
 PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadfile
 
 .PHONY: serve test test-oracle test-accelerators test-slow lint format bench gpu-check
@@ -54,6 +55,8 @@ $(VENV)/has-base: pyproject.toml | $(BIN)/pip
 	@touch $@
 
 $(VENV)/has-%: pyproject.toml | $(BIN)/pip
+	@case $* in cuda* | tpu) $(BIN)/python -c 'import sys; sys.exit(sys.version_info < (3, 12))' || { \
+	  echo "The GPU and TPU kernels need Python 3.12 or later. Install it, and delete $(VENV)." >&2; exit 1; } ;; esac
 	$(BIN)/pip install --quiet --editable '.[$*]'
 	@touch $@
 

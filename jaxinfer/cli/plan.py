@@ -2,11 +2,13 @@
 
 import argparse
 import json
+import os
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from jaxinfer.config import vllm_options
 from jaxinfer.config.options import MODEL_HELP, EngineOptions
+from jaxinfer.errors import StartupError
 from jaxinfer.platform.targets import CHIPS, Target, stay_offline
 
 if TYPE_CHECKING:
@@ -27,6 +29,7 @@ def run(args: argparse.Namespace) -> int:
     vllm_options.review(vars(args), args.model)
     options, target = EngineOptions.from_arguments(args), Target.parse(args.target)
     stay_offline()
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # XLA calls a pool that fills a GPU an error
     from jaxinfer.executor.forecast import forecast
     from jaxinfer_convert.locate import read_architecture
 
@@ -34,7 +37,15 @@ def run(args: argparse.Namespace) -> int:
     draft = None
     if (speculative := options.speculative) and speculative.model:
         draft = read_architecture(speculative.model, speculative.revision, options.download_path)
-    result = forecast(spec, target, options, draft)
+    try:
+        result = forecast(spec, target, options, draft)
+    except StartupError:
+        raise
+    except Exception as error:  # compilers fail with errors of many types
+        raise StartupError(
+            f"The step does not compile for {target} ({error!r:.500}). Check that such a target "
+            "exists, or try a lower --max-num-batched-tokens or --attention-backend xla."
+        ) from None
     if args.json:
         print(json.dumps(asdict(result), indent=1))
     else:
@@ -46,14 +57,21 @@ def _print_table(result: "Forecast") -> None:
     def size(count: int) -> str:
         return f"{count / 2**30:.2f} GiB"
 
-    scratch = size(result.scratch_bytes_per_device) if result.compiled else "not compiled"
+    def counted(count: int, noun: str) -> str:
+        return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+    machines = f"{counted(result.chips, 'chip')} on {counted(result.hosts, 'host')}"
+    if result.gcloud_type:
+        machines += f", which gcloud calls {result.gcloud_type}"
     for name, value in {
         "Target": f"{result.target}, using {result.devices_used} of its devices",
+        "Machines": machines,
         "Fits": "yes" if result.fits else "no",
         "Attention": f"{result.attention}, in {result.dtype}",
         "Memory, each device": size(result.memory_bytes_per_device),
         "  weights": size(result.weight_bytes_per_device),
-        "  scratch": scratch,
+        "  scratch": size(result.scratch_bytes_per_device),
+        "  program code": size(result.code_bytes_per_device),
         "  KV pool": size(result.kv_bytes_per_device),
         "KV capacity": f"{result.kv_tokens:,} tokens",
         "Context": f"{result.max_model_len:,} tokens",
@@ -61,6 +79,7 @@ def _print_table(result: "Forecast") -> None:
         "Prefill bound": f"{result.prefill_bound:,.0f} tokens/s",
     }.items():
         print(f"{name:<21}{value}")
-    print("\nMemory is from the compiler. Speeds are roofline bounds, not measurements.")
+    origin = "from the compiler" if result.compiled else "estimated"
+    print(f"\nMemory is {origin}. Speeds are roofline bounds, not measurements.")
     if result.advice:
         print(result.advice)

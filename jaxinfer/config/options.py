@@ -40,11 +40,16 @@ class EngineOptions:
     seed: int | None = _option(None, "seeds the requests that bring no seed", type=int)
     dtype: str = _option(
         "auto",
-        "the type of weights and KV cache; auto is bfloat16, but keeps float32 weights",
+        "the type of weights and KV cache; auto is bfloat16, but off a GPU keeps float32 weights",
         choices=("auto", "bfloat16", "float32"),
     )
     quantization: str | None = _option(
         None, "hold the large matrices in 8 bits", "-q", choices=("int8", "fp8")
+    )
+    quantize_activations: bool = _option(
+        True,
+        "in large steps, give 8-bit matrices 8-bit inputs where the chip is faster so",
+        action=argparse.BooleanOptionalAction,
     )
     kv_cache_dtype: str = _option(
         "auto",
@@ -73,10 +78,16 @@ class EngineOptions:
         0.9, "the share of each device's memory to use at most", type=float
     )
     tensor_parallel_size: int | None = _option(
-        None, "devices to shard over; by default all that the model can use", "-tp", type=int
+        None, "devices to shard over; by default all", "-tp", type=int
     )
     data_parallel_size: int = _option(
         1, "copies of the model on this host, each on its own devices", "-dp", type=int
+    )
+    enable_expert_parallel: bool = _option(
+        False,
+        "give each device whole experts, and not a slice of each",
+        "-ep",
+        action=argparse.BooleanOptionalAction,
     )
     attention_backend: str = _option(
         "auto",

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from jaxinfer.config.options import EngineOptions
-from jaxinfer.config.parallel import Hardware, ParallelConfig, possible_tp_sizes, resolve_parallel
+from jaxinfer.config.parallel import Hardware, ParallelConfig, resolve_parallel
 from jaxinfer.config.speculative import SpeculativeConfig
 from jaxinfer.errors import StartupError
-from jaxinfer_convert.spec import ModelSpec
+from jaxinfer_convert.spec import ExpertsSpec, ModelSpec
 
 # Small blocks share more of a prefix. Accelerators need large ones to move memory at full speed.
 BLOCK_SIZES = {"cpu": 16, "gpu": 64, "tpu": 128}
@@ -30,6 +30,8 @@ class ModelConfig:
     quantization: str | None  # as asked for
     keeps_float32: bool  # a matrix that is stored as float32 is served as float32
     can_widen: bool  # memory allows serving 8-bit weights in `dtype`, if kernels cannot read them
+    quantizes_activations: bool
+    expert_parallel: bool
 
 
 @dataclass(frozen=True)
@@ -87,16 +89,11 @@ def resolve(
             f"--attention-backend {options.attention_backend} cannot run on a "
             f"{hardware.platform}. Leave it out."
         )
-    parallel = resolve_parallel(
-        spec, hardware, options.tensor_parallel_size, options.data_parallel_size
-    )
+    if options.enable_expert_parallel and not _has_experts(spec):
+        raise StartupError("--enable-expert-parallel needs a model with experts. Leave it out.")
+    parallel = resolve_parallel(hardware, options.tensor_parallel_size, options.data_parallel_size)
     speculative, draft_model = options.speculative, None
     if draft and speculative:
-        if parallel.tp_size not in (sizes := possible_tp_sizes(draft)):
-            raise StartupError(
-                f"The draft model's heads cannot be cut over {parallel.tp_size} devices. Use "
-                f"another draft, or a --tensor-parallel-size of {', '.join(map(str, sizes))}."
-            )
         draft_model = _model(options, draft, hardware.platform)
         draft_model = replace(draft_model, quantization=speculative.quantization)
     on_cpu = hardware.platform == "cpu"
@@ -125,7 +122,8 @@ def resolve(
 
 
 def _model(options: EngineOptions, spec: ModelSpec, platform: str) -> ModelConfig:
-    automatic = "float32" if spec.dtype == "float32" else "bfloat16"
+    keeps_float32 = options.dtype == "auto" and platform != "gpu"  # whose kernels need 16 bits
+    automatic = "float32" if keeps_float32 and spec.dtype == "float32" else "bfloat16"
     return ModelConfig(
         spec=spec,
         kernels=KernelConfig(
@@ -135,9 +133,15 @@ def _model(options: EngineOptions, spec: ModelSpec, platform: str) -> ModelConfi
             fp8_cache=options.kv_cache_dtype != "auto",
         ),
         quantization=options.quantization,
-        keeps_float32=options.dtype == "auto",
+        keeps_float32=keeps_float32,
         can_widen=platform == "cpu" or options.dtype == "float32",
+        quantizes_activations=options.quantize_activations and options.dtype != "float32",
+        expert_parallel=options.enable_expert_parallel,
     )
+
+
+def _has_experts(spec: ModelSpec) -> bool:
+    return any(isinstance(layer.ffn, ExpertsSpec) for layer in spec.layers)
 
 
 def _scheduler(options: EngineOptions, on_cpu: bool) -> SchedulerConfig:

@@ -1,6 +1,8 @@
-"""One replica before anything is loaded: its memory budget, its programs, then its executors.
+"""One replica before anything is loaded: its memory plan, its programs, then its weights.
 
-`jaxinfer serve` and `jaxinfer plan` both budget through this.
+`jaxinfer serve` and `jaxinfer plan` both plan through this. The pool's size is part of every
+program, and only a compiled program knows its scratch memory. So the pool is sized from an
+estimate, which the compiled programs then confirm.
 """
 
 import math
@@ -12,12 +14,11 @@ import jax
 from jax.sharding import Mesh
 
 from jaxinfer.config.resolved import EngineConfig
-from jaxinfer.errors import StartupError
-from jaxinfer.executor.device import DeviceExecutor
-from jaxinfer.executor.memory import MemoryBudget, MemoryPlan
+from jaxinfer.executor import estimates
+from jaxinfer.executor.memory import DoesNotFit, MemoryBudget, MemoryPlan
 from jaxinfer.executor.programs import Programs
 from jaxinfer.model.cache import block_bytes
-from jaxinfer.model.sharded import ShardedModel
+from jaxinfer.model.sharded import Arrays, ShardedModel
 from jaxinfer.platform import host
 from jaxinfer_convert.store import Checkpoint
 
@@ -32,24 +33,48 @@ class ReplicaBuilder:
         self._usable_vocab = usable_vocab
         self._programs: list[Programs] = []
 
-    def budget(self, limit: int, runtime: int) -> MemoryBudget:
-        """Its scratch is 0 if no block fits anyway: a TPU's compiler would refuse such a step."""
-        budget = MemoryBudget(
+    def estimated_budget(self, limit: int, runtime: int) -> MemoryBudget:
+        """It compiles nothing."""
+        scheduler = self._config.scheduler
+        longest = MemoryPlan(self._config.memory.max_model_len or self.model.spec.context, 1)
+        return MemoryBudget(
             limit=limit,
             runtime=runtime,
             weights=sum(_bytes_on_device(model.store.shapes) for model in self._models),
-            scratch=0,
+            scratch=sum(
+                estimates.scratch_bytes(programs.model, scheduler) + _table_bytes(programs)
+                for programs in self.programs(longest)
+            ),
+            code=sum(estimates.code_bytes(model, scheduler) for model in self._models),
             block_bytes=sum(block_bytes(model.cache_layout) for model in self._models),
             layouts=tuple(model.cache_layout for model in self._models),
-            step_tokens=self._config.scheduler.max_step_tokens,
+            step_tokens=scheduler.max_step_tokens,
         )
-        if not budget.affordable_blocks:
-            return budget
-        scratch = 0
-        for programs in self.programs(self._trial_plan(budget)):
-            tables = {name: like for name, like in programs.buffers.items() if name != "pools"}
-            scratch += programs.scratch_bytes() + _bytes_on_device(tables)
-        return replace(budget, scratch=scratch)
+
+    def first_plan(self, estimate: MemoryBudget) -> MemoryPlan:
+        """What to compile for. It compiles only if the estimate is too close to decide."""
+        memory, context = self._config.memory, self.model.spec.context
+        try:
+            return estimate.plan(memory, context)
+        except DoesNotFit as refusal:
+            try:
+                least = replace(estimate, scratch=0, code=0).least_plan(memory, context)
+                return self.confirm(estimate, least)[1]
+            except DoesNotFit:
+                raise refusal from None
+            except jax.errors.JaxRuntimeError as error:  # a TPU's compiler checks the memory too
+                raise (refusal if is_out_of_memory(error) else error) from None
+
+    def confirm(self, estimate: MemoryBudget, plan: MemoryPlan) -> tuple[MemoryBudget, MemoryPlan]:
+        """The compiler's budget, and the plan: a smaller one, if the estimate was too low."""
+        budget = replace(
+            estimate,
+            scratch=sum(each.scratch_bytes() + _table_bytes(each) for each in self.programs(plan)),
+            code=sum(each.code_bytes() for each in self.programs(plan)),
+        )
+        if plan.num_blocks > budget.affordable_blocks:
+            plan = budget.plan(self._config.memory, self.model.spec.context)
+        return budget, plan
 
     def programs(self, plan: MemoryPlan) -> list[Programs]:
         """The model's, then the draft model's. They are kept until the plan changes."""
@@ -58,33 +83,26 @@ class ReplicaBuilder:
             self._programs = [Programs(model, scheduler, plan, usable) for model in self._models]
         return self._programs
 
-    def start(self, plan: MemoryPlan, checkpoints: list[Checkpoint]) -> list[DeviceExecutor]:
-        """A warmed-up executor for each model. Programs compile while the weights are read."""
-        executors = []
+    def load(self, plan: MemoryPlan, checkpoints: list[Checkpoint]) -> list[Arrays]:
+        """Each model's weights. Its programs compile while they are read."""
+        weights = []
         for programs, checkpoint in zip(self.programs(plan), checkpoints, strict=True):
             with ThreadPoolExecutor(1) as background:
                 compiling = background.submit(programs.compile_all)
                 if jax.process_count() > 1:  # hosts must compile in the same order
                     compiling.result()
-                weights = programs.model.load(checkpoint)
+                weights.append(programs.model.load(checkpoint))
                 compiling.result()
             host.release_freed_memory()
-            executors.append(DeviceExecutor(programs, weights))
-            executors[-1].warm_up()
-        return executors
+        return weights
 
-    def _trial_plan(self, budget: MemoryBudget) -> MemoryPlan:
-        """Scratch memory is known only from a compiled step, and does not depend on the plan.
 
-        A pool of a fixed size seldom changes once scratch is counted, so its programs can serve.
-        A pool that takes all that is left always changes, and must leave room for the trial.
-        """
-        memory = self._config.memory
-        try:
-            plan = budget.plan(memory, self.model.spec.context)
-        except StartupError:  # compile anyway, so that the refusal can state the scratch
-            return MemoryPlan(self.model.cache_layout.block_size, 1)
-        return plan if memory.pool_bytes else plan._replace(num_blocks=-(-plan.num_blocks // 2))
+def is_out_of_memory(error: Exception) -> bool:
+    return "RESOURCE_EXHAUSTED" in str(error)
+
+
+def _table_bytes(programs: Programs) -> int:
+    return _bytes_on_device([like for name, like in programs.buffers.items() if name != "pools"])
 
 
 def _bytes_on_device(shapes: Any) -> int:

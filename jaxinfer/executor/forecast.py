@@ -1,30 +1,37 @@
 """Compiles the serving step for a target, and reads the budget and a bound on speed from it."""
 
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from jaxinfer.config.options import EngineOptions
-from jaxinfer.config.parallel import head_counts, possible_tp_sizes
 from jaxinfer.config.resolved import EngineConfig, resolve
 from jaxinfer.errors import StartupError
 from jaxinfer.executor.builder import ReplicaBuilder
-from jaxinfer.executor.memory import MIN_CONTEXT, MemoryBudget, MemoryPlan
+from jaxinfer.executor.memory import DoesNotFit, MemoryBudget, MemoryPlan
 from jaxinfer.model.sharding import build_meshes
 from jaxinfer.platform import devices
-from jaxinfer.platform.targets import Target
-from jaxinfer_convert.spec import ExpertsSpec, ModelSpec, plain_axis
+from jaxinfer.platform.targets import MAX_DEVICES, Target
+from jaxinfer_convert.spec import QUANTIZED_DTYPES, ExpertsSpec, ModelSpec, plain_axis
 
 
 @dataclass(frozen=True)
 class Forecast:
     target: str
+    chips: int
+    hosts: int
+    gcloud_type: str | None
     devices_used: int
     fits: bool
-    compiled: bool  # False if the weights alone overflow; scratch is then 0
+    compiled: bool  # if not, scratch and code are estimates
     attention: str
     dtype: str
     memory_bytes_per_device: int
     weight_bytes_per_device: int
     scratch_bytes_per_device: int
+    code_bytes_per_device: int
     kv_bytes_per_device: int
     kv_tokens: int  # in sequences of `max_model_len`
     max_model_len: int
@@ -34,39 +41,61 @@ class Forecast:
     advice: str | None
 
 
+class Replica(NamedTuple):
+    config: EngineConfig
+    builder: ReplicaBuilder
+    estimate: MemoryBudget
+
+
+@contextmanager
+def replica_on(
+    target: Target, options: EngineOptions, spec: ModelSpec, draft: ModelSpec | None = None
+) -> Iterator[Replica]:
+    """As `serve` would set it up there. It can be compiled inside the block."""
+    config = resolve(options, spec, target.hardware, draft)
+    limit = int(target.chip.memory_gib * 2**30 * config.memory.utilization)
+    with target.devices() as stand_ins:
+        mesh, *_ = build_meshes(config.parallel, stand_ins)
+        builder = ReplicaBuilder(config, mesh, spec.vocab_size)
+        yield Replica(
+            config, builder, builder.estimated_budget(limit, devices.fragmentation(limit))
+        )
+
+
 def forecast(
     spec: ModelSpec, target: Target, options: EngineOptions, draft: ModelSpec | None = None
 ) -> Forecast:
-    with target.devices() as stand_ins:
-        config = resolve(options, spec, devices.describe_hardware(stand_ins), draft)
-        mesh, *_ = build_meshes(config.parallel, stand_ins)
-        builder = ReplicaBuilder(config, mesh, spec.vocab_size)
-        limit = int(target.chip.memory_gib * 2**30 * config.memory.utilization)
-        budget = builder.budget(limit, devices.fragmentation(limit))
-    try:
-        plan, advice = budget.plan(config.memory, spec.context), None
-    except StartupError as refusal:
-        plan = MemoryPlan(config.memory.max_model_len or spec.context, budget.affordable_blocks)
-        advice = f"{refusal}{_larger_target(config, target, budget)}"
+    with replica_on(target, options, spec, draft) as (config, builder, budget):
+        try:
+            budget, plan = builder.confirm(budget, builder.first_plan(budget))
+            advice = None
+        except DoesNotFit as refusal:
+            plan = MemoryPlan(config.memory.max_model_len or spec.context, budget.affordable_blocks)
+            others = _others_that_fit(builder, target, options, spec, draft)
+            advice = " ".join(filter(None, [refusal.cause, refusal.cure, *others]))
     weight_format = builder.model.weight_format
     weight_bytes = {"float32": 4, "bfloat16": 2}.get(weight_format, 1)
     bytes_read, _ = cost_of_a_token(spec, batch=1, context=0, weight_bytes=weight_bytes)
     _, operations = cost_of_a_token(spec, batch=1, context=0, prefill=True)
     return Forecast(
         target=str(target),
+        chips=target.chips,
+        hosts=len(set(target.hardware.device_hosts)),
+        gcloud_type=target.gcloud_type,
         devices_used=config.parallel.num_devices,
         fits=advice is None,
-        compiled=budget.scratch > 0,
+        compiled=advice is None,
         attention=builder.model.backends.attention_names,
         dtype=weight_format,
-        memory_bytes_per_device=limit,
+        memory_bytes_per_device=budget.limit,
         weight_bytes_per_device=budget.weights,
         scratch_bytes_per_device=budget.scratch,
+        code_bytes_per_device=budget.code,
         kv_bytes_per_device=plan.num_blocks * budget.block_bytes,
         kv_tokens=budget.kv_tokens(plan),
         max_model_len=0 if advice else plan.max_model_len,
-        decode_bound=mesh.size * target.chip.bandwidth / bytes_read,
-        prefill_bound=mesh.size * target.chip.flops / operations,
+        decode_bound=config.parallel.tp_size * target.chip.bandwidth / bytes_read,
+        prefill_bound=config.parallel.tp_size * target.chip.flops / operations,
         advice=advice,
     )
 
@@ -89,18 +118,34 @@ def cost_of_a_token(
     return weight_bytes * weights / batch + kv_bytes, 2 * (weights + attention_products)
 
 
-def _larger_target(config: EngineConfig, target: Target, budget: MemoryBudget) -> str:
-    spec, used = config.model.spec, config.parallel.tp_size
-    needed = budget.blocks_needed(config.memory.max_model_len or min(spec.context, MIN_CONTEXT))
-    kv_heads = min(head_counts(spec)[1])
-    for tp_size in (size for size in possible_tp_sizes(spec) if size > used):
-        scaled = replace(
-            budget,
-            weights=budget.weights * used // tp_size,
-            scratch=budget.scratch or 1 << 30,
-            block_bytes=budget.block_bytes * min(used, kv_heads) // min(tp_size, kv_heads),
-        )
-        if scaled.affordable_blocks >= needed:
-            larger = replace(target, count=tp_size * config.parallel.dp_size)
-            return f" By estimate, it fits on {larger}."
-    return ""
+def _others_that_fit(
+    builder: ReplicaBuilder,
+    target: Target,
+    options: EngineOptions,
+    spec: ModelSpec,
+    draft: ModelSpec | None,
+) -> Iterator[str]:
+    """The smallest target that fits, with the weights as they are and then in 8 bits."""
+
+    def fits(target: Target, options: EngineOptions) -> bool:
+        try:
+            with replica_on(target, options, spec, draft) as (config, _, estimate):
+                estimate.plan(config.memory, spec.context)
+        except StartupError:
+            return False
+        return True
+
+    choices = {"": options}
+    if builder.model.weight_format not in QUANTIZED_DTYPES:
+        kind = "fp8" if "fp8" in builder.model.backends.matmul.w8a8_formats else "int8"
+        choices[f" with --quantization {kind}"] = replace(options, quantization=kind)
+    doublings = (1 << bits for bits in itertools.count(target.count.bit_length()))
+    counts = [target.count, *itertools.takewhile(lambda count: count <= MAX_DEVICES, doublings)]
+    for flags, chosen in choices.items():
+        on_all_devices = replace(chosen, tensor_parallel_size=None)
+        for index, other in enumerate(replace(target, count=count) for count in counts):
+            if fits(other, on_all_devices):
+                without = ", without --tensor-parallel-size" if options.tensor_parallel_size else ""
+                yield f"By estimate, it fits on {other}{flags}{without}."
+                del counts[index:]  # 8 bits are worth naming only for a smaller target
+                break

@@ -9,6 +9,14 @@ from jaxinfer.errors import StartupError
 from jaxinfer.scheduling.cache_layout import CacheLayout
 
 MIN_CONTEXT = 2048  # the default context is never cut below this
+POOL_BITS = 6  # significant bits in the size of a pool that takes what is left
+
+
+class DoesNotFit(StartupError):
+    def __init__(self, cause: str, cure: str | None, otherwise: str = "") -> None:
+        super().__init__(" ".join(filter(None, [cause, cure, otherwise])))
+        self.cause = cause
+        self.cure = cure  # flags that are known to fit
 
 
 class MemoryPlan(NamedTuple):
@@ -24,13 +32,18 @@ class MemoryBudget:
     runtime: int  # in use before the model loads, with an allowance
     weights: int
     scratch: int  # of the largest step, with the tables that steps share
+    code: int  # of all the programs
     block_bytes: int
     layouts: tuple[CacheLayout, ...]  # the model's, and the draft model's
     step_tokens: int
 
     @property
     def affordable_blocks(self) -> int:
-        return max(0, self.limit - self.runtime - self.weights - self.scratch) // self.block_bytes
+        return max(0, self.limit - self._bytes_beside_pool) // self.block_bytes
+
+    @property
+    def _bytes_beside_pool(self) -> int:
+        return self.runtime + self.weights + self.scratch + self.code
 
     def blocks_needed(self, length: int) -> int:
         return max(layout.blocks_needed(length, self.step_tokens) for layout in self.layouts)
@@ -45,11 +58,12 @@ class MemoryBudget:
 
     def describe(self, plan: MemoryPlan) -> str:
         pool = plan.num_blocks * self.block_bytes
-        total = self.runtime + self.weights + self.scratch + pool
+        total = self._bytes_beside_pool + pool
         return (
-            f"weights {_size(self.weights)} + scratch {_size(self.scratch)} + runtime "
-            f"{_size(self.runtime)} + KV pool {_size(pool)} ({plan.num_blocks} blocks, "
-            f"{self.kv_tokens(plan)} tokens) = {_size(total)} of {_size(self.limit)} a device"
+            f"weights {_size(self.weights)} + scratch {_size(self.scratch)} + code "
+            f"{_size(self.code)} + runtime {_size(self.runtime)} + KV pool {_size(pool)} "
+            f"({plan.num_blocks} blocks, {self.kv_tokens(plan)} tokens) = {_size(total)} of "
+            f"{_size(self.limit)} a device"
         )
 
     def plan(self, config: MemoryConfig, context: int) -> MemoryPlan:
@@ -60,7 +74,8 @@ class MemoryBudget:
         affordable, given = self.affordable_blocks, config.num_blocks
         least = config.max_model_len or min(context, MIN_CONTEXT)
         if given is not None and given > affordable:
-            cure = f"--num-blocks {self._spare_blocks}" if self._spare_blocks else None
+            is_enough = self._spare_blocks >= self.blocks_needed(least)
+            cure = f"--num-blocks {self._spare_blocks}" if is_enough else None
             raise self._refusal(f"--num-blocks {given}", MemoryPlan(least, given), cure)
         length = self.longest_length(given or affordable, config.max_model_len or context)
         if length < least:
@@ -71,29 +86,45 @@ class MemoryBudget:
             )
             needed = self.blocks_needed(least)
             if given:
-                raise StartupError(
+                more = f", or --num-blocks {needed}" if needed <= affordable else ""
+                raise DoesNotFit(
                     f"{wanted} does not fit in --num-blocks {given}: "
-                    f"{self.describe(MemoryPlan(length, given))}. "
-                    f"Use --max-model-len {length}, or --num-blocks {needed}."
+                    f"{self.describe(MemoryPlan(length, given))}.",
+                    f"Use --max-model-len {length}{more}.",
                 )
             shorter = self.longest_length(self._spare_blocks, least)
             cure = f"--max-model-len {shorter}" if shorter > 1 else None
             raise self._refusal(wanted, MemoryPlan(least, needed), cure)
-        if given is None and config.pool_bytes is not None:
-            wanted_blocks = max(config.pool_bytes // self.block_bytes, self.blocks_needed(length))
-            return MemoryPlan(length, min(affordable, wanted_blocks))
-        return MemoryPlan(length, given or affordable)
+        if given is not None:
+            return MemoryPlan(length, given)
+        # Rounded, because free memory varies a little, and a new size means compiling again.
+        unit = 1 << max(affordable.bit_length() - POOL_BITS, 0)
+        blocks = affordable // unit * unit
+        if length < (config.max_model_len or context):
+            length = max(self.longest_length(blocks, length), least)
+        if config.pool_bytes is not None:
+            blocks = min(blocks, config.pool_bytes // self.block_bytes)
+        return MemoryPlan(length, max(blocks, self.blocks_needed(length)))
+
+    def least_plan(self, config: MemoryConfig, context: int) -> MemoryPlan:
+        """The smallest that the settings allow."""
+        plan = self.plan(config, context)
+        if config.num_blocks:
+            return plan
+        length = config.max_model_len or min(context, MIN_CONTEXT)
+        return MemoryPlan(length, self.blocks_needed(length))
 
     @property
     def _spare_blocks(self) -> int:
         """A little less than fits now: the next start will not find quite the same memory free."""
         return max(0, self.affordable_blocks - 1 - self.runtime // 50 // self.block_bytes)
 
-    def _refusal(self, wanted: str, plan: MemoryPlan, smaller: str | None) -> StartupError:
-        cure = f"Use {smaller}, or" if smaller else "No context fits: either"
-        return StartupError(
-            f"{wanted} does not fit: {self.describe(plan)}. {cure} raise "
-            "--gpu-memory-utilization, lower --max-num-batched-tokens, or add memory or devices."
+    def _refusal(self, wanted: str, plan: MemoryPlan, smaller: str | None) -> DoesNotFit:
+        return DoesNotFit(
+            f"{wanted} does not fit: {self.describe(plan)}.",
+            f"Use {smaller}." if smaller else None,
+            "To make room, raise --gpu-memory-utilization, lower --max-num-batched-tokens, use "
+            "--quantization int8, or add memory or devices.",
         )
 
 

@@ -158,7 +158,7 @@ class Programs:
         jobs = [partial(self.forward, tokens) for tokens in reversed(self.config.token_buckets)]
         for stage in self.sampler.stages.values():
             jobs += [partial(stage, rows) for rows in self.config.logits_buckets]
-        with ThreadPoolExecutor(min(host.cpu_threads(), 8)) as pool:
+        with ThreadPoolExecutor(host.cpu_threads()) as pool:
             list(pool.map(operator.call, jobs))
 
     def scratch_bytes(self) -> int:
@@ -168,6 +168,13 @@ class Programs:
         sampling = max(stage(rows).scratch_bytes for stage in self.sampler.stages.values())
         vision = self.embed_tile().scratch_bytes if self.model.spec.vision else 0
         return self.forward(self.config.max_step_tokens).scratch_bytes + sampling + vision
+
+    def code_bytes(self) -> int:
+        """On each device. The largest bucket stands for the others, so `plan` compiles only it."""
+        tokens, rows = self.config.token_buckets, self.config.logits_buckets
+        sampling = sum(stage(rows[-1]).code_bytes for stage in self.sampler.stages.values())
+        vision = self.embed_tile().code_bytes if self.model.spec.vision else 0
+        return len(tokens) * self.forward(tokens[-1]).code_bytes + len(rows) * sampling + vision
 
     def _buffer_shapes(self) -> State:
         model, slots = self.model, self.config.max_num_seqs

@@ -6,9 +6,11 @@ import jax
 
 from jaxinfer.config.resolved import EngineConfig
 from jaxinfer.errors import StartupError
-from jaxinfer.executor.builder import ReplicaBuilder
+from jaxinfer.executor.builder import ReplicaBuilder, is_out_of_memory
 from jaxinfer.executor.device import DeviceExecutor
-from jaxinfer.executor.memory import MemoryPlan
+from jaxinfer.executor.memory import MemoryBudget, MemoryPlan
+from jaxinfer.executor.programs import Programs
+from jaxinfer.model.sharded import Arrays
 from jaxinfer.model.sharding import build_meshes
 from jaxinfer.platform import cluster, compile_cache, devices, host
 from jaxinfer_convert.store import Checkpoint
@@ -30,10 +32,17 @@ def start_executors(
             backends = builders[0].model.backends
             cluster.require_same({"the kernels that they can run": backends.names})
             _log_setup(config, builders[0])
-            plan = _plan_memory(config, builders)
-            executors = [builder.start(plan, checkpoints) for builder in builders]
+            estimate = builders[0].estimated_budget(*_memory(config, builders))
+            plan = builders[0].first_plan(estimate)
+            weights = [builder.load(plan, checkpoints) for builder in builders]
+            budget, plan = builders[0].confirm(estimate, plan)
+            _log_memory(config, budget, plan)
+            executors = [
+                list(map(_warm_executor, builder.programs(plan), own))
+                for builder, own in zip(builders, weights, strict=True)
+            ]
     except jax.errors.JaxRuntimeError as error:
-        if "RESOURCE_EXHAUSTED" not in str(error):
+        if not is_out_of_memory(error):
             raise
         raise StartupError(
             f"The device ran out of memory in spite of the budget ({error!s:.200}). "
@@ -41,6 +50,13 @@ def start_executors(
         ) from None
     host.release_freed_memory()
     return executors
+
+
+def _warm_executor(programs: Programs, weights: Arrays) -> DeviceExecutor:
+    programs.compile_all()  # has work to do only if the plan has shrunk
+    executor = DeviceExecutor(programs, weights)
+    executor.warm_up()
+    return executor
 
 
 def _log_setup(config: EngineConfig, builder: ReplicaBuilder) -> None:
@@ -57,13 +73,15 @@ def _log_setup(config: EngineConfig, builder: ReplicaBuilder) -> None:
     )
 
 
-def _plan_memory(config: EngineConfig, builders: list[ReplicaBuilder]) -> MemoryPlan:
-    """For the host that has the least room."""
+def _memory(config: EngineConfig, builders: list[ReplicaBuilder]) -> tuple[int, int]:
+    """A device's limit and use, on the host that has the least room."""
     own_devices = [device for builder in builders for device in builder.model.mesh.local_devices]
     memories = cluster.gather(devices.memory(own_devices, config.memory.utilization))
-    limit, in_use = min(memories, key=lambda memory: memory[0] - memory[1])
-    budget, context = builders[0].budget(limit, in_use), config.model.spec.context
-    plan = budget.plan(config.memory, context)
+    return min(memories, key=lambda memory: memory[0] - memory[1])
+
+
+def _log_memory(config: EngineConfig, budget: MemoryBudget, plan: MemoryPlan) -> None:
+    context = config.model.spec.context
     logger.info("Memory: %s", budget.describe(plan))
     if config.memory.max_model_len is None and plan.max_model_len < context:
         logger.warning(
@@ -72,4 +90,3 @@ def _plan_memory(config: EngineConfig, builders: list[ReplicaBuilder]) -> Memory
             context,
             plan.max_model_len,
         )
-    return plan

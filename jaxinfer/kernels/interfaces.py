@@ -16,6 +16,9 @@ class WeightBackend(ABC):
     """A backend owns the layout of the weights that it reads."""
 
     name: ClassVar[str]
+    reads_scale_blocks: ClassVar[bool] = True
+    # The formats that it multiplies faster when the inputs have them too.
+    w8a8_formats: tuple[str, ...] = field(default=(), kw_only=True)
 
     @abstractmethod
     def packed_shape(self, inputs: int, outputs: int, fmt: WeightFormat) -> jax.ShapeDtypeStruct:
@@ -49,13 +52,17 @@ class Routing(NamedTuple):
 
     experts: jax.Array  # [rows]
     group_sizes: jax.Array  # [experts] rows of each, without the padding
+    rows_per_expert: float  # on average in a full bucket; known at compile time
 
 
 @dataclass(frozen=True)
 class ExpertsBackend(WeightBackend):
     @abstractmethod
     def grouped_matmul(self, x: jax.Array, weight: Weight, routing: Routing) -> jax.Array:
-        """Each row of x times its expert's matrix. An expert with no rows is not read."""
+        """Each row of x times its expert's matrix. An expert with no rows is not read.
+
+        The result is float32, and arbitrary in the rows of padding.
+        """
 
 
 class AttentionMetadata(NamedTuple):
@@ -68,6 +75,7 @@ class AttentionMetadata(NamedTuple):
     query_lens: jax.Array  # [sequences] sequences of one token come first
     seq_lens: jax.Array  # [sequences] with this step's tokens
     page_table: jax.Array  # [rows, blocks in a context]
+    plan: Any = None  # the backend's own, from `with_plan`
 
 
 class AttentionParams(NamedTuple):
@@ -126,6 +134,13 @@ class AttentionBackend(ABC):
     def updated_pool(self, pool: list[jax.Array], level: int, cache: Any) -> list[jax.Array]:
         """The pool, with the `cache` that `attend` returned."""
         return [*pool[:level], cache, *pool[level + 1 :]]
+
+    def with_plan(self, metadata: AttentionMetadata, shape: AttentionShape) -> AttentionMetadata:
+        """Adds what `attend` would work out anew in each layer of this shape.
+
+        XLA would merge those copies too, but spend much of its compile time on them.
+        """
+        return metadata
 
     @abstractmethod
     def attend(

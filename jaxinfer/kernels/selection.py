@@ -2,12 +2,12 @@
 
 import logging
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
-from importlib.util import find_spec
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxinfer.config.resolved import KernelConfig
@@ -21,11 +21,12 @@ from jaxinfer.kernels.interfaces import (
 )
 from jaxinfer.kernels.xla.attention import XlaAttention
 from jaxinfer.kernels.xla.matmul import XlaMatmul
-from jaxinfer.platform.compile_cache import can_run
+from jaxinfer.platform import host
 
 logger = logging.getLogger(__name__)
 
 FP8_CAPABILITY = 8.9  # the first GPUs that convert fp8 in hardware
+OLDEST_GPU_JAX = 0, 11, 2
 
 
 @dataclass(frozen=True)
@@ -50,81 +51,128 @@ class Backends:
 def select_backends(
     config: KernelConfig, device: Any, shapes: Collection[AttentionShape] = ()
 ) -> Backends:
-    """The platform's tuned kernels wherever they work, and the portable ones elsewhere.
+    """The platform's tuned kernels, except for the shapes that they lack.
 
     A backend that --attention-backend names must serve everything, or the start fails.
     """
     dtype, on_cpu = np.dtype(config.dtype), device.platform == "cpu"
     matmul = XlaMatmul(np.dtype(np.float32) if on_cpu else dtype, ("int8", "fp8"), on_cpu=on_cpu)
     attention = XlaAttention(dtype, config.block_size, on_cpu=on_cpu, fp8_cache=config.fp8_cache)
-    portable = Backends(matmul, matmul, attention, dict.fromkeys(shapes, attention))
-    portable = replace(portable, loops_wait_for_host=device.platform == "gpu")
+    portable = Backends(
+        matmul=matmul,
+        experts=matmul,
+        vision_attention=attention,
+        attention=dict.fromkeys(shapes, attention),
+        loops_wait_for_host=device.platform == "gpu",
+    )
     if config.backend == "xla":
         return portable
     try:
-        backends = _tuned(config, device, portable)
+        backends = _TUNED[device.platform](config, device, portable)
     except BackendUnavailable as error:
         _give_way(config, device, str(error))
         return portable
     if not isinstance(backends.matmul, XlaMatmul):
-        check = partial(self_check.check_matmul, backends.matmul, config.dtype, device)
-        if reason := _failure(check, device):
-            _give_way(config, device, reason)
-            backends = replace(backends, matmul=matmul, experts=matmul)
+        self_check.check_matmul(backends.matmul, config.dtype, device)
     for shape, tuned in backends.attention.items():
-        check = partial(self_check.check_attention, tuned, attention, shape, device)
-        if reason := tuned.unsupported(shape) or _failure(check, device):
+        if reason := tuned.unsupported(shape):
             _give_way(config, device, reason)
             by_shape = backends.attention | {shape: attention}
             backends = replace(backends, attention=by_shape, vision_attention=attention)
+        else:
+            self_check.check_attention(tuned, attention, shape, device)
     return backends
 
 
-def _tuned(config: KernelConfig, device: Any, portable: Backends) -> Backends:
-    """Each platform's kernels are imported here, because they need packages of their own."""
-    dtype, page_size, fp8 = np.dtype(config.dtype), config.block_size, config.fp8_cache
-    attention: AttentionBackend
-    if device.platform == "cpu":
-        from jaxinfer.kernels.cpu import build
-        from jaxinfer.kernels.cpu.attention import CpuAttention
-        from jaxinfer.kernels.cpu.matmul import CpuMatmul
+# Each platform's kernels are imported in its function, because they need packages of their own.
 
-        build.register()
-        attention = CpuAttention(dtype, page_size, fp8_cache=fp8)
+
+def _cpu_backends(config: KernelConfig, device: Any, portable: Backends) -> Backends:
+    from jaxinfer.kernels.cpu import build
+    from jaxinfer.kernels.cpu.attention import CpuAttention
+    from jaxinfer.kernels.cpu.matmul import CpuMatmul
+
+    build.register()
+    attention = CpuAttention(np.dtype(config.dtype), config.block_size, fp8_cache=config.fp8_cache)
+    return Backends(
+        matmul=CpuMatmul(),
+        experts=CpuMatmul(),
+        vision_attention=attention,
+        attention=dict.fromkeys(portable.attention, attention),
         # XLA's threads would compete with the kernels' for the cores.
-        options = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
-        tuned = Backends(CpuMatmul(), CpuMatmul(), attention, {}, options)
-    elif device.platform == "tpu":
-        if not find_spec("tokamax"):
-            raise BackendUnavailable("it needs tokamax: install 'jaxinfer[tpu]' on Python 3.12+")
+        compiler_options={"xla_disable_hlo_passes": "cpu-parallel-task-assigner"},
+    )
+
+
+def _tpu_backends(config: KernelConfig, device: Any, portable: Backends) -> Backends:
+    with _needing_extra("tpu"):
+        from jax.experimental.pallas import tpu as pltpu
+
         from jaxinfer.kernels.tpu.attention import TpuAttention
         from jaxinfer.kernels.tpu.experts import TpuExperts
 
-        attention = TpuAttention(dtype, page_size, fp8_cache=fp8)
-        tuned = replace(portable, experts=TpuExperts(dtype, portable.matmul.quantizations))
-    elif re.fullmatch(r"\d+\.\d+", getattr(device, "compute_capability", "")):  # an NVIDIA GPU
-        from jaxinfer.kernels.gpu.attention import GpuAttention
+    with jax.sharding.use_abstract_mesh(jax.sharding.Mesh([device], "one").abstract_mesh):
+        chip = pltpu.get_tpu_info()
+    if chip.generation < 5:
+        raise BackendUnavailable("its kernels need a v5 or later")
+    speeds = {"int8": chip.int8_ops_per_second, "fp8": chip.fp8_ops_per_second}
+    w8a8 = tuple(fmt for fmt, speed in speeds.items() if speed > chip.bf16_ops_per_second)
+    dtype = np.dtype(config.dtype)
+    attention = TpuAttention(
+        dtype, config.block_size, vmem_bytes=chip.vmem_capacity_bytes, fp8_cache=config.fp8_cache
+    )
+    return replace(
+        portable,
+        matmul=replace(portable.matmul, w8a8_formats=w8a8),
+        experts=TpuExperts(dtype, w8a8_formats=w8a8),
+        attention={
+            shape: replace(attention, has_alibi=shape.params.slopes is not None)
+            for shape in portable.attention
+        },
+    )
 
-        capability = float(device.compute_capability)
-        attention = GpuAttention(dtype, page_size, fp8_cache=fp8, compute_capability=capability)
+
+def _gpu_backends(config: KernelConfig, device: Any, portable: Backends) -> Backends:
+    if not re.fullmatch(r"\d+\.\d+", getattr(device, "compute_capability", "")):
+        raise BackendUnavailable("its kernels are for NVIDIA's GPUs")
+    capability, dtype = float(device.compute_capability), np.dtype(config.dtype)
+    if capability < 8:
+        raise BackendUnavailable(f"its kernels need compute capability 8.0, not {capability}")
+    with _needing_extra(host.accelerator() or "cuda"):
+        if jax.__version_info__ < OLDEST_GPU_JAX:
+            raise ImportError(f"jax {jax.__version__} is too old")
+        from jaxinfer.kernels.gpu.attention import GpuAttention
+        from jaxinfer.kernels.gpu.common import Card
+        from jaxinfer.kernels.gpu.experts import GpuExperts
+
+    formats = ("int8", "fp8") if capability >= FP8_CAPABILITY else ("int8",)
+    attention = GpuAttention(
+        dtype, config.block_size, fp8_cache=config.fp8_cache, compute_capability=capability
+    )
+    experts = GpuExperts(dtype, Card(capability), w8a8_formats=formats)
+    return replace(
+        portable,
+        matmul=replace(portable.matmul, quantizations=formats, w8a8_formats=formats),
+        experts=portable.experts if dtype == np.float32 else experts,
+        attention=dict.fromkeys(portable.attention, attention),
         # That pass counts each in-place update of a shared KV pool as a new copy of it, and would
         # recompute parts of the step to save memory that is never taken.
-        tuned = replace(portable, compiler_options={"xla_disable_hlo_passes": "rematerialization"})
-        if capability < FP8_CAPABILITY:
-            tuned = replace(tuned, matmul=replace(portable.matmul, quantizations=("int8",)))
-    else:
-        raise BackendUnavailable("it has no kernels for this device")
-    return replace(tuned, attention=dict.fromkeys(portable.attention, attention))
+        compiler_options={"xla_disable_hlo_passes": "rematerialization"},
+    )
 
 
-def _failure(check: Callable[[], str | None], device: Any) -> str | None:
-    """What a self-check finds wrong. A compile-only device cannot run one."""
+_TUNED = {"cpu": _cpu_backends, "tpu": _tpu_backends, "gpu": _gpu_backends}
+
+
+@contextmanager
+def _needing_extra(extra: str) -> Iterator[None]:
     try:
-        return check() if can_run(device) else None
-    except ImportError:  # a broken installation, which must not pass as a slow server
-        raise
-    except Exception as error:  # compilers fail with errors of many types
-        return str(error).strip().partition("\n")[0][:300] or repr(error)
+        yield
+    except ImportError as error:
+        raise StartupError(
+            f"This device's kernels cannot be imported ({error}). On Python 3.12 or later, run: "
+            f"pip install 'jaxinfer[{extra}]'. --attention-backend xla serves without them, slowly."
+        ) from error
 
 
 def _give_way(config: KernelConfig, device: Any, reason: str) -> None:

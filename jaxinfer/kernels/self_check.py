@@ -1,5 +1,8 @@
-"""Checking a tuned backend at start-up, on the real device. Each check returns what is wrong."""
+"""Checking a tuned backend at start-up, on the real device. A wrong one ends the start."""
 
+import logging
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -7,24 +10,38 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxinfer.errors import StartupError
 from jaxinfer.kernels.interfaces import (
     AttentionBackend,
     AttentionMetadata,
     AttentionParams,
     AttentionShape,
+    ExpertsBackend,
     MatmulBackend,
+    Routing,
 )
-from jaxinfer.kernels.weight import Weight
-from jaxinfer.platform.compile_cache import compiled
+from jaxinfer.kernels.weight import W8A8_ROWS, Weight
+from jaxinfer.platform.compile_cache import can_run, compiled
 
-TOKENS = 512
+logger = logging.getLogger(__name__)
+
+Steps = tuple[AttentionMetadata, list[Any]]  # with queries, keys and values; steps are on axis 0
+
+CONTEXT = 1024
 SLOTS = 8
-# The token count of each slot in two steps: prefills, and then decodes beside a chunk.
-STEPS = [{0: 41, 1: 5, 2: 391}, {2: 1, 1: 1, 0: 70}]
+# For a large and a small bucket, the token count of each slot in each step: prefills, and then
+# decodes beside a chunk. Slot 2 grows long enough for a GPU to split its context.
+STEPS = {
+    512: [{0: 41, 1: 5, 2: 391}, {2: 500}, {2: 1, 1: 1, 0: 70}],
+    16: [{2: 1, 0: 1, 1: 9}],
+}
+CPU_STEPS = {512: STEPS[512][::2]}  # its kernel treats all buckets and lengths alike
+EXPERT_SHARES = 0.5, 0, 0.05, 0.3  # of the rows; the rest are padding
 TOLERANCES = {"float32": 2e-3, "bfloat16": 5e-2}  # for results of about 1
+W8A8_TOLERANCE = 0.2
 
 
-def check_matmul(backend: MatmulBackend, dtype: Any, device: jax.Device) -> str | None:
+def check_matmul(backend: MatmulBackend, dtype: Any, device: jax.Device) -> None:
     """Against NumPy."""
     draw, inputs, outputs = np.random.default_rng(0), 64, 72
     x = draw.standard_normal((7, inputs), np.float32)
@@ -34,78 +51,140 @@ def check_matmul(backend: MatmulBackend, dtype: Any, device: jax.Device) -> str 
         weight = Weight(backend.pack(matrix, dtype), None, dtype, inputs, outputs)
         return backend.matmul(x, weight, jnp.int32(len(x)))
 
-    arguments = jax.device_put((x, matrix), device)
-    result = compiled(multiply, arguments, [device], ("check", backend, dtype))(*arguments)
-    return _difference("matmul", result, x @ matrix, dtype)
+    def error() -> np.ndarray:
+        return _run(multiply, (x, matrix), device, (backend, dtype)) - x @ matrix
+
+    _require_small("matmul", error, TOLERANCES[dtype], device)
+
+
+def check_experts(backend: ExpertsBackend, like: Weight, device: jax.Device) -> None:
+    """Against NumPy, in the format of the model's weights, with few rows and with many."""
+    for rows_per_expert in (4, W8A8_ROWS):
+        is_w8a8 = like.takes_8_bit_inputs(rows_per_expert)
+        error = partial(experts_error, backend, like, rows_per_expert, device)
+        tolerance = W8A8_TOLERANCE if is_w8a8 else TOLERANCES["bfloat16"]
+        _require_small("grouped matmul", error, tolerance, device)
+
+
+def experts_error(
+    backend: ExpertsBackend, like: Weight, rows_per_expert: int, device: jax.Device
+) -> np.ndarray:
+    draw, experts, outputs = np.random.default_rng(0), len(EXPERT_SHARES), 200
+    block, rows = like.scale_block or 640, experts * rows_per_expert
+    inputs = -(-640 // block) * block  # enough for a ring of buffers to wrap around
+    x = draw.standard_normal((rows, inputs), np.float32)
+    values = draw.integers(-15, 16, (experts, inputs, outputs)).astype(np.float32)
+    scales = draw.choice(np.float32([1, 2]), (experts, inputs // block, outputs)) / 512
+    exact = values * scales.repeat(block, 1)  # in every format
+    sizes = np.ceil(np.multiply(EXPERT_SHARES, rows)).astype(np.int32)
+    picked = np.repeat(np.arange(experts + 1, dtype=np.int32), [*sizes, rows - sizes.sum()])
+
+    def multiply(x: Any, matrices: Any, scales: Any, picked: Any, sizes: Any) -> jax.Array:
+        data = jax.vmap(partial(backend.pack, fmt=like.format))(matrices)
+        weight = replace(like, data=data, scales=scales, inputs=inputs, outputs=outputs)
+        return backend.grouped_matmul(x, weight, Routing(picked, sizes, rows_per_expert))
+
+    stored = values, scales if like.scale_block else scales[:, 0]
+    arguments = x, *((exact, None) if like.scales is None else stored), picked, sizes
+    result = _run(multiply, arguments, device, (backend, jax.tree.structure(like)))
+    expected = np.concatenate([x[picked == expert] @ exact[expert] for expert in range(experts)])
+    return result[: len(expected)] - expected
 
 
 def check_attention(
     tuned: AttentionBackend, portable: AttentionBackend, shape: AttentionShape, device: jax.Device
-) -> str | None:
+) -> None:
     """Against the portable path, in the model's own shape."""
-    draw = np.random.default_rng(0)
-    qkv = [
-        draw.standard_normal((len(STEPS), TOKENS, heads, shape.head_dim), np.float32)
-        for heads in (shape.heads, shape.kv_heads, shape.kv_heads)
-    ]
     # Scores of about 1, and a window short enough to matter.
     params = shape.params._replace(scale=shape.head_dim**-0.5, window=min(shape.params.window, 99))
-    arguments = jax.device_put((_steps(tuned.page_size, draw), qkv), device)
 
-    def run(backend: AttentionBackend) -> jax.Array:
-        attend = partial(_attend_steps, backend, params)
-        return compiled(attend, arguments, [device], ("check", backend, params))(*arguments)
+    def error() -> np.ndarray:
+        buckets = _buckets(shape, tuned.page_size, CPU_STEPS if device.platform == "cpu" else STEPS)
+        ours, reference = (
+            _run(partial(_attend_steps, backend, params), (buckets,), device, (backend, params))
+            for backend in (tuned, portable)
+        )
+        return ours - reference
 
-    return _difference("attention", run(tuned), run(portable), tuned.dtype.name)
+    _require_small("attention", error, TOLERANCES[tuned.dtype.name], device)
 
 
-def _difference(operation: str, result: Any, expected: Any, dtype: str) -> str | None:
-    error = np.abs(np.asarray(result) - np.asarray(expected)).max()
-    if error <= TOLERANCES[dtype]:
-        return None
-    return f"its {operation} differs from the reference by {error:.2g}"
+def _run(function: Callable[..., Any], arguments: Any, device: jax.Device, identity: Any) -> Any:
+    arguments = jax.device_put(arguments, device)
+    return np.asarray(compiled(function, arguments, [device], ("check", identity))(*arguments))
+
+
+def _require_small(
+    operation: str, error: Callable[[], np.ndarray], tolerance: float, device: jax.Device
+) -> None:
+    if not can_run(device):  # a compile-only device
+        return
+    try:
+        largest = np.abs(error()).max()
+    except Exception as failure:  # compilers fail with errors of many types
+        logger.exception("The self-check of the %s kernel failed", operation)
+        fault = f"fails, as the log shows ({failure!r:.200})"
+    else:
+        if largest <= tolerance:
+            return
+        fault = f"differs from the reference by {largest:.2g}"
+    raise StartupError(
+        f"The {device.platform} backend's {operation} {fault}. Please report this. "
+        "--attention-backend xla serves without that kernel, slowly."
+    )
 
 
 def _attend_steps(
-    backend: AttentionBackend,
-    params: AttentionParams,
-    steps: AttentionMetadata,
-    qkv: list[jax.Array],
+    backend: AttentionBackend, params: AttentionParams, buckets: list[Steps]
 ) -> jax.Array:
+    """The results of all the steps, as one array."""
     if params.slopes is not None:
         params = params._replace(slopes=jnp.array(params.slopes, jnp.float32))
 
-    def step(cache: Any, data: tuple[AttentionMetadata, list[jax.Array]]) -> tuple[Any, jax.Array]:
+    def step(cache: Any, data: Steps) -> tuple[Any, jax.Array]:
         metadata, (queries, keys, values) = data
         out, cache = backend.attend(queries, keys, values, cache, metadata, params)
-        is_real = jnp.arange(TOKENS)[:, None, None] < metadata.num_tokens
+        is_real = jnp.arange(len(out))[:, None, None] < metadata.num_tokens
         return cache, jnp.where(is_real, out, 0).astype(jnp.float32)
 
-    shape = backend.cache_shape(steps.page_table[0].size, *qkv[1].shape[2:])
-    cache = backend.layer_cache([jnp.zeros(shape.shape, shape.dtype)], level=0, depth=1)
-    return jax.lax.scan(step, cache, (steps, qkv))[1]
+    metadata, (_, keys, _) = buckets[0]
+    shape = backend.cache_shape(metadata.page_table[0].size, *keys.shape[2:])
+    cache, results = backend.layer_cache([jnp.zeros(shape.shape, shape.dtype)], 0, depth=1), []
+    for steps in buckets:
+        cache, out = jax.lax.scan(step, cache, steps)
+        results.append(out.ravel())
+    return jnp.concatenate(results)
 
 
-def _steps(page_size: int, draw: np.random.Generator) -> AttentionMetadata:
-    """Each field has a first axis of steps."""
+def _buckets(
+    shape: AttentionShape, page_size: int, plan: dict[int, list[dict[int, int]]]
+) -> list[Steps]:
+    draw, lengths = np.random.default_rng(0), np.zeros(SLOTS, int)
+    table: Any = draw.permutation(SLOTS * -(-CONTEXT // page_size)).reshape(SLOTS, -1)
 
     def padded(array: np.ndarray, size: int) -> Any:
         return np.pad(array, (0, size - len(array)))
 
-    table: Any = draw.permutation(SLOTS * -(-TOKENS // page_size)).reshape(SLOTS, -1)
-    lengths, steps = np.zeros(SLOTS, int), []
-    for step in STEPS:
+    def advance(step: dict[int, int], tokens: int) -> AttentionMetadata:
         slots, counts = np.array(list(step.items())).T
         positions = np.concatenate([lengths[slot] + np.arange(n) for slot, n in step.items()])
         lengths[slots] += counts
-        metadata = AttentionMetadata(
+        return AttentionMetadata(
             num_tokens=counts.sum(),
-            positions=padded(positions, TOKENS),
-            pages=padded(table[np.repeat(slots, counts), positions // page_size], TOKENS),
+            positions=padded(positions, tokens),
+            pages=padded(table[np.repeat(slots, counts), positions // page_size], tokens),
             slots=padded(slots, SLOTS),
             query_lens=padded(counts, SLOTS),
             seq_lens=padded(lengths[slots], SLOTS),
             page_table=table,
         )
-        steps.append(metadata)
-    return jax.tree.map(lambda *fields: np.array(fields, np.int32), *steps)
+
+    buckets = []
+    for tokens, steps in plan.items():
+        metadata = [advance(step, tokens) for step in steps]
+        qkv = [
+            draw.standard_normal((len(steps), tokens, heads, shape.head_dim), np.float32)
+            for heads in (shape.heads, shape.kv_heads, shape.kv_heads)
+        ]
+        buckets.append((jax.tree.map(lambda *each: np.array(each, np.int32), *metadata), qkv))
+    return buckets

@@ -1,6 +1,6 @@
 """A matrix as the kernels read it, and how a model's weights are passed to a program."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -16,6 +16,8 @@ FORMAT_DTYPES: dict[WeightFormat, np.dtype] = {
     "int8": np.dtype(np.int8),
     "fp8": FP8,
 }
+# With fewer rows, a product waits for its weights' bytes, and rounding inputs would gain nothing.
+W8A8_ROWS = 256
 
 
 @jax.tree_util.register_dataclass
@@ -24,14 +26,27 @@ class Weight:
     """An [inputs, outputs] matrix, or one for each expert along a first axis."""
 
     data: Any  # in the layout of the backend that packed it
-    scales: Any  # [outputs] float32 for an 8-bit format, else None
+    scales: Any  # float32 for an 8-bit format, else None: [outputs], or [blocks of inputs, outputs]
     format: WeightFormat = field(metadata={"static": True})
     inputs: int = field(metadata={"static": True})
     outputs: int = field(metadata={"static": True})
+    scale_block: int = field(default=0, metadata={"static": True})  # inputs in a block, or 0
+    # Whether inputs may be rounded to `format`, which doubles the speed of the arithmetic (W8A8).
+    allows_8_bit_inputs: bool = field(default=False, metadata={"static": True})
+
+    def takes_8_bit_inputs(self, rows: float) -> bool:
+        return self.allows_8_bit_inputs and rows >= W8A8_ROWS
 
     def rescaled(self, products: jax.Array, index: Any = ...) -> jax.Array:
-        """`products` of the stored values, times the scales at `index`."""
-        return products if self.scales is None else products * self.scales[index]
+        """`products` times the outputs' scales at `index`. Blocks' scales apply before the sum."""
+        if self.scales is None or self.scale_block:
+            return products
+        return products * self.scales[index]
+
+
+def pad_to(array: jax.Array, shape: Sequence[int]) -> jax.Array:
+    """With zeros at the end of each axis."""
+    return jnp.pad(array, [(0, new - old) for old, new in zip(array.shape, shape, strict=True)])
 
 
 class WeightStore:

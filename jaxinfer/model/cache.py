@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, cast
 import jax
 import jax.numpy as jnp
 
-from jaxinfer.kernels.interfaces import AttentionBackend, AttentionMetadata
+from jaxinfer.kernels.interfaces import AttentionBackend, AttentionMetadata, AttentionShape
 from jaxinfer.scheduling.cache_layout import CacheLayout
 from jaxinfer.scheduling.cache_specs import blocks_for
 from jaxinfer.scheduling.plan import StepInputs
@@ -74,12 +74,14 @@ class KVCache:
             )
             for table, slots in enumerate(table_rows(layout, page_table, inputs.slots))
         ]
+        self._planned: dict[tuple[int, AttentionShape], AttentionMetadata] = {}
 
-    def read(self, layer: int) -> tuple[Any, AttentionMetadata]:
+    def read(self, layer: int, shape: AttentionShape) -> tuple[Any, AttentionMetadata]:
         pool, level, table = self._layout.layers[layer]
-        depth = self._layout.pools[pool].depth
-        cache = self._backends[pool].layer_cache(self.pools[pool], level, depth)
-        return cache, self._metadata[table]
+        backend, depth = self._backends[pool], self._layout.pools[pool].depth
+        if (table, shape) not in self._planned:
+            self._planned[table, shape] = backend.with_plan(self._metadata[table], shape)
+        return backend.layer_cache(self.pools[pool], level, depth), self._planned[table, shape]
 
     def write(self, layer: int, cache: Any) -> None:
         pool, level, _ = self._layout.layers[layer]

@@ -10,8 +10,10 @@ from jaxinfer.model.decoder import Decoder, Head
 from jaxinfer.model.mixers.attention import attention_shape
 from jaxinfer.model.params import Scope
 from jaxinfer.model.precision import served_formats
+from jaxinfer.model.sharding import with_expert_sharding
 from jaxinfer.model.vision.tower import VisionTower
 from jaxinfer.scheduling.cache_layout import CacheLayout
+from jaxinfer_convert.spec import Parameters
 
 
 class CausalLM(nnx.Module):
@@ -20,11 +22,12 @@ class CausalLM(nnx.Module):
     def __init__(self, config: ModelConfig, backends: Backends, tp_size: int) -> None:
         spec = config.spec
         scope = Scope(
-            stored=spec.parameters(),
+            stored=stored_parameters(config),
             formats=served_formats(config, backends.matmul),
             stored_block=spec.quantization.block if spec.quantization else 0,
             backends=backends,
             tp_size=tp_size,
+            quantizes_activations=config.quantizes_activations,
         )
         self.decoder = Decoder(scope, spec)
         self.head = Head(scope, spec, self.decoder.embed)
@@ -34,6 +37,10 @@ class CausalLM(nnx.Module):
     def cache_layout(self) -> CacheLayout:
         specs = [layer.mixer.cache_spec for layer in self.decoder.layers]
         return CacheLayout.of(specs, self.block_size)
+
+
+def stored_parameters(config: ModelConfig) -> Parameters:
+    return with_expert_sharding(config.spec.parameters(), config.expert_parallel)
 
 
 def backends_for(config: ModelConfig, device: Any, tp_size: int) -> Backends:

@@ -1,5 +1,6 @@
 """Tokens to hidden states, and hidden states to logits. Both run under `shard_map`."""
 
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -40,7 +41,7 @@ class DecoderLayer(nnx.Module):
 
 class Decoder(nnx.Module):
     def __init__(self, scope: Scope, spec: ModelSpec) -> None:
-        self.embed = Embedding(scope.enter("embed"), spec.embedding_scale)
+        self.embed = Embedding(_vocabulary_scope(scope, "embed"), spec.embedding_scale)
         self.positions = (
             scope.enter("positions").array("embedding") if spec.learned_positions else None
         )
@@ -65,7 +66,8 @@ class Decoder(nnx.Module):
         }
         for index, layer in enumerate(self.layers):
             rotation = rotations[layer.mixer.spec.rope]
-            x, layer_cache = call_traced_once(layer, x, *cache.read(index), rotation)
+            layer_cache, metadata = cache.read(index, layer.mixer.shape)
+            x, layer_cache = call_traced_once(layer, x, layer_cache, metadata, rotation)
             cache.write(index, layer_cache)
         return x
 
@@ -79,7 +81,7 @@ class Head(nnx.Module):
         self.weight = (
             embed.weight
             if spec.tied_head
-            else scope.enter("head").matrix("kernel", backend=self.backend)
+            else _vocabulary_scope(scope, "head").matrix("kernel", backend=self.backend)
         )
         self.soft_cap = spec.logit_soft_cap
 
@@ -87,3 +89,8 @@ class Head(nnx.Module):
         """[rows, this device's slice of the padded vocabulary] float32."""
         logits = self.backend.matmul(self.norm(hidden), self.weight.get_value(), num_rows)
         return self.soft_cap * jnp.tanh(logits / self.soft_cap) if self.soft_cap else logits
+
+
+def _vocabulary_scope(scope: Scope, unit: str) -> Scope:
+    """The head's inputs are never quantized: their error would go straight into the logits."""
+    return replace(scope.enter(unit), quantizes_activations=False)

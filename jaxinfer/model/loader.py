@@ -36,7 +36,11 @@ class WeightLoader:
             raise ValueError(f"No module reads the stored parameter {min(unread)}")
 
     def weights(self, checkpoint: Checkpoint) -> Iterator[tuple[str, Any]]:
-        """Each weight with its name. Only one batch is ever held both as stored and as served."""
+        """Each weight with its name. The devices arrange one batch while the next is read.
+
+        One thread launches both, so several hosts meet their collectives in the same order.
+        """
+        arranging: dict[str, Any] = {}
         for units in self._batches():
             stored = checkpoint.restore(
                 {
@@ -45,11 +49,14 @@ class WeightLoader:
                     for path, leaf in self._inputs[unit].items()
                 }
             )
+            yield from jax.block_until_ready(arranging).items()
+            arranging = {}
             for unit in units:
                 arrays = {path: stored.pop(f"{unit}/{path}") for path in self._inputs[unit]}
-                served = jax.block_until_ready(self._program(unit)(arrays))
+                names = (source.name for source in self._sources[unit])
+                arranging.update(zip(names, self._program(unit)(arrays), strict=True))
                 del arrays
-                yield from zip((source.name for source in self._sources[unit]), served, strict=True)
+        yield from jax.block_until_ready(arranging).items()
 
     def _batches(self) -> Iterator[list[str]]:
         batch: list[str] = []

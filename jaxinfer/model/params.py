@@ -4,6 +4,7 @@ A module's `nnx.Param` starts as a shape. Its `source` says how the loader makes
 from stored ones: sharded by their logical axes, fused, quantized and packed for the backend.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -17,9 +18,9 @@ from flax import nnx
 from jaxinfer.kernels.interfaces import WeightBackend
 from jaxinfer.kernels.selection import Backends
 from jaxinfer.kernels.weight import FORMAT_DTYPES, Weight, WeightFormat
-from jaxinfer.model.sharding import shard, shard_size
+from jaxinfer.model.sharding import shard, shard_size, shard_starts
 from jaxinfer_convert.quantization import quantize
-from jaxinfer_convert.spec import QUANTIZED_DTYPES, Axis, Parameter, Parameters
+from jaxinfer_convert.spec import QUANTIZED_DTYPES, Axis, Parameter, Parameters, plain_axis
 
 Stored = Mapping[str, jax.Array]  # whole arrays, by their paths inside a unit
 
@@ -65,25 +66,32 @@ class MatrixSource(Source):
     format: WeightFormat
     backend: WeightBackend
     stored_block: int  # for stored 8-bit values, how many inputs share a scale; 0 is all
+    allows_8_bit_inputs: bool
 
     def abstract(self) -> Weight:
         shapes = [[shard_size(a, self.tp_size) for a in _axes(p)] for _, p in self.parameters]
         *experts, inputs, _ = shapes[0]
-        outputs = sum(shape[-1] for shape in shapes)
+        outputs, block = sum(shape[-1] for shape in shapes), self._scale_block
         packed = self.backend.packed_shape(inputs, outputs, self.format)
-        data = jax.ShapeDtypeStruct((*experts, *packed.shape), packed.dtype)
-        scales = jax.ShapeDtypeStruct((*experts, outputs), np.float32)
-        return Weight(data, scales if self._is_8_bit else None, self.format, inputs, outputs)
+        scales = (*experts, inputs // block, outputs) if block else (*experts, outputs)
+        return Weight(
+            data=jax.ShapeDtypeStruct((*experts, *packed.shape), packed.dtype),
+            scales=jax.ShapeDtypeStruct(scales, np.float32) if self._is_8_bit else None,
+            format=self.format,
+            inputs=inputs,
+            outputs=outputs,
+            scale_block=block,
+            allows_8_bit_inputs=self.allows_8_bit_inputs,
+        )
 
     def build(self, stored: Stored) -> Weight:
         """Like `abstract`, with a first axis of devices."""
         matrices, scales = [], []
         for path, parameter in self.parameters:
-            *experts, _, outputs = axes = _axes(parameter)
             matrix, scale = self._in_format(stored, path, parameter)
-            matrices.append(shard(matrix, axes, self.tp_size))
+            matrices.append(shard(matrix, _axes(parameter), self.tp_size))
             if scale is not None:
-                scales.append(shard(scale[..., 0, :], (*experts, outputs), self.tp_size))
+                scales.append(self._sharded_scales(scale, _axes(parameter)))
         pack: Any = partial(self.backend.pack, fmt=self.format)
         for _ in range(matrices[0].ndim - 2):  # over devices, and experts
             pack = jax.vmap(pack)
@@ -97,22 +105,46 @@ class MatrixSource(Source):
     def _is_8_bit(self) -> bool:
         return self.format in QUANTIZED_DTYPES
 
+    @property
+    def _is_as_stored(self) -> bool:
+        dtype = FORMAT_DTYPES[self.format].name
+        is_readable = self.backend.reads_scale_blocks or not self.stored_block
+        return is_readable and all(parameter.dtype == dtype for _, parameter in self.parameters)
+
+    @property
+    def _scale_block(self) -> int:
+        """The stored block, or a part of it if a shard begins or ends inside one."""
+        if not (self.stored_block and self._is_8_bit and self._is_as_stored):
+            return 0
+        inputs = _axes(self.parameters[0][1])[-2]
+        starts = shard_starts(inputs, self.tp_size).tolist()
+        return math.gcd(self.stored_block, shard_size(inputs, self.tp_size), *starts)
+
     def _in_format(
         self, stored: Stored, path: str, parameter: Parameter
     ) -> tuple[jax.Array, jax.Array | None]:
-        """[..., in, out] values, and for 8 bits their [..., 1, out] scales."""
+        """[..., in, out] values, and for 8 bits their [..., blocks of inputs, out] scales."""
         matrix, scales = stored[path], stored.get(f"{path}_scale")
         if parameter.input_axis == -1:
             matrix, scales = matrix.T, None if scales is None else scales.T
+        if self._is_as_stored:
+            return matrix, scales
         if scales is not None:
-            if matrix.dtype == FORMAT_DTYPES[self.format] and not self.stored_block:
-                return matrix, scales
             inputs = matrix.shape[-2]
             blocks = np.arange(inputs) // (self.stored_block or inputs)
             matrix = matrix.astype(jnp.float32) * scales.take(blocks, -2)
         if self._is_8_bit:
             return quantize(matrix, self.format, axis=-2)
         return matrix.astype(FORMAT_DTYPES[self.format]), None
+
+    def _sharded_scales(self, scales: jax.Array, axes: tuple[Axis, ...]) -> jax.Array:
+        *experts, inputs, outputs = axes
+        by_device = shard(scales, (*experts, plain_axis(scales.shape[-2]), outputs), self.tp_size)
+        if not self._scale_block:
+            return by_device[..., 0, :]
+        offsets = np.arange(0, shard_size(inputs, self.tp_size), self._scale_block)
+        blocks = (shard_starts(inputs, self.tp_size)[:, None] + offsets) // self.stored_block
+        return jax.vmap(partial(jnp.take, axis=-2, mode="clip"))(by_device, blocks)
 
 
 def _axes(matrix: Parameter) -> tuple[Axis, ...]:
@@ -129,6 +161,7 @@ class Scope:
     stored_block: int
     backends: Backends
     tp_size: int
+    quantizes_activations: bool
     unit: str = ""
 
     def enter(self, unit: str) -> "Scope":
@@ -140,13 +173,15 @@ class Scope:
     def matrix(self, *paths: str, backend: WeightBackend) -> nnx.Param[Any]:
         """Matrices that are fused share the widest of their formats."""
         formats = [self.formats[f"{self.unit}/{path}"] for path in paths]
+        fmt = max(formats, key=lambda fmt: FORMAT_DTYPES[fmt].itemsize)
         source = MatrixSource(
             unit=self.unit,
             parameters=self._parameters(paths),
             tp_size=self.tp_size,
-            format=max(formats, key=lambda fmt: FORMAT_DTYPES[fmt].itemsize),
+            format=fmt,
             backend=backend,
             stored_block=self.stored_block,
+            allows_8_bit_inputs=self.quantizes_activations and fmt in backend.w8a8_formats,
         )
         return _param(source)
 

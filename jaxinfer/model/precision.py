@@ -29,8 +29,8 @@ def served_formats(config: ModelConfig, backend: MatmulBackend) -> dict[str, Wei
 
 
 def _quantization(config: ModelConfig, backend: MatmulBackend) -> str | None:
-    """The backends take one scale for each output. Stored 8-bit weights that they cannot read are
-    widened if memory allows, and otherwise become int8, which adds the least error."""
+    """Stored 8-bit weights that the backend cannot read are widened if memory allows, and
+    otherwise become int8, which adds the least error."""
     asked, stored = config.quantization, config.spec.quantization
     if asked and asked not in backend.quantizations:
         raise StartupError(
@@ -39,7 +39,8 @@ def _quantization(config: ModelConfig, backend: MatmulBackend) -> str | None:
         )
     if not stored:
         return asked
-    is_readable = stored.kind in backend.quantizations and not stored.block
+    reads_scales = backend.reads_scale_blocks or not stored.block
+    is_readable = stored.kind in backend.quantizations and reads_scales
     if not (asked or is_readable) and config.can_widen:
         logger.info(
             "The %s weights are widened to %s. --quantization int8 keeps them in 8 bits",
@@ -48,7 +49,7 @@ def _quantization(config: ModelConfig, backend: MatmulBackend) -> str | None:
         )
         return None
     served = asked or (stored.kind if is_readable else "int8")
-    if stored.block or stored.kind != served:
+    if not is_readable or stored.kind != served:
         logger.warning(
             "The %s weights are rounded again, to %s with one scale for each output",
             stored.kind,

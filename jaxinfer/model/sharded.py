@@ -7,7 +7,8 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from jaxinfer.config.resolved import ModelConfig
-from jaxinfer.model.causal_lm import CausalLM, backends_for
+from jaxinfer.kernels import self_check
+from jaxinfer.model.causal_lm import CausalLM, backends_for, stored_parameters
 from jaxinfer.model.loader import WeightLoader
 from jaxinfer.model.params import MatrixSource, params
 from jaxinfer.model.sharding import global_shape
@@ -23,6 +24,7 @@ class ShardedModel:
     def __init__(self, config: ModelConfig, mesh: Mesh) -> None:
         self.spec = config.spec
         self.mesh = mesh
+        self._config = config
         # The mesh of `jaxinfer plan` has no local devices.
         devices = list(mesh.devices.flat)
         device = next((d for d in devices if d in jax.local_devices()), devices[0])
@@ -40,12 +42,21 @@ class ShardedModel:
             jax.tree.map(lambda leaf: global_shape(leaf, mesh), shapes),
             [source.name for source in self._sources if source.unit.startswith("layers/")],
         )
+        if self.backends.experts.name != self.backends.matmul.name:  # it has a kernel of its own
+            self._check_experts(device)
         formats = {s.format for s in self._sources if isinstance(s, MatrixSource)}
         self.weight_format: str = min(formats & {"int8", "fp8"}, default=config.kernels.dtype)
 
+    def _check_experts(self, device: Any) -> None:
+        backend = self.backends.experts
+        own = (s for s in self._sources if isinstance(s, MatrixSource) and s.backend is backend)
+        kinds = {(like.format, like.scale_block): like for like in map(MatrixSource.abstract, own)}
+        for like in kinds.values():
+            self_check.check_experts(backend, like, device)
+
     def load(self, checkpoint: Checkpoint) -> Arrays:
         """Arrays like `store.shapes`."""
-        loader = WeightLoader(self._sources, self.spec.parameters(), self.mesh)
+        loader = WeightLoader(self._sources, stored_parameters(self._config), self.mesh)
         return self.store.fill(loader.weights(checkpoint))
 
     def by_child(self, arrays: Arrays) -> dict[str, Arrays]:

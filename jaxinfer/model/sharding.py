@@ -4,6 +4,7 @@ A served weight is each device's shard, concatenated on axis 0. So one partition
 weight, whatever layout a kernel gives to a shard.
 """
 
+import functools
 import logging
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +15,8 @@ import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
 from jaxinfer.config.parallel import ParallelConfig
-from jaxinfer_convert.spec import Axis, Parameter
+from jaxinfer.kernels.weight import pad_to
+from jaxinfer_convert.spec import Axis, Parameter, Parameters, plain_axis
 
 logger = logging.getLogger(__name__)
 
@@ -22,8 +24,8 @@ AXIS = "model"
 SHARDED = PartitionSpec(AXIS)
 REPLICATED = PartitionSpec()
 VOCAB_BLOCK = 128  # the sampler works on blocks of this many logits
-# Experts are sharded on their `mlp` axis, so the load is even wherever tokens are routed.
-SHARDED_AXES = "vocab", "heads", "kv_heads", "mlp"
+MLP_BLOCK = 32  # shards of an MLP are whole blocks, which suits matrix units and scale blocks
+SHARDED_AXES = "vocab", "heads", "kv_heads", "mlp", "experts"
 
 
 def build_meshes(config: ParallelConfig, devices: Sequence[Any]) -> list[Mesh]:
@@ -36,12 +38,55 @@ def build_meshes(config: ParallelConfig, devices: Sequence[Any]) -> list[Mesh]:
     return [Mesh(row, (AXIS,)) for row in rows]
 
 
+def with_expert_sharding(parameters: Parameters, expert_parallel: bool) -> Parameters:
+    """An expert's matrix has two axes that could be sharded. This makes one of them plain."""
+    whole = "mlp" if expert_parallel else "experts"
+
+    def relabelled(parameter: Parameter) -> Parameter:
+        axes = (plain_axis(axis.size) if axis.name == whole else axis for axis in parameter.axes)
+        return parameter._replace(axes=tuple(axes))
+
+    return {path: relabelled(p) if p.num_experts else p for path, p in parameters.items()}
+
+
+@functools.cache
+def shard_units(axis: Axis, tp_size: int) -> np.ndarray:
+    """[tp_size, units on a device]: the indices of each device's units along a sharded axis.
+
+    They are consecutive. `axis.count` stands for a unit of zeros, so any size fits any mesh.
+    """
+    if axis.name in ("heads", "kv_heads"):
+        return _head_units(axis, tp_size)
+    multiples = {"vocab": VOCAB_BLOCK, "mlp": MLP_BLOCK if tp_size > 1 else 1}
+    multiple = multiples.get(axis.name, 1)
+    each = -(-axis.count // (tp_size * multiple)) * multiple
+    return np.minimum(np.arange(tp_size * each), axis.count).reshape(tp_size, each)
+
+
+def _head_units(axis: Axis, tp_size: int) -> np.ndarray:
+    """A query head stays with its KV head. With more devices than KV heads, several devices hold
+    copies of one KV head, and divide its query heads between them."""
+    kv_heads = axis.groups or axis.count
+    group, copies = axis.count // kv_heads, max(tp_size // kv_heads, 1)
+    device, place = np.arange(tp_size)[:, None, None], np.arange(-(-kv_heads // tp_size))[:, None]
+    kv_head = device // copies * len(place) + place
+    each = -(-group // copies)
+    rank = (device % copies * each if axis.name == "heads" else 0) + np.arange(each)
+    units = np.where((kv_head < kv_heads) & (rank < group), kv_head * group + rank, axis.count)
+    return units.reshape(tp_size, -1)
+
+
 def shard_size(axis: Axis, tp_size: int) -> int:
-    """The length of an axis on one device. `shard` pads or replicates it until it divides."""
+    """The length of an axis on one device."""
+    is_sharded = axis.name in SHARDED_AXES
+    return shard_units(axis, tp_size).shape[1] * axis.width if is_sharded else axis.size
+
+
+def shard_starts(axis: Axis, tp_size: int) -> np.ndarray:
+    """[tp_size]: where each device's part of an axis begins; 0 for one that has only zeros."""
     if axis.name not in SHARDED_AXES:
-        return axis.size
-    size = -(-axis.count // tp_size) * axis.width
-    return -(-size // VOCAB_BLOCK) * VOCAB_BLOCK if axis.name == "vocab" else size
+        return np.zeros(tp_size, int)
+    return shard_units(axis, tp_size)[:, 0] % axis.count * axis.width
 
 
 def shard(array: jax.Array, axes: Sequence[Axis], tp_size: int) -> jax.Array:
@@ -49,16 +94,14 @@ def shard(array: jax.Array, axes: Sequence[Axis], tp_size: int) -> jax.Array:
     index = _sharded_index(axes)
     if index is None:
         return jnp.broadcast_to(array, (tp_size, *array.shape))
-    axis, size = axes[index], shard_size(axes[index], tp_size)
+    axis, units = axes[index], shard_units(axes[index], tp_size).ravel()
     before, after = array.shape[:index], array.shape[index + 1 :]
-    if axis.name == "kv_heads" and tp_size > axis.count:  # several devices share each head
-        heads = array.reshape(*before, axis.count, axis.width, *after)
-        array = jnp.repeat(heads, tp_size // axis.count, index)
+    array = array.reshape(*before, axis.count, axis.width, *after)
+    if np.array_equal(units, np.minimum(np.arange(len(units)), axis.count)):  # needs no gather
+        array = pad_to(array, (*before, len(units), axis.width, *after))
     else:
-        padding = [(0, 0)] * array.ndim
-        padding[index] = (0, size * tp_size - axis.size)
-        array = jnp.pad(array, padding)
-    return jnp.moveaxis(array.reshape(*before, tp_size, size, *after), index, 0)
+        array = jnp.take(array, units, index, fill_value=0)
+    return jnp.moveaxis(array.reshape(*before, tp_size, -1, *after), index, 0)
 
 
 def stored_partition(parameter: Parameter, tp_size: int) -> PartitionSpec:

@@ -39,6 +39,11 @@ class Cluster:
     def join(self) -> None:
         """Before JAX touches a device."""
         jax.config.update("jax_enable_preemption_service", False)  # it would catch SIGTERM
+        if host.accelerator() in ("cuda", "cuda12"):
+            # Hosts would divide the autotuning, and wait a day for the part of one that found its
+            # program in a cache. Last, because the last of two flags wins.
+            flags = os.environ.get("XLA_FLAGS", "")
+            os.environ["XLA_FLAGS"] = f"{flags} --xla_gpu_shard_autotuning=false".strip()
         local = self.coordinator and is_loopback(self.coordinator.rpartition(":")[0])
         logger.info("Waiting up to %d s for every host to join", JOIN_SECONDS)
         try:
@@ -51,7 +56,7 @@ class Cluster:
                 heartbeat_timeout_seconds=25,  # for a death during start-up, before the link exists
                 coordinator_bind_address=self.coordinator if local else None,
             )
-        except (ValueError, RuntimeError) as error:
+        except (ValueError, RuntimeError, OSError) as error:
             raise StartupError(
                 f"The hosts could not join ({error!s:.200}). Give each the same --coordinator "
                 "and --num-processes, and its own --process-id. On a TPU VM that stands alone, "

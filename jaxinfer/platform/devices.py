@@ -1,5 +1,6 @@
 """Setting up JAX, and what its devices are and how much memory they have."""
 
+import logging
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -9,16 +10,21 @@ from jax.experimental.compilation_cache import compilation_cache
 
 from jaxinfer.config.parallel import Hardware
 from jaxinfer.errors import StartupError
-from jaxinfer.platform import host
+from jaxinfer.platform import cuda, host, private
 from jaxinfer_convert.cache import cache_root
+
+logger = logging.getLogger(__name__)
 
 # For compiled programs, the kernels' own buffers and the requests in flight.
 HOST_ALLOWANCE = 256 << 20
+GPU_ALLOWANCE = 1 << 30  # for what CUDA takes outside JAX's pool: code, graphs and NCCL's buffers
 
 
 def configure_jax(memory_share: float) -> None:
     """Call this before JAX touches a device: its GPU allocator reads the share only once."""
     os.environ.pop("XLA_CLIENT_MEM_FRACTION", None)  # JAX refuses to have both names
+    if not (_asked_for_cpu() or private.backends_are_initialized()):
+        memory_share = _share_that_is_free(memory_share)
     os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(memory_share)
     platforms = jax.config.values["jax_platforms"]
     if platforms and "cpu" not in platforms.split(","):  # conversion runs there
@@ -30,12 +36,39 @@ def configure_jax(memory_share: float) -> None:
 
 
 def refuse_idle_accelerator() -> None:
-    asked_for_cpu = (jax.config.values["jax_platforms"] or "").partition(",")[0] == "cpu"
-    if not asked_for_cpu and (extra := host.accelerator()) and jax.default_backend() == "cpu":
+    if _asked_for_cpu() or not (extra := host.accelerator()):
+        return
+    chip, platform = ("TPU", "tpu") if extra == "tpu" else ("GPU", "cuda")
+    try:
+        if jax.default_backend() == "cpu":
+            jax.devices(platform)  # raises the reason
+    except RuntimeError as error:
+        too_new = "pip uninstall jax-cuda13-plugin jax-cuda13-pjrt; " if extra == "cuda12" else ""
         raise StartupError(
-            f"This machine has a {'GPU' if extra == 'cuda' else 'TPU'}, but JAX would run on the "
-            f"CPU. Run: pip install 'jaxinfer[{extra}]'. To use the CPU, set JAX_PLATFORMS=cpu."
-        )
+            f"This machine has a {chip}, but JAX cannot use it ({error!s:.400}). On Python 3.12 or "
+            f"later, run: {too_new}pip install 'jaxinfer[{extra}]'. "
+            "To use the CPU, set JAX_PLATFORMS=cpu."
+        ) from None
+
+
+def _asked_for_cpu() -> bool:
+    return (jax.config.values["jax_platforms"] or "").partition(",")[0] == "cpu"
+
+
+def _share_that_is_free(share: float) -> float:
+    """JAX takes its share of a GPU's total memory, whatever other programs hold."""
+    for index, (free, total) in enumerate(cuda.gpu_memory()):
+        usable = free - min(GPU_ALLOWANCE, (1 - share) * total / 2)
+        if usable < share * total:
+            share = max(int(100 * usable / total), 1) / 100
+            logger.warning(
+                "GPU %d has only %.1f of its %.1f GiB free, so --gpu-memory-utilization is %.2f",
+                index,
+                free / 2**30,
+                total / 2**30,
+                share,
+            )
+    return share
 
 
 def describe_hardware(devices: Sequence[Any]) -> Hardware:

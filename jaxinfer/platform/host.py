@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from jaxinfer.errors import StartupError
+from jaxinfer.platform import cuda
 
 PROC = Path("/proc")
 CGROUPS = Path("/sys/fs/cgroup")
@@ -30,8 +31,10 @@ TPU_DEVICES = (
 
 def accelerator() -> str | None:
     """The package extra that this machine's accelerator needs, if it has one."""
-    if any(DEV.glob("nvidia[0-9]*")):
-        return "cuda"
+    version = cuda.driver_cuda_version()
+    # WSL2 has /dev/dxg for a GPU of any maker, so there NVIDIA's driver must be present too.
+    if any(DEV.glob("nvidia[0-9]*")) or (version and (DEV / "dxg").exists()):
+        return "cuda12" if version and version < 13 else "cuda"
     identities = ([*_words(card / "vendor"), *_words(card / "device")] for card in PCI.glob("*"))
     tpus = [[GOOGLE, device] for device in TPU_DEVICES]
     return "tpu" if any(identity in tpus for identity in identities) else None

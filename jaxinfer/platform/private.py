@@ -5,12 +5,19 @@ Imports are inside the functions, because most need packages that only one platf
 
 import json
 import mmap
+import re
 from contextlib import AbstractContextManager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-CUDA_PLUGIN = "jax_plugins.xla_cuda13"
+CUDA_PLUGINS = "jax_plugins.xla_cuda13", "jax_plugins.xla_cuda12"
+
+
+def backends_are_initialized() -> bool:
+    from jax._src import xla_bridge
+
+    return xla_bridge.backends_are_initialized()
 
 
 def distributed_process_id() -> int:
@@ -33,6 +40,39 @@ def tpu_attention_blocks(**sizes: int) -> Any:
     return BlockSizes(**sizes)
 
 
+def tpu_attention_cache_shape(*layout: Any) -> tuple[int, ...]:
+    """From the pages, their tokens, the KV heads, their size and their type."""
+    from tokamax._src.ops.batched_rpa.kernel.wrapper import get_kv_cache_shape
+
+    return get_kv_cache_shape(*layout)
+
+
+def fit_tpu_attention_schedules() -> None:
+    """Make tokamax's attention size its schedule for the worst step that its shapes allow.
+
+    It has a fixed size, which no argument reaches, and long contexts would write past its end.
+    """
+    from tokamax._src.ops.batched_rpa.kernel import configs, schedule
+
+    def chunks(config: Any) -> int:
+        serve = config.serve
+        query_tiles = serve.num_seqs
+        if config.mode != configs.RpaCase.DECODE:
+            query_tiles += serve.total_q_tokens // config.bq_sz
+        key_tiles = -(-serve.pages_per_seq * serve.page_size // config.bkv_sz)
+        in_a_chunk = schedule.RpaSchedule.max_steps_ub(config) * config.batch_size
+        return query_tiles * key_tiles // in_a_chunk + 1  # the last is written even if empty
+
+    configs.RpaConfigs.max_schedule_size_multiplier = property(chunks)
+
+
+def tpu_grouped_matmul(*arguments: Any, **options: Any) -> Any:
+    """The kernel behind `tokamax.ragged_dot`, which takes scales only inside qwix's arrays."""
+    from tokamax._src.ops.gmm_v2.gmm_v2 import gmm_v2
+
+    return gmm_v2(*arguments, **options)
+
+
 def relabel_mosaic_registers(fragments: Any, layout: Any, shape: tuple[int, ...]) -> Any:
     """The same registers of a Mosaic GPU array, read under another layout."""
     registers = fragments.registers.reshape(layout.registers_shape(shape))
@@ -46,13 +86,22 @@ def mosaic_architecture(version: tuple[int, ...]) -> AbstractContextManager[Any]
     return mock.patch("jax.experimental.mosaic.gpu.utils._infer_arch", lambda: version)
 
 
-def gpu_description(name: str) -> str | None:
-    """XLA's target config for a GPU. No call returns it, but the CUDA plugin holds its text."""
-    plugin = find_spec(CUDA_PLUGIN)
-    for library in Path(str(plugin and plugin.origin)).parent.glob("*.so"):
+def gpu_description(name: str, compute_capability: tuple[int, int]) -> str | None:
+    """XLA's target config for a GPU, changed to that capability. No call returns it, but the CUDA
+    plugin holds its text."""
+    major, minor = compute_capability
+    features = "ACCELERATED_FEATURES" if major >= 9 else "NONE"  # as real cards report
+    field = (
+        f"cuda_compute_capability {{ major: {major} minor: {minor} feature_extension: {features} }}"
+    )
+    plugins = filter(None, map(find_spec, CUDA_PLUGINS if find_spec("jax_plugins") else ()))
+    for library in (
+        so for plugin in plugins for so in Path(str(plugin.origin)).parent.glob("*.so")
+    ):
         with library.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
             if (inside := data.find(f'device_description_str: "{name}"'.encode())) >= 0:
-                return data[data.rfind(b"\0", 0, inside) + 1 : data.find(b"\0", inside)].decode()
+                text = data[data.rfind(b"\0", 0, inside) + 1 : data.find(b"\0", inside)].decode()
+                return re.sub(r"cuda_compute_capability \{[^}]*\}", field, text)
     return None
 
 

@@ -57,9 +57,14 @@ class AttentionSpec(Spec, frozen=True, tag="attention"):
     qkv_clip: float = 0.0  # 0 is off
     soft_cap: float = 0.0  # 0 is off
 
+    @property
+    def head_axes(self) -> tuple[Axis, Axis]:
+        """Of the queries, and of the keys or the values."""
+        heads = Axis("heads", self.num_heads, self.head_dim, groups=self.num_kv_heads)
+        return heads, Axis("kv_heads", self.num_kv_heads, self.head_dim)
+
     def parameters(self, hidden: Axis) -> Parameters:
-        heads = Axis("heads", self.num_heads, self.head_dim)
-        kv_heads = Axis("kv_heads", self.num_kv_heads, self.head_dim)
+        heads, kv_heads = self.head_axes
         qk_norm = self.qk_norm.parameters(self.head_dim) if self.qk_norm else None
         return nested(
             {

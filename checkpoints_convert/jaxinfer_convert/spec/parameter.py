@@ -19,6 +19,7 @@ class Axis(NamedTuple):
     name: AxisName
     count: int  # type: ignore[assignment]
     width: int = 1
+    groups: int = 0  # of query heads: how many KV heads they share
 
     @property
     def size(self) -> int:

@@ -20,6 +20,7 @@ class CpuMatmul(MatmulBackend, ExpertsBackend):
     """A packed matrix is [out / PANEL, in / n, PANEL] words, each of n neighbouring inputs."""
 
     name = "cpu"
+    reads_scale_blocks = False
     activation_dtype: np.dtype = np.dtype(np.float32)
     quantizations: tuple[str, ...] = ("int8",)
 

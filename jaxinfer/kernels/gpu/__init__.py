@@ -1,1 +1,1 @@
-"""NVIDIA GPUs: ragged paged attention in Pallas Mosaic GPU."""
+"""NVIDIA GPUs: ragged paged attention and a grouped matmul, in Pallas Mosaic GPU."""

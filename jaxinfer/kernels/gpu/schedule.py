@@ -1,4 +1,4 @@
-"""Cuts a ragged batch into jobs for the attention kernel, and puts their results together.
+"""Cuts a ragged batch into jobs for the attention kernel.
 
 For one KV head, the queries are a matrix with a line for each token and each head of its group.
 A tile is up to TILE lines of one sequence, and a job is a tile with a run of blocks of its context.
@@ -9,6 +9,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxinfer.kernels.gpu.common import spread
 from jaxinfer.kernels.interfaces import AttentionMetadata
 
 TILE = 64  # the height of a warpgroup's matrix product
@@ -34,8 +35,9 @@ class Schedule(NamedTuple):
     first_job: jax.Array  # [lines]
     place: jax.Array  # [lines] within the tile
     splits: jax.Array  # [lines] jobs of the tile; 0 for padding
-    max_splits: int
-    max_split_lines: int  # no more lines than these have several jobs
+    # The lines that have several jobs, padded with the number of lines. None in a small bucket,
+    # where all of them may have.
+    split_lines: jax.Array | None
 
 
 def schedule(
@@ -51,7 +53,7 @@ def schedule(
     row_starts = jnp.cumsum(row_lines) - row_lines
 
     # For each tile.
-    row, rank, used = _spread(row_tiles, tokens * group // TILE + min(len(row_tiles), tokens))
+    row, rank, used = spread(row_tiles, tokens * group // TILE + min(len(row_tiles), tokens))
     lines = jnp.minimum(row_lines[row] - rank * TILE, TILE)
     cached = (metadata.seq_lens - metadata.query_lens)[row]
     newest = cached + (rank * TILE + lines - 1) // group
@@ -63,7 +65,7 @@ def schedule(
     splits = jnp.minimum(-(-blocks // share), jnp.where(may_split, max_splits, 1))
 
     # For each job. The shares sum to `aim` at most, and rounding up adds under one job a tile.
-    tile, part, used = _spread(splits, min(len(splits) + aim, len(splits) * max_splits))
+    tile, part, used = spread(splits, min(len(splits) + aim, len(splits) * max_splits))
     begin, end = (blocks[tile] * p // jnp.maximum(splits[tile], 1) for p in (part, part + 1))
     jobs = Jobs(
         slot=metadata.slots[row][tile],
@@ -76,43 +78,18 @@ def schedule(
     )
 
     # For each line.
-    row, rank, used = _spread(row_lines, tokens * group)
+    row, rank, used = spread(row_lines, tokens * group)
     tile = (jnp.cumsum(row_tiles) - row_tiles)[row] + rank // TILE
+    line_splits = jnp.where(used, splits[tile], 0)
+    # Fewer than `aim` tiles can each have more than a share.
+    split_lines, most_split = None, max(aim, SMALL_BATCH)
+    if tokens > most_split:
+        line, _, is_split = spread((line_splits > 1).astype(jnp.int32), most_split * group)
+        split_lines = jnp.where(is_split, line, tokens * group)
     return Schedule(
         jobs,
         first_job=jnp.where(used, (jnp.cumsum(splits) - splits)[tile], 0),
         place=rank % TILE,
-        splits=jnp.where(used, splits[tile], 0),
-        max_splits=max_splits,
-        # Fewer than `aim` tiles can each have more than a share.
-        max_split_lines=min(tokens, max(aim, SMALL_BATCH)) * group,
+        splits=line_splits,
+        split_lines=split_lines,
     )
-
-
-def merge(plan: Schedule, results: jax.Array, log_totals: jax.Array) -> jax.Array:
-    """From the kernel's outputs to [lines, KV heads, head_dim], with zeros for padding.
-
-    What no job wrote is arbitrary memory, so it is selected away and never multiplied by zero.
-    """
-    lines, live = len(plan.splits), plan.splits[:, None, None] > 0
-
-    def weighted_mean(line: jax.Array) -> jax.Array:
-        parts, place = jnp.arange(plan.max_splits), plan.place[line, None]
-        written = parts < plan.splits[line, None]  # [lines, parts]
-        job = plan.first_job[line, None] + jnp.where(written, parts, 0)
-        logs = jnp.where(written[..., None], log_totals[job, :, place], -jnp.inf)
-        weights = jnp.exp2(logs - logs.max(1, keepdims=True))[..., None]
-        return ((weights * results[job, :, place]).sum(1) / weights.sum(1)).astype(results.dtype)
-
-    if plan.max_split_lines == lines:  # in a small bucket, launches cost more than arithmetic
-        return jnp.where(live, weighted_mean(jnp.arange(lines)), 0)
-    out = jnp.where(live, results[plan.first_job, :, plan.place], 0)
-    line, _, used = _spread((plan.splits > 1).astype(jnp.int32), plan.max_split_lines)
-    return out.at[jnp.where(used, line, lines)].set(weighted_mean(line), mode="drop")
-
-
-def _spread(counts: jax.Array, size: int) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Gives owner i the next counts[i] of `size` places: each one's owner, rank, and if in use."""
-    ends, places = jnp.cumsum(counts), jnp.arange(size)
-    owners = jnp.minimum(jnp.sum(ends <= places[:, None], 1), len(counts) - 1)
-    return owners, places - (ends - counts)[owners], places < ends[-1]

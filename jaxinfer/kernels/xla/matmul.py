@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxinfer.kernels.interfaces import ExpertsBackend, MatmulBackend, Routing
 from jaxinfer.kernels.weight import FORMAT_DTYPES, Weight, WeightFormat
 from jaxinfer.kernels.xla.common import for_each_tile, product, storage_dtype
+from jaxinfer_convert.quantization import quantize
 
 EXPERT_TILE = 128  # rows in one product with an expert's matrix
 
@@ -31,7 +32,12 @@ class XlaMatmul(MatmulBackend, ExpertsBackend):
         return weight.rescaled(rows, (indices, None))
 
     def matmul(self, x: jax.Array, weight: Weight, num_tokens: jax.Array) -> jax.Array:
-        return weight.rescaled(self._product(x, weight.data, weight.format))
+        if weight.takes_8_bit_inputs(len(x)) and not weight.scale_block:
+            x, row_scales = quantize(x, weight.format, axis=-1)
+            sums = jnp.int32 if weight.format == "int8" else jnp.float32
+            products = jnp.einsum("ti,oi->to", x, weight.data, preferred_element_type=sums)
+            return weight.rescaled(products * row_scales)
+        return weight.rescaled(self._product(x, weight))
 
     def grouped_matmul(self, x: jax.Array, weight: Weight, routing: Routing) -> jax.Array:
         """A loop over tiles of rows: off the TPU, `ragged_dot` multiplies by every expert."""
@@ -40,17 +46,21 @@ class XlaMatmul(MatmulBackend, ExpertsBackend):
 
         def multiply(out: jax.Array, expert: jax.Array, offsets: jax.Array) -> jax.Array:
             rows = jnp.where(offsets < sizes[expert], starts[expert] + offsets, len(x))
-            result = self._product(x[rows], weight.data[expert], weight.format)
+            result = self._product(x[rows], jax.tree.map(lambda part: part[expert], weight))
             return out.at[rows].set(result, mode="drop")
 
         out = jnp.zeros((len(x), weight.outputs), jnp.float32)
         out = for_each_tile(sizes, min(EXPERT_TILE, len(x)), multiply, out)
         return weight.rescaled(out, routing.experts)
 
-    def _product(self, x: jax.Array, data: jax.Array, fmt: WeightFormat) -> jax.Array:
+    def _product(self, x: jax.Array, weight: Weight) -> jax.Array:
         if self.on_cpu:  # otherwise XLA widens every layer's weights at the start of the step
-            x, data = jax.lax.optimization_barrier((x, data))
-        return product("ti,oi->to", x, self._widened(data, fmt))
+            x, weight = jax.lax.optimization_barrier((x, weight))
+        matrix = self._widened(weight.data, weight.format)
+        if weight.scale_block:  # XLA fuses this into the product's read
+            scales = jnp.repeat(weight.scales.T, weight.scale_block, axis=1)
+            matrix = (weight.data.astype(jnp.float32) * scales).astype(matrix.dtype)
+        return product("ti,oi->to", x, matrix)
 
     def _widened(self, data: jax.Array, fmt: WeightFormat) -> jax.Array:
         values = jax.lax.bitcast_convert_type(data, FORMAT_DTYPES[fmt])

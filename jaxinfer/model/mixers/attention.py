@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from jaxinfer.kernels.interfaces import AttentionMetadata, AttentionParams, AttentionShape
@@ -11,18 +12,22 @@ from jaxinfer.model.cache import PageFormat
 from jaxinfer.model.layers import Linear, Norm
 from jaxinfer.model.params import Scope
 from jaxinfer.model.rope import Rotation
-from jaxinfer.model.sharding import AXIS, shard_size
+from jaxinfer.model.sharding import AXIS, shard_units
 from jaxinfer.scheduling.cache_specs import CacheSpec, FullKV, WindowedKV
-from jaxinfer_convert.spec import AttentionSpec, Axis
+from jaxinfer_convert.spec import AttentionSpec
 
 
 def attention_shape(spec: AttentionSpec, tp_size: int) -> AttentionShape:
     """On the first device. The others differ only in their ALiBi slopes."""
-    heads = shard_size(Axis("heads", spec.num_heads), tp_size)
-    kv_heads = shard_size(Axis("kv_heads", spec.num_kv_heads), tp_size)
-    slopes = spec.alibi_slopes[:heads] or None
+    heads, kv_heads = (shard_units(axis, tp_size).shape[1] for axis in spec.head_axes)
+    slopes = tuple(_slopes(spec, tp_size)[0].tolist()) if spec.alibi_slopes else None
     params = AttentionParams(spec.scale, spec.soft_cap, slopes, spec.window)
     return AttentionShape(heads, kv_heads, spec.head_dim, params)
+
+
+def _slopes(spec: AttentionSpec, tp_size: int) -> np.ndarray:
+    """[tp_size, heads on a device]"""
+    return np.array([*spec.alibi_slopes, 0], np.float32)[shard_units(spec.head_axes[0], tp_size)]
 
 
 class Attention(nnx.Module):
@@ -53,7 +58,7 @@ class Attention(nnx.Module):
         if rotation:
             queries, keys = rotation.apply(queries), rotation.apply(keys)
         if spec.alibi_slopes:
-            by_device = jnp.array(spec.alibi_slopes, jnp.float32).reshape(-1, heads)
+            by_device = jnp.array(_slopes(spec, jax.lax.axis_size(AXIS)))
             params = params._replace(slopes=by_device[jax.lax.axis_index(AXIS)])
         mixed, cache = self.backend.attend(queries, keys, values, cache, metadata, params)
         return self.out(mixed.reshape(len(x), -1), metadata.num_tokens), cache

@@ -1,8 +1,6 @@
 """The attention kernel: one warpgroup takes one job and one KV head through a running softmax.
 
 Keys and values stream from their pages into a ring in shared memory, ahead of the arithmetic.
-Cards differ only in how they copy (TMA from 9.0 on, cp.async before) and in how they multiply
-(wgmma on Hopper, mma elsewhere).
 """
 
 import functools
@@ -16,13 +14,13 @@ import numpy as np
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxinfer.kernels.gpu.common import COMPILER_PARAMS, Card, Ref, swizzled, wait_for_stage
 from jaxinfer.kernels.gpu.schedule import TILE, Jobs
 from jaxinfer.kernels.xla.attention import NO_SCORE
 from jaxinfer.platform.private import relabel_mosaic_registers
 
-Ref = Any  # Pallas has no public type that covers references and their views
-
 RING_BYTES = 64 * 1024  # so that two jobs with heads of 128 share an SM of an A100
+WARPGROUP = 128  # threads; the merge needs an element of a line for each
 STRIP = 16  # the fewest lines that a warpgroup moves at once
 LOG2_E = math.log2(math.e)  # scores are kept in base 2, which the hardware exponentiates
 
@@ -32,7 +30,7 @@ class Config:
     dtype: np.dtype
     head_dim: int
     page_size: int
-    compute_capability: float
+    card: Card
     scale: float
     soft_cap: float
     window: int
@@ -42,14 +40,6 @@ class Config:
     def widens(self) -> bool:
         """Whether a block goes from the ring into a buffer of `dtype` before it is multiplied."""
         return self.kv_dtype != self.dtype
-
-    @property
-    def has_tma(self) -> bool:
-        return self.compute_capability >= 9
-
-    @property
-    def has_wgmma(self) -> bool:
-        return int(self.compute_capability) == 9
 
     @property
     def block(self) -> int:
@@ -62,13 +52,18 @@ class Config:
         return math.gcd(self.page_size, self.block)
 
     @property
+    def copies(self) -> int:
+        """That fill a stage with keys and values."""
+        return 2 * self.block // self.piece
+
+    @property
     def stages(self) -> int:
         return RING_BYTES // (2 * self.block * self.head_dim * self.dtype.itemsize)
 
     @property
     def layout(self) -> Any:
         """Of scores and results in registers."""
-        return plgpu.Layout.WGMMA if self.has_wgmma else plgpu.Layout.MMA_ACC(self.dtype)
+        return self.card.accumulator_layout(self.dtype)
 
     @property
     def swizzle(self) -> int:
@@ -83,11 +78,7 @@ class Config:
         """Tiles have the same columns in every type, so that one layout moves them all."""
         dtype = dtype or self.dtype
         columns = self.swizzle // self.dtype.itemsize
-        transforms = (
-            plgpu.TilingTransform((8, columns)),
-            plgpu.SwizzleTransform(columns * dtype.itemsize),
-        )
-        return plgpu.SMEM((*shape, self.head_dim), dtype, transforms=transforms)
+        return swizzled((*shape, self.head_dim), dtype, columns)
 
 
 class Inputs(NamedTuple):
@@ -108,15 +99,14 @@ class Inputs(NamedTuple):
 def run_jobs(config: Config, inputs: Inputs) -> tuple[jax.Array, jax.Array]:
     """Each job's softmax over its own blocks, and the base-2 logarithm of its denominator.
 
-    They are [jobs, KV heads, TILE, head_dim] and [jobs, KV heads, TILE], and arbitrary outside a
-    job's lines.
+    They are [jobs, KV heads, TILE, head_dim or more] and [jobs, KV heads, TILE], and arbitrary
+    outside a job's lines and past head_dim.
     """
     grid = len(inputs.jobs.slot), len(inputs.queries)
     ring = config.shared(config.stages, config.block, dtype=config.kv_dtype)
     scratch = [config.shared(TILE), ring, ring]
-    if config.has_tma:
-        copies = 2 * config.block // config.piece
-        scratch.append(plgpu.Barrier(num_arrivals=copies, num_barriers=config.stages))
+    if config.card.has_tma:
+        scratch.append(plgpu.Barrier(num_arrivals=config.copies, num_barriers=config.stages))
     if config.widens:
         scratch.append(config.shared(2, config.block))
     leaves, structure = jax.tree.flatten(
@@ -139,18 +129,13 @@ def run_jobs(config: Config, inputs: Inputs) -> tuple[jax.Array, jax.Array]:
     return plgpu.kernel(
         paged_attention,
         out_type=(
-            jax.ShapeDtypeStruct((*grid, TILE, config.head_dim), config.dtype),
+            jax.ShapeDtypeStruct((*grid, TILE, max(config.head_dim, WARPGROUP)), config.dtype),
             jax.ShapeDtypeStruct((*grid, TILE), jnp.float32),
         ),
         scratch_types=scratch,
         grid=grid,
         grid_names=("job", "head"),
-        compiler_params=plgpu.CompilerParams(
-            approx_math=True,
-            reduction_scratch_bytes=0,  # a line's scores lie within one warp
-            # The default, which infers layouts, fails to lower `_as_left_operand`.
-            lowering_semantics=plgpu.LoweringSemantics.Lane,
-        ),
+        compiler_params=COMPILER_PARAMS,
     )(*leaves)
 
 
@@ -188,7 +173,7 @@ class _Ring:
                 plgpu.copy_gmem_to_smem(
                     self.inputs.pool.at[source + half * pieces_in_page],
                     ring.at[stage, pl.ds(offset, config.piece)],
-                    self.barriers.at[stage] if config.has_tma else None,
+                    self.barriers.at[stage] if config.card.has_tma else None,
                     oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS,
                 )
 
@@ -196,16 +181,7 @@ class _Ring:
         """A turn's keys and values. Values that the tile does not see are zero."""
         config, job = self.config, self.job
         stage = jax.lax.rem(turn, config.stages)
-        if config.has_tma:
-            plgpu.barrier_wait(self.barriers.at[stage])
-        else:
-            # Copies end in order, and those of the later stages may stay in flight.
-            later = (config.stages - 1) * 2 * config.block // config.piece
-            jax.lax.cond(
-                turn + config.stages <= job.blocks,
-                lambda: plgpu.wait_gmem_to_smem(later),
-                lambda: plgpu.wait_gmem_to_smem(0),
-            )
+        wait_for_stage(self.barriers, turn, job.blocks, config.stages, config.copies)
         keys, values, start = self.keys.at[stage], self.values.at[stage], self.start(turn)
         if config.widens:
             keys, values = self._widened(keys, 0), self._widened(values, 1)
@@ -220,7 +196,7 @@ class _Ring:
                 strip, places = values.at[pl.ds(offset, STRIP)], lines + (start + offset)
                 seen = (places >= job.oldest) & (places <= job.newest)
                 strip[...] = jnp.where(seen, plgpu.load(strip, layout=layout), 0)
-            if config.has_tma:
+            if config.card.has_tma:
                 plgpu.commit_smem()
 
         return keys, values
@@ -239,7 +215,7 @@ class _Ring:
 
         @pl.when(turn + self.config.stages < self.job.blocks)
         def _() -> None:
-            if self.config.has_tma and not self.config.has_wgmma:
+            if self.config.card.has_tma and not self.config.card.has_wgmma:
                 plgpu.commit_smem()  # TMA does not wait for ordinary reads of the stage
             self.fetch(turn + self.config.stages)
 
@@ -252,7 +228,7 @@ def _attend(
     layout, line_layout = config.layout, config.layout.reduce(1)
     lines, shape = pl.ds(job.first_line, TILE), (TILE, config.block)
     tile[...] = plgpu.load(inputs.queries.at[head, lines], layout=layout, optimized=False)
-    if config.has_wgmma:
+    if config.card.has_wgmma:
         plgpu.commit_smem()
     positions = plgpu.load(inputs.positions.at[lines], layout=line_layout, optimized=False)
     if inputs.slopes is not None:
@@ -301,7 +277,7 @@ def _tanh(x: jax.Array) -> jax.Array:
 
 def _query_products(config: Config, queries: Ref, keys: Ref) -> jax.Array:
     shape, transposed = (TILE, config.block), keys.transpose((1, 0))
-    if config.has_wgmma:
+    if config.card.has_wgmma:
 
         def multiply(accumulator: Ref) -> jax.Array:
             plgpu.wgmma(accumulator, queries, transposed)
@@ -316,7 +292,7 @@ def _query_products(config: Config, queries: Ref, keys: Ref) -> jax.Array:
 
 
 def _add_product(config: Config, total: jax.Array, weights: jax.Array, values: Ref) -> jax.Array:
-    if config.has_wgmma:
+    if config.card.has_wgmma:
         add = pl.run_state(lambda accumulator: plgpu.wgmma(accumulator, weights, values))
         return add(plgpu.ACC.init(total))
     return plgpu.mma(
@@ -345,7 +321,7 @@ def _store_lines(config: Config, result: jax.Array, lines: jax.Array, tile: Ref,
     tile[...] = result.astype(config.dtype)
 
     def store(strip: Any) -> None:
-        out[strip] = plgpu.load(tile.at[strip], layout=config.strip_layout)
+        out[strip, : config.head_dim] = plgpu.load(tile.at[strip], layout=config.strip_layout)
 
     for offset in range(0, TILE, STRIP):
         pl.when(offset < lines)(functools.partial(store, pl.ds(offset, STRIP)))

@@ -1,23 +1,19 @@
-"""The GPU kernel without a GPU: in Mosaic's interpreter, and through the real compiler.
-
-The interpreter runs Hopper's path as it is. It has neither mma nor cp.async, so the paths of other
-cards run with the models of those two that are in this file.
-"""
+"""The GPU's attention without a GPU: in Mosaic's interpreter, and through the real compiler."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+import gpu_interpreter
 from attention_oracle import dense_attention, paged_attention, random_sequences
+from gpu_interpreter import A100, B200, H100
 from jaxinfer.kernels.interfaces import AttentionMetadata, AttentionParams, AttentionShape
 from jaxinfer.platform.targets import Target
 from serving import in_new_process
 
 pytestmark = pytest.mark.accelerators
 
-H100, A100, B200 = 9.0, 8.0, 10.0
 TOLERANCE = {"bfloat16": 2e-2, "float16": 3e-3}  # weights and results are rounded
 
 
@@ -27,60 +23,12 @@ def gpu_kernels(card, page_size=16, dtype="bfloat16", **options):
     return GpuAttention(np.dtype(dtype), page_size, compute_capability=card, **options)
 
 
-def model_mma(monkeypatch, plgpu):
-    def mma(total, left, right):
-        return total + jnp.dot(left.astype(jnp.float32), right.astype(jnp.float32))
-
-    monkeypatch.setattr(plgpu, "mma", mma)
-    monkeypatch.setattr("jaxinfer.kernels.gpu.kernel._as_left_operand", lambda product: product)
-
-
-def model_cp_async(monkeypatch, plgpu):
-    """A queue of copies with a barrier each, so that waiting for too few of them is a race."""
-    from jax.experimental import pallas as pl
-
-    kernel, copy, depth, queue = plgpu.kernel, plgpu.copy_gmem_to_smem, 32, {}
-
-    def kernel_with_queue(body, *, scratch_types, **options):
-        def with_queue(*refs):
-            *refs, queue["barriers"], queue["started"], queue["ended"] = refs
-            queue["started"][0] = queue["ended"][0] = jnp.int32(0)
-            body(*refs)
-
-        extra = plgpu.Barrier(num_barriers=depth), *[plgpu.SMEM((1,), jnp.int32)] * 2
-        return kernel(with_queue, scratch_types=[*scratch_types, *extra], **options)
-
-    def start(source, target, _, **options):
-        plgpu.commit_smem()  # cp.async is ordered after ordinary accesses
-        started = queue["started"][0]
-        copy(source, target, queue["barriers"].at[started % depth], **options)
-        queue["started"][0] = started + 1
-
-    def wait(in_flight):
-        ended = queue["ended"][0]
-        due = jnp.maximum(queue["started"][0] - in_flight, ended)
-        pl.loop(ended, due)(lambda n: plgpu.barrier_wait(queue["barriers"].at[n % depth]))
-        queue["ended"][0] = due
-
-    monkeypatch.setattr(plgpu, "kernel", kernel_with_queue)
-    monkeypatch.setattr(plgpu, "copy_gmem_to_smem", start)
-    monkeypatch.setattr(plgpu, "wait_gmem_to_smem", wait)
-
-
 @pytest.fixture
 def interpreted(card, monkeypatch):
-    """A race or an access out of bounds raises, and memory starts as NaN."""
-    from jax.experimental.pallas import mosaic_gpu as plgpu
-
-    if card != H100:
-        model_mma(monkeypatch, plgpu)
-    if card == A100:
-        model_cp_async(monkeypatch, plgpu)
     # The interpreter visits the unused jobs too, at a cost.
     monkeypatch.setattr("jaxinfer.kernels.gpu.attention.THREAD_BLOCKS", 8)
-    with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)):
+    with gpu_interpreter.interpreted(card, monkeypatch):
         yield
-    jax.clear_caches()  # of traces that hold the models
 
 
 def last_step(kernels, sequences, counts, params, bucket):
@@ -95,7 +43,8 @@ def last_step(kernels, sequences, counts, params, bucket):
         span = np.arange(len(keys) - count, len(keys))
         oldest = max(span[0] + 1 - params.window, 0) if params.window else 0
         seen = np.arange(oldest, span[0])
-        cache[table[slot, seen // size], :, :, seen % size] = np.stack([keys, values], 2)[seen]
+        kv = np.pad(np.stack([keys, values], 2), [(0, 0)] * 3 + [(0, cache.shape[-1] - head_dim)])
+        cache[table[slot, seen // size], :, :, seen % size] = kv[seen]
         # To follow an entry that is not in use is to read zeros from beyond the pool.
         table[slot, : oldest // size] = table[slot, span[-1] // size + 1 :] = table.size
         spans.append(span)
@@ -140,11 +89,11 @@ SLOPES = np.float32([0.5, 0.1, 0.01, 0.001])
 @pytest.mark.parametrize(
     ("card", "dtype", "heads", "kv_heads", "head_dim", "page_size", "params"),
     [
-        (H100, "bfloat16", 8, 2, 128, 16, AttentionParams(0.09)),
+        (H100, "bfloat16", 8, 2, 96, 16, AttentionParams(0.09)),
         (H100, "float16", 2, 2, 64, 48, AttentionParams(0.125, window=21)),
         (H100, "bfloat16", 7, 1, 256, 16, AttentionParams(0.2, soft_cap=2.5, window=150)),
         (H100, "float16", 4, 2, 128, 128, AttentionParams(0.09, slopes=SLOPES)),
-        (A100, "bfloat16", 4, 1, 128, 16, AttentionParams(0.09, slopes=SLOPES)),
+        (A100, "bfloat16", 4, 1, 80, 16, AttentionParams(0.09, slopes=SLOPES)),
         (A100, "float16", 1, 1, 64, 32, AttentionParams(0.125)),
         (A100, "bfloat16", 3, 1, 256, 64, AttentionParams(0.2, soft_cap=2.5, window=150)),
         (B200, "bfloat16", 5, 1, 128, 32, AttentionParams(0.09)),
@@ -168,15 +117,15 @@ def test_decodes_mixed_with_prefills(card, dtype, heads, kv_heads, head_dim, pag
     ],
 )
 def test_long_contexts_are_split(card, counts, lengths, window, bucket, monkeypatch):
-    from jaxinfer.kernels.gpu import attention, schedule
+    from jaxinfer.kernels.gpu import attention
 
-    splits = []
+    splits, merge = [], attention.merge
 
-    def merge(plan, *outputs):
+    def noting_splits(plan, *outputs):
         jax.debug.callback(splits.append, plan.splits.max())
-        return schedule.merge(plan, *outputs)
+        return merge(plan, *outputs)
 
-    monkeypatch.setattr(attention, "merge", merge)
+    monkeypatch.setattr(attention, "merge", noting_splits)
     sequences = random_sequences("float16", 3, 1, 128, lengths)
     params = AttentionParams(0.2, window=window)
     out, expected = last_step(gpu_kernels(card, 32, "float16"), sequences, counts, params, bucket)
@@ -202,8 +151,8 @@ def test_jobs_cover_what_each_line_sees_once(group, window, aim):
             AttentionMetadata(counts.sum(), unread, unread, np.arange(rows), *columns, unread)
         )
         plan = jax.tree.map(np.asarray, plan)
-        assert np.sum(plan.splits > 1) <= plan.max_split_lines
-        assert plan.splits.max() <= plan.max_splits
+        if plan.split_lines is not None:
+            assert set(plan.split_lines) - {tokens * group} == set(np.flatnonzero(plan.splits > 1))
         jobs, positions = plan.jobs, np.repeat(np.concatenate(spans), group)
         ends = jobs.first_block + jobs.blocks
         assert not plan.splits[len(positions) :].any()
@@ -219,10 +168,9 @@ def test_jobs_cover_what_each_line_sees_once(group, window, aim):
 @pytest.mark.parametrize(
     ("card", "page_size", "dtype", "head_dim", "reason"),
     [
-        (7.5, 16, "float16", 64, "compute capability"),
         (H100, 8, "bfloat16", 64, "page size"),
         (H100, 16, "float32", 64, "float32"),
-        (H100, 16, "bfloat16", 80, "heads of"),
+        (H100, 16, "bfloat16", 512, "heads of"),
     ],
 )
 def test_refusals(card, page_size, dtype, head_dim, reason):
@@ -284,6 +232,7 @@ def test_compiles_and_leaves_the_pool_in_place(card, architecture, layer, monkey
     pool, in_place, scratch = in_new_process(compile_attend, card, *layer)
     assert in_place == pool
     assert scratch < pool / 8
-    (report,) = (path.read_text() for path in tmp_path.glob("*.ptxas"))
-    assert f"for '{architecture}'" in report
-    assert " 0 bytes spill stores" in report
+    attention, merge = (path.read_text() for path in tmp_path.glob("*.ptxas"))
+    for report in (attention, merge):
+        assert f"for '{architecture}'" in report
+        assert " 0 bytes spill stores" in report

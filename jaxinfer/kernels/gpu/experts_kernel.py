@@ -1,0 +1,180 @@
+"""The grouped matmul: one warpgroup multiplies a tile of rows by a panel of one expert's outputs.
+
+It computes the transposed product, with the weights as the left operand. A tile can then have as
+few as 16 rows, and 8-bit weights are widened in registers.
+"""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxinfer.kernels.gpu.common import COMPILER_PARAMS, Card, Ref, swizzled, wait_for_stage
+
+ALIGNMENT = 128  # of both sides of a packed matrix
+ROW_ALIGNMENT = 8  # of a tile's first row: copies move whole tiles of shared memory
+RING_BYTES = 96 * 1024  # two fit in an SM of an H100, and one in that of any card
+MAX_STAGES = 4
+RESULT_DTYPE = np.dtype(jnp.bfloat16)
+
+
+@dataclass(frozen=True)
+class Config:
+    card: Card
+    dtype: np.dtype  # of the rows, and so of the product
+    weight_dtype: np.dtype
+    tile: int  # rows
+    scale_block: int  # inputs that share a scale; 0 if the kernel applies none
+
+    @property
+    def panel(self) -> int:
+        """Outputs. Few rows need many warpgroups to fill the card, and scales need registers."""
+        return 64 if self.tile <= 32 or self.scale_block else 128
+
+    @property
+    def depth(self) -> int:
+        """Inputs in a stage: 128 bytes of whichever operand is most of the traffic."""
+        larger = self.weight_dtype if self.tile <= 32 else self.dtype
+        return math.gcd(128 // larger.itemsize, self.scale_block)
+
+    @property
+    def stages(self) -> int:
+        column = self.panel * self.weight_dtype.itemsize + self.tile * self.dtype.itemsize
+        return min(MAX_STAGES, RING_BYTES // (self.depth * column))
+
+    @property
+    def sum_dtype(self) -> np.dtype:
+        return np.dtype(np.int32 if self.dtype == np.int8 else np.float32)
+
+    def ring(self, height: int, dtype: np.dtype) -> Ref:
+        columns = min(self.depth, 128 // dtype.itemsize)
+        return swizzled((self.stages, height, self.depth), dtype, columns)
+
+
+class Inputs(NamedTuple):
+    """Arrays for `run_tiles`, and references to them in the kernel."""
+
+    experts: Ref  # [tiles]; -1 for an unused tile
+    first_rows: Ref  # [tiles]
+    x: Ref  # [rows and a tile of padding, a multiple of `depth`]
+    weights: Ref  # [experts, outputs, inputs]
+    scales: Ref | None  # [experts, blocks of inputs, outputs]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def run_tiles(config: Config, inputs: Inputs) -> jax.Array:
+    """[tiles, rows in a tile, outputs]. An unused tile's are arbitrary."""
+    tiles, outputs = len(inputs.experts), inputs.weights.shape[1]
+    scratch = [
+        config.ring(config.panel, config.weight_dtype),
+        config.ring(config.tile, config.dtype),
+    ]
+    if config.card.has_tma:
+        scratch.append(plgpu.Barrier(num_arrivals=2, num_barriers=config.stages))
+    leaves, structure = jax.tree.flatten(inputs)
+
+    def grouped_matmul(*refs: Ref) -> None:
+        given = jax.tree.unflatten(structure, refs[: len(leaves)])
+        results, *ring = refs[len(leaves) :]
+        tile = jax.lax.axis_index("tile")
+        panel = pl.ds(jax.lax.axis_index("panel") * config.panel, config.panel)
+        expert, first_row = given.experts[tile], given.first_rows[tile]
+
+        @pl.when(expert >= 0)
+        def _() -> None:
+            rows = pl.ds(pl.multiple_of(first_row, ROW_ALIGNMENT), config.tile)
+            total = _multiply(config, given, expert, rows, panel, *ring)
+            _store_transposed(results.at[tile, :, panel], total.astype(RESULT_DTYPE))
+
+    return plgpu.kernel(
+        grouped_matmul,
+        out_type=jax.ShapeDtypeStruct((tiles, config.tile, outputs), RESULT_DTYPE),
+        scratch_types=scratch,
+        # An expert's tiles are neighbours, so they share each panel through the L2 cache.
+        grid=(outputs // config.panel, tiles),
+        grid_names=("panel", "tile"),
+        compiler_params=COMPILER_PARAMS,
+    )(*leaves)
+
+
+def _multiply(
+    config: Config,
+    inputs: Inputs,
+    expert: jax.Array,
+    rows: pl.Slice,
+    panel: pl.Slice,
+    weight_ring: Ref,
+    x_ring: Ref,
+    barriers: Ref = None,
+) -> jax.Array:
+    """[panel, tile] float32. Rows never affect each other, so a tile may hold other experts'."""
+    turns, shape = inputs.x.shape[1] // config.depth, (config.panel, config.tile)
+    layout = config.card.accumulator_layout(config.dtype)
+
+    def fetch(turn: jax.Array) -> None:
+        stage, columns = jax.lax.rem(turn, config.stages), pl.ds(turn * config.depth, config.depth)
+        sources = inputs.weights.at[expert, panel, columns], inputs.x.at[rows, columns]
+        for source, ring in zip(sources, (weight_ring, x_ring), strict=True):
+            plgpu.copy_gmem_to_smem(
+                source,
+                ring.at[stage],
+                None if barriers is None else barriers.at[stage],
+                oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS,
+            )
+
+    def zeros(dtype: np.dtype) -> jax.Array:
+        return plgpu.layout_cast(jnp.zeros(shape, dtype), layout)
+
+    def add_stage(turn: jax.Array, total: jax.Array) -> jax.Array:
+        if inputs.scales is not None:  # before the wait, which hides this read
+            own = inputs.scales.at[expert, jax.lax.div(turn * config.depth, config.scale_block)]
+            scales = plgpu.load(own.at[panel], layout=layout.reduce(1), optimized=False)
+        wait_for_stage(barriers, turn, turns, config.stages, copies=2)
+        stage = jax.lax.rem(turn, config.stages)
+        operands = weight_ring.at[stage], x_ring.at[stage].transpose((1, 0))
+        if inputs.scales is None:
+            total = _add_product(config, total, *operands)
+        else:
+            scales = plgpu.layout_cast(jax.lax.broadcast_in_dim(scales, shape, [0]), layout)
+            total += _add_product(config, zeros(config.sum_dtype), *operands) * scales
+
+        @pl.when(turn + config.stages < turns)
+        def _() -> None:
+            if config.card.has_tma:
+                plgpu.commit_smem()  # TMA does not wait for ordinary reads of the stage
+            fetch(turn + config.stages)
+
+        return total
+
+    pl.loop(0, min(turns, config.stages))(fetch)
+    return jax.lax.fori_loop(0, turns, add_stage, zeros(config.sum_dtype)).astype(jnp.float32)
+
+
+def _add_product(config: Config, total: jax.Array, weights: Ref, x: Ref) -> jax.Array:
+    def in_registers(layout: plgpu.Layout) -> jax.Array:
+        if config.weight_dtype == config.dtype:
+            return plgpu.load(weights, layout=layout)
+        narrow = plgpu.load(weights, layout=layout, optimized=False)
+        is_direct = config.weight_dtype == np.int8 and config.card.compute_capability >= 9
+        return (narrow if is_direct else narrow.astype(jnp.float32)).astype(config.dtype)
+
+    if config.card.has_wgmma:
+        left = weights if config.weight_dtype == config.dtype else in_registers(plgpu.Layout.WGMMA)
+        return pl.run_state(lambda sums: plgpu.wgmma(sums, left, x))(plgpu.ACC.init(total))
+    right = plgpu.load(x, layout=plgpu.Layout.MMA_RHS(config.dtype))
+    return plgpu.mma(total, in_registers(plgpu.Layout.MMA_LHS(config.dtype)), right)
+
+
+def _store_transposed(out: Ref, values: jax.Array) -> None:
+    values = plgpu.layout_cast(values, plgpu.Layout.WGMMA)
+    values = plgpu.layout_cast(values, plgpu.Layout.WGMMA_TRANSPOSED)
+    if jax.__version_info__ >= (0, 12):
+        plgpu.store(out.transpose((1, 0)), values, optimized=False)
+    else:
+        out.transpose((1, 0))[...] = values
