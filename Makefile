@@ -45,7 +45,7 @@ bench: $(VENV)/has-dev $(VENV)/has-bench
 
 # Installs nothing and needs no network: it uses the machine's own JAX.
 gpu-check:
-	PYTHONPATH=.:checkpoints_convert:tests/support $(PYTHON) benchmarks/accelerator.py $(ARGS)
+	PYTHONPATH=.:checkpoints_convert:server:tests/support:benchmarks:$$PYTHONPATH $(PYTHON) -m gpu_check $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -7,7 +7,6 @@ import zlib
 from dataclasses import dataclass, field
 
 import aiohttp
-import grain
 
 SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0, "ignore_eos": True}
 
@@ -26,6 +25,7 @@ class Workload:
 
     def rounds(self, corpus):
         """An endless, seeded run of batches of prompts. No two begin alike, so no cache helps."""
+        import grain  # `make gpu-check` runs without it
 
         def prompt(_, generator):
             start = generator.integers(len(corpus) - self.prompt_tokens)

@@ -10,29 +10,36 @@ from jaxinfer.model.sharding import shard_size
 from jaxinfer_convert.spec import ExpertsSpec, plain_axis
 
 FLOAT = 4
-COPIES = 2  # of a product's inputs and results that may be alive at once
 # On an accelerator: the kernels' own buffers, and the libraries' workspaces.
 WORKSPACE = 192 << 20
 CODE_FOR_A_BUCKET = 40 << 20
 
 
 def scratch_bytes(model: ShardedModel, config: SchedulerConfig) -> int:
-    spec, devices = model.spec, model.mesh.size
-    widest = 0  # of a layer's activations, for one token
+    tower = 0
+    if vision := model.spec.vision:
+        patches = vision.side**2
+        tower = 2 * FLOAT * patches * (vision.num_heads * patches + vision.intermediate_size)
+    return forward_bytes(model, config) + sampler_bytes(model, config) + tower
+
+
+def forward_bytes(model: ShardedModel, config: SchedulerConfig) -> int:
+    """The residual stream and the widest product's inputs and results, each twice."""
+    spec, widest = model.spec, 0
     for layer in set(spec.layers):
-        copies = layer.ffn.active if isinstance(layer.ffn, ExpertsSpec) else 1
+        active = layer.ffn.active if isinstance(layer.ffn, ExpertsSpec) else 1
         for parameter in layer.parameters(plain_axis(spec.hidden_size)).values():
             if parameter.input_axis is not None:
-                # Up to three matrices are fused.
-                sides = [shard_size(axis, devices) for axis in parameter.axes[-2:]]
-                widest = max(
-                    widest, (sides[0] + 2 * sides[1]) * (copies if parameter.num_experts else 1)
-                )
-    floats = config.max_step_tokens * (widest + spec.hidden_size)
-    floats += config.logits_buckets[-1] * model.padded_vocab // devices
-    if vision := spec.vision:
-        floats += vision.side**2 * (vision.num_heads * vision.side**2 + vision.intermediate_size)
-    return COPIES * FLOAT * floats + (WORKSPACE if _is_accelerator(model) else 0)
+                inputs, outputs = (shard_size(a, model.mesh.size) for a in parameter.axes[-2:])
+                rows = active if parameter.num_experts else 1
+                widest = max(widest, rows * (inputs + 2 * outputs))  # gate and up are fused
+    activations = 2 * FLOAT * config.max_step_tokens * (widest + spec.hidden_size)
+    return activations + (WORKSPACE if _is_accelerator(model) else 0)
+
+
+def sampler_bytes(model: ShardedModel, config: SchedulerConfig) -> int:
+    """Penalties need the most: logits, counts and their result."""
+    return 4 * FLOAT * config.logits_buckets[-1] * model.padded_vocab // model.mesh.size
 
 
 def code_bytes(model: ShardedModel, config: SchedulerConfig) -> int:

@@ -103,19 +103,23 @@ def forecast(
 def cost_of_a_token(
     spec: ModelSpec, batch: float, context: float, prefill: bool = False, weight_bytes: int = 2
 ) -> tuple[float, float]:
-    """The least bytes read (KV at 16 bits) and operations done, in a step of `batch` tokens."""
-    weights: float = 0 if prefill else spec.vocab_size * spec.hidden_size
+    """The least bytes read (KV at 16 bits) and operations done, in a step of `batch` tokens.
+
+    Tokens are taken to pick their experts evenly and independently.
+    """
+    read = used = 0.0 if prefill else spec.vocab_size * spec.hidden_size  # weights
     kv_elements = attention_products = 0.0
     for layer in spec.layers:
-        active = layer.ffn.active if isinstance(layer.ffn, ExpertsSpec) else 1
+        active = layer.ffn.active / layer.ffn.count if isinstance(layer.ffn, ExpertsSpec) else 1
         for parameter in layer.parameters(plain_axis(spec.hidden_size)).values():
-            experts = parameter.num_experts
-            weights += parameter.size * active / experts if experts else parameter.size
+            share = active if parameter.num_experts else 1
+            used += parameter.size * share
+            read += parameter.size * (1 - (1 - share) ** batch)
         attended = 2 * layer.mixer.head_dim * min(context, layer.mixer.window or context)
         kv_elements += attended * layer.mixer.num_kv_heads
         attention_products += attended * layer.mixer.num_heads
     kv_bytes = 2 * kv_elements / (batch if prefill else 1)
-    return weight_bytes * weights / batch + kv_bytes, 2 * (weights + attention_products)
+    return weight_bytes * read / batch + kv_bytes, 2 * (used + attention_products)
 
 
 def _others_that_fit(

@@ -1,5 +1,6 @@
 """A compiled program over the device's named arrays, and how one is compiled."""
 
+import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -36,13 +37,14 @@ class Program(NamedTuple):
 
 
 class Compiler:
-    """Compiles each program once, from shapes alone."""
+    """Compiles each program once, from shapes alone, whichever threads ask for it."""
 
     def __init__(self, mesh: Mesh, shapes: State, options: dict[str, str]) -> None:
         self._mesh = mesh
         self._shapes = shapes
         self._options = options
         self._programs: dict[tuple[Any, ...], Program] = {}
+        self._locks: dict[tuple[Any, ...], threading.Lock] = {}
 
     def compile(
         self,
@@ -59,9 +61,22 @@ class Compiler:
         `version` tells apart the programs of one function, such as its buckets. The repr of
         `identity` must cover everything else that it depends on.
         """
-        key, mesh = (function.__name__, version), self._mesh
-        if key in self._programs:
-            return self._programs[key]
+        key = function.__name__, version
+        with self._locks.setdefault(key, threading.Lock()):
+            if key not in self._programs:
+                executable = self._executable(function, updates, reads, inputs, (key, identity))
+                self._programs[key] = Program(executable, updates, reads)
+        return self._programs[key]
+
+    def _executable(
+        self,
+        function: Callable[..., tuple[State, Any]],
+        updates: tuple[str, ...],
+        reads: tuple[str, ...],
+        inputs: dict[str, Any],
+        identity: Any,
+    ) -> Any:
+        mesh = self._mesh
         donated = {name: self._shapes[name] for name in updates}
         others = {name: self._shapes[name] for name in reads} | inputs
         sharded = jax.shard_map(
@@ -73,16 +88,14 @@ class Compiler:
         )
         sharded.__name__ = function.__name__
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):  # tells kernels which chip it is
-            executable = compiled(
+            return compiled(
                 sharded,
                 (donated, others),
                 list(mesh.devices.flat),
-                (key, identity),
+                identity,
                 self._options,
                 donate_argnums=0,
             )
-        self._programs[key] = Program(executable, updates, reads)
-        return self._programs[key]
 
 
 def replicated(mesh: Mesh, shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:

@@ -3,6 +3,8 @@
 Each device works on its own slice of the vocabulary. Only sums and a few candidates are exchanged.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +13,7 @@ import numpy as np
 
 from jaxinfer.config.sampling_params import MAX_TOP_LOGPROBS
 from jaxinfer.executor import truncation
-from jaxinfer.executor.sampling_inputs import MAX_COUNT, ROW, PenaltyState, Variant
+from jaxinfer.executor.sampling_inputs import MAX_COUNT, ROW, SHORTLIST, PenaltyState, Variant
 from jaxinfer.executor.truncation import truncated
 from jaxinfer.model.sharding import (
     AXIS,
@@ -83,23 +85,46 @@ def masked(logits: jax.Array, masks: jax.Array) -> jax.Array:
     return jnp.where(jnp.unpackbits(own_slice(masks), axis=-1, bitorder="little"), -jnp.inf, logits)
 
 
-def draw(logits: jax.Array, rows: Rows, variant: Variant, unroll: bool) -> jax.Array:
-    """A token for each row, all of one variant. With `unroll`, the program has no loop."""
-    if variant == Variant.GREEDY:
-        blocks = _blocks(logits)
-        block = jnp.argmax(all_gather(blocks.max(-1)), -1)
-        return block * VOCAB_BLOCK + jnp.argmax(_from_any_device(blocks, block), -1)
+def draw_greedy(logits: jax.Array, rows: Rows) -> jax.Array:
+    blocks = _blocks(logits)
+    block = jnp.argmax(all_gather(blocks.max(-1)), -1)
+    return block * VOCAB_BLOCK + jnp.argmax(_from_any_device(blocks, block), -1)
+
+
+def draw_unrolled(variant: Variant, logits: jax.Array, rows: Rows) -> jax.Array:
+    """For one random variant, with no loop or branch."""
     weights = _weights(logits, rows)
+    if variant == Variant.LONG_TOP_K:
+        weights = truncated(weights, truncation.top_k_floor(weights, rows["top_k"], unroll=True))
     if variant == Variant.SHORTLIST:
         floor = truncation.shortlist_floor(weights, rows["top_k"], rows["top_p"])
     else:
-        if variant == Variant.LONG_TOP_K:
-            weights = truncated(weights, truncation.top_k_floor(weights, rows["top_k"], unroll))
-        if not unroll:
-            return _draw_within_top_p(_blocks(weights), rows)
         floor = truncation.top_p_floor(weights, rows["top_p"])
     blocks, zero = _blocks(truncated(weights, floor)), jnp.zeros_like(floor)
     return _draw_above(blocks, zero, _block_masses(blocks, zero), rows, attempt=jnp.uint32(0))[0]
+
+
+def draw_looping(logits: jax.Array, rows: Rows) -> jax.Array:
+    """For any one random variant. Where loops are free, it runs and compiles faster."""
+    weights, top_k = _weights(logits, rows), rows["top_k"]
+    floor = jax.lax.switch(
+        jnp.int32(top_k.max() > 0) + (top_k.max() > SHORTLIST),
+        [
+            lambda: jnp.zeros(top_k.shape),
+            lambda: truncation.shortlist_floor(weights, top_k, top_p=jnp.ones(top_k.shape)),
+            lambda: truncation.top_k_floor(weights, top_k, unroll=False),
+        ],
+    )
+    return _draw_within_top_p(_blocks(truncated(weights, floor)), rows)
+
+
+def drawing(variant: Variant, unroll: bool) -> tuple[str, Callable[[jax.Array, Rows], jax.Array]]:
+    """The function that gives a token for each row of a variant, and a name for it."""
+    if variant == Variant.GREEDY:
+        return "greedy", draw_greedy
+    if unroll:
+        return variant.name.lower(), partial(draw_unrolled, variant)
+    return "looping", draw_looping
 
 
 def logprobs(logits: jax.Array, tokens: jax.Array, vocabulary: Vocabulary) -> jax.Array:

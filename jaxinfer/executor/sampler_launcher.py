@@ -33,7 +33,7 @@ class DeviceResults(NamedTuple):
             if stage == "head":
                 is_finite[rows] = values
             elif stage == "logprobs":
-                records = values.view(LOGPROBS).ravel().tolist()
+                records: list[Any] = values.view(LOGPROBS).ravel().tolist()
                 for row, (logprob, rank, ids, top) in zip(rows, records, strict=True):
                     best = list(zip(ids.tolist(), top.tolist(), strict=True))
                     logprobs[row] = RowLogprobs(logprob, rank, best)

@@ -34,9 +34,13 @@ class SamplerPrograms:
     @property
     def stages(self) -> dict[str | Variant, Callable[[int], Program]]:
         """Each compiles its program for a bucket."""
-        named = {"head": self.head, "penalize": self.penalize, "mask": self.mask}
-        draws = {variant: partial(self.draw, variant) for variant in Variant}
-        return {**named, **draws, "logprobs": self.logprobs}
+        return {
+            "head": self.head,
+            "penalize": self.penalize,
+            "mask": self.mask,
+            **{variant: partial(self.draw, variant) for variant in Variant},
+            "logprobs": self.logprobs,
+        }
 
     def head(self, size: int) -> Program:
         """Its result is whether each row's logits are finite."""
@@ -69,7 +73,7 @@ class SamplerPrograms:
 
     def draw(self, variant: Variant, size: int) -> Program:
         """Its result is each row's token."""
-        unroll = self._model.backends.loops_wait_for_host
+        name, choose = sampler.drawing(variant, unroll=self._model.backends.loops_wait_for_host)
 
         def draw(
             drawn: jax.Array,
@@ -80,7 +84,7 @@ class SamplerPrograms:
         ) -> tuple[State, jax.Array]:
             rows = sampler.unpack_rows(words)
             usable = sampler.first_ids(logits[rows["source"][:, 0]], self._vocabulary.usable)
-            tokens, is_used = sampler.draw(usable, rows, variant, unroll), _is_used(rows)
+            tokens, is_used = choose(usable, rows), _is_used(rows)
             places = jnp.where(is_used, rows["index"][:, 0], NOWHERE)
             is_recorded = is_used & (rows["target"][:, 0] == SAMPLE)
             slots = jnp.where(is_recorded, rows["slot"][:, 0], NOWHERE)
@@ -91,9 +95,9 @@ class SamplerPrograms:
             }
             return updated, tokens
 
-        draw.__name__ = f"draw_{variant.name.lower()}"
+        draw.__name__ = f"draw_{name}"
         updates = "drawn", "last_tokens", "penalties"
-        return self._compile(draw, size, unroll, updates=updates, reads=("logits",))
+        return self._compile(draw, size, updates=updates, reads=("logits",))
 
     def logprobs(self, size: int) -> Program:
         """Its result has a sampler.LOGPROBS for each row, as int32 words."""

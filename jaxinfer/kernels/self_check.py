@@ -74,7 +74,7 @@ def experts_error(
     inputs = -(-640 // block) * block  # enough for a ring of buffers to wrap around
     x = draw.standard_normal((rows, inputs), np.float32)
     values = draw.integers(-15, 16, (experts, inputs, outputs)).astype(np.float32)
-    scales = draw.choice(np.float32([1, 2]), (experts, inputs // block, outputs)) / 512
+    scales = draw.choice(np.array([1, 2], np.float32), (experts, inputs // block, outputs)) / 512
     exact = values * scales.repeat(block, 1)  # in every format
     sizes = np.ceil(np.multiply(EXPERT_SHARES, rows)).astype(np.int32)
     picked = np.repeat(np.arange(experts + 1, dtype=np.int32), [*sizes, rows - sizes.sum()])
@@ -106,7 +106,8 @@ def check_attention(
         )
         return ours - reference
 
-    _require_small("attention", error, TOLERANCES[tuned.dtype.name], device)
+    tolerance = TOLERANCES["bfloat16" if tuned.fp8_cache else tuned.dtype.name]
+    _require_small("attention", error, tolerance, device)
 
 
 def _run(function: Callable[..., Any], arguments: Any, device: jax.Device, identity: Any) -> Any:

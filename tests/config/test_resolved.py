@@ -6,7 +6,7 @@ from msgspec.structs import replace
 import published
 from jaxinfer import StartupError
 from jaxinfer.config.options import EngineOptions
-from jaxinfer.config.parallel import Hardware, possible_tp_sizes
+from jaxinfer.config.parallel import Hardware
 from jaxinfer.config.resolved import resolve
 from jaxinfer.config.speculative import SpeculativeConfig
 
@@ -22,7 +22,7 @@ LLAMA = published.spec_of(published.LLAMA_8B)
     ],
 )
 def test_defaults_follow_the_platform(platform, block_size, sequences, token_buckets, pool_bytes):
-    config = resolve(EngineOptions(), LLAMA, Hardware(platform, (0,) * 5))
+    config = resolve(EngineOptions(), LLAMA, Hardware(platform, (0,) * 4))
     assert (config.model.kernels.block_size, config.parallel.tp_size) == (block_size, 4)
     assert (config.scheduler.max_num_seqs, config.memory.pool_bytes) == (sequences, pool_bytes)
     assert config.scheduler.token_buckets == token_buckets
@@ -33,9 +33,10 @@ def test_defaults_follow_the_platform(platform, block_size, sequences, token_buc
     [
         ({"attention_backend": "gpu"}, (0,), "gpu cannot run on a cpu"),
         ({"max_model_len": 131073}, (0,), "--max-model-len 131072 or less"),
-        ({"tensor_parallel_size": 3}, (0,) * 4, "32 heads, 8 KV heads.* 1, 2, 4"),
+        ({"tensor_parallel_size": 3, "data_parallel_size": 2}, (0,) * 4, "Use 2 or less"),
+        ({"enable_expert_parallel": True}, (0,), "needs a model with experts"),
         ({"data_parallel_size": 2}, (0, 1), "on a single host"),
-        ({}, (0, 1, 2), "leaves whole hosts idle"),
+        ({"tensor_parallel_size": 2}, (0, 1, 2), "leaves whole hosts idle"),
     ],
 )
 def test_refusals(options, hosts, words):
@@ -43,14 +44,18 @@ def test_refusals(options, hosts, words):
         resolve(EngineOptions(**options), LLAMA, Hardware("cpu", hosts))
 
 
-def test_every_layer_limits_the_context_and_the_sharding():
+def test_every_layer_limits_the_context():
     first = LLAMA.layers[0]
     scaled = replace(first.mixer, rope=replace(first.mixer.rope, kind="linear", factor=2))
-    fewer_heads = replace(first.mixer, num_heads=12, num_kv_heads=2)
     alone = replace(LLAMA, layers=(replace(first, mixer=scaled),))
-    mixed = replace(alone, layers=(*alone.layers, replace(first, mixer=fewer_heads)))
-    assert (alone.longest_context, possible_tp_sizes(alone)) == (262144, [1, 2, 4, 8, 16, 32])
-    assert (mixed.longest_context, possible_tp_sizes(mixed)) == (131072, [1, 2, 4])
+    mixed = replace(alone, layers=(*alone.layers, first))
+    assert (alone.longest_context, mixed.longest_context) == (262144, 131072)
+
+
+@pytest.mark.parametrize(("platform", "dtype"), [("cpu", "float32"), ("gpu", "bfloat16")])
+def test_a_float32_model_takes_the_type_of_the_gpu_kernels(platform, dtype):
+    config = resolve(EngineOptions(), replace(LLAMA, dtype="float32"), Hardware(platform, (0,)))
+    assert config.model.kernels.dtype == dtype
 
 
 @pytest.mark.parametrize(

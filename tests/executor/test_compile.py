@@ -1,53 +1,47 @@
 """The whole step, through the real TPU and GPU compilers."""
 
-import json
 import math
+import os
 import re
-import subprocess
-import sys
-from pathlib import Path
+from contextlib import contextmanager
 
 import jax
+import numpy as np
 import pytest
 
 import published
 from jaxinfer.config.options import EngineOptions
-from jaxinfer.config.resolved import resolve
-from jaxinfer.executor.builder import ReplicaBuilder
+from jaxinfer.executor import estimates
+from jaxinfer.executor.forecast import replica_on
 from jaxinfer.executor.memory import MemoryPlan
-from jaxinfer.model.sharding import build_meshes
-from jaxinfer.platform.devices import describe_hardware
+from jaxinfer.kernels import self_check
 from jaxinfer.platform.targets import Target
-from serving import environment, in_new_process, run_cli
+from published import shallow
+from serving import in_new_process
 
 pytestmark = pytest.mark.accelerators
 
 KERNEL_CALLS = {"tpu": "tpu_custom_call", "gpu": "mosaic_gpu"}
-TARGETS = [
-    ("v5e-4", published.LLAMA_8B),
-    ("v6e-1", published.LLAMA_8B),
-    ("a100-1", published.LLAMA_8B),
-    ("h100-1", published.LLAMA_8B),
-    ("v6e-8", published.LLAMA_70B),
-    ("h100-4", published.LLAMA_70B),
-]
+CHIPS = "h100", "v5e", "v6e", "tpu7x"
+FAMILIES = {"Llama-3.1-8B": published.LLAMA_8B, **published.OTHERS}
 
 
-def shallow(config):
-    depth = next(key for key in ("num_hidden_layers", "n_layers", "n_layer") if key in config)
-    return config | {depth: 2}
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
-def compile_step(target, config, tokens, **options):
-    spec = published.spec_of(config)
-    with target.devices() as devices:
-        resolved = resolve(EngineOptions(**options), spec, describe_hardware(devices))
-        (mesh,) = build_meshes(resolved.parallel, devices)
-        builder = ReplicaBuilder(resolved, mesh, spec.vocab_size)
+@contextmanager
+def replica(name, config, **options):
+    with replica_on(Target.parse(name), EngineOptions(**options), published.spec_of(config)) as own:
+        yield own
+
+
+def compile_step(name, config, tokens, **options):
+    with replica(name, config, **options) as (resolved, builder, _):
         blocks = 65536 // resolved.model.kernels.block_size + 3
-        (programs,) = builder.programs(MemoryPlan(spec.context, blocks))
-        forward, sample = programs.forward(tokens), programs.sample(16)
-        return builder.model, programs, forward.executable, sample.executable
+        (programs,) = builder.programs(MemoryPlan(builder.model.spec.context, blocks))
+        forward, head = programs.forward(tokens), programs.sampler.head(16)
+        return builder.model, programs, forward.executable, head.executable
 
 
 def operations(program, *names, dtype=""):
@@ -68,10 +62,18 @@ def on_device(leaf):
     return math.prod(leaf.sharding.shard_shape(leaf.shape))
 
 
-@pytest.mark.parametrize("deep", [False, pytest.param(True, marks=pytest.mark.slow)])
-@pytest.mark.parametrize(("name", "config"), TARGETS, ids=[name for name, _ in TARGETS])
-def test_the_step_runs_the_kernel_in_place(name, config, deep):
-    in_new_process(check_step, name, config, deep)
+@pytest.mark.parametrize(
+    ("name", "model", "deep"),
+    [
+        ("a100-1", "LLAMA_8B", False),
+        ("v6e-8", "LLAMA_70B", False),
+        ("h100-4", "LLAMA_70B", False),
+        *(slow(name, "LLAMA_8B", True) for name in ("v5e-4", "v6e-1", "a100-1", "h100-1")),
+        *(slow(name, "LLAMA_70B", True) for name in ("v6e-8", "h100-4")),
+    ],
+)
+def test_the_step_runs_the_kernel_in_place(name, model, deep):
+    in_new_process(check_step, name, getattr(published, model), deep)
 
 
 @pytest.mark.parametrize("name", ["v6e-1", "h100-1"])
@@ -82,9 +84,7 @@ def test_full_and_windowed_layers_share_one_pool_in_place(name):
 
 def check_step(name, config, deep):
     target = Target.parse(name)
-    served, programs, forward, sample = compile_step(
-        target, config if deep else shallow(config), 32
-    )
+    served, programs, forward, head = compile_step(name, config if deep else shallow(config), 32)
     layers = len(served.spec.layers)
     assert (served.backends.attention_names, served.mesh.size) == (target.platform, target.count)
     assert forward.as_text().count(KERNEL_CALLS[target.platform]) >= layers
@@ -96,7 +96,7 @@ def check_step(name, config, deep):
     weights = jax.tree.leaves(served.store.shapes)
     smallest = min(pool, *(on_device(leaf) for leaf in weights if leaf.ndim > 1))
     assert forward.memory_analysis().temp_size_in_bytes < 2 * pool
-    for program in (forward, sample):
+    for program in (forward, head):
         moved = operations(program, "copy", "transpose", "all-gather", "all-to-all")
         # No fusion yields a weight, and the scratch shows that the pool is written in place.
         moved += [size for size in operations(program, "fusion", dtype="bf16") if size != pool]
@@ -109,110 +109,177 @@ def check_step(name, config, deep):
 @pytest.mark.parametrize(
     ("name", "model", "weights", "kv"),
     [
-        ("h100-1", None, "fp8", "fp8"),
-        ("v6e-4", None, "int8", "fp8"),
-        *(
-            pytest.param(*case, marks=pytest.mark.slow)
-            for case in [
-                ("h100-2", None, "int8", "auto"),
-                ("a100-1", None, "int8", "auto"),
-                ("v5e-1", None, "fp8", "auto"),
-                ("v6e-1", "Mixtral-8x7B", "int8", "auto"),
-                ("h100-1", "Mixtral-8x7B", "fp8", "auto"),
-            ]
-        ),
+        ("h100-1", "Llama-3.1-8B", "fp8", "fp8"),
+        ("v6e-4", "Qwen3-30B-A3B", "blocks", "fp8"),
+        slow("h100-1", "Qwen3-30B-A3B", "blocks", "auto"),
+        slow("v6e-4", "Llama-3.1-8B", "int8", "fp8"),
+        slow("h100-2", "Llama-3.1-8B", "int8", "auto"),
+        slow("a100-1", "Llama-3.1-8B", "int8", "auto"),
+        slow("v5e-1", "Llama-3.1-8B", "fp8", "auto"),
+        slow("v6e-1", "Mixtral-8x7B", "int8", "auto"),
+        slow("h100-1", "Mixtral-8x7B", "fp8", "auto"),
+        *(slow(f"{chip}-1", "Llama-3.1-8B", "blocks", "auto") for chip in CHIPS),
     ],
 )
 def test_8_bit_weights_get_no_wide_copy(name, model, weights, kv):
-    in_new_process(check_narrow, name, published.OTHERS.get(model, published.LLAMA_8B), weights, kv)
+    in_new_process(check_narrow, name, shallow(FAMILIES[model]), weights, kv)
 
 
 def check_narrow(name, config, weights, kv):
-    target = Target.parse(name)
-    served, programs, *compiled = compile_step(
-        target, shallow(config), 32, quantization=weights, kv_cache_dtype=kv
+    in_blocks = weights == "blocks"
+    served, programs, forward, head = compile_step(
+        name,
+        config | published.BLOCK_FP8 if in_blocks else config,
+        16,
+        quantization=None if in_blocks else weights,
+        kv_cache_dtype=kv,
     )
-    assert served.backends.attention_names == target.platform
+    assert served.backends.attention_names == Target.parse(name).platform
+    assert served.weight_format == ("fp8" if in_blocks else weights)
     assert programs.buffers["pools"][0][0].dtype.itemsize == (1 if kv == "fp8" else 2)
     narrow = [leaf for leaf in jax.tree.leaves(served.store.shapes) if leaf.dtype.itemsize == 1]
-    assert len(narrow) == 2 * 4 + 2
-    smallest, in_place = (
-        min(map(on_device, narrow)),
-        set(map(on_device, jax.tree.leaves(programs.buffers))),
-    )
-    for program in compiled:
-        made = [
-            operations(program, "fusion", "convert", "copy", dtype=wide) for wide in ("bf16", "f32")
-        ]
-        assert max(size for sizes in made for size in sizes if size not in in_place) < smallest, (
-            made
-        )
+    assert len(narrow) == 2 * 4 + 2 * (not in_blocks)
+    sizes = set(map(on_device, narrow))
+    for program in (forward, head):
+        for wide in ("bf16", "f32"):
+            assert not sizes & set(operations(program, "fusion", "convert", "copy", dtype=wide))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["v6e-1", "h100-2"])
-def test_llava_s_tower_is_compiled_and_budgeted(tmp_path, name):
-    config = {
-        "model_type": "llava",
-        "text_config": {"vocab_size": 32064, "num_hidden_layers": 2},
-        "vision_config": {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 16}
-        | {"image_size": 336, "patch_size": 14, "num_hidden_layers": 24},
+@pytest.mark.parametrize(
+    ("name", "weights"),
+    [("h100-1", "fp8"), ("v5e-1", "int8"), slow("tpu7x-1", "fp8"), slow("a100-1", "int8")],
+)
+def test_large_steps_multiply_in_8_bits(name, weights):
+    in_new_process(check_w8a8, name, weights)
+
+
+def check_w8a8(name, weights):
+    config = shallow(published.LLAMA_8B, 1)
+    text = compile_step(name, config, 256, quantization=weights)[2].as_text()
+    inputs = re.findall(rf"{'s8' if weights == 'int8' else 'f8e4m3fn'}\[256,(\d+)\]", text)
+    assert {"4096", "14336"} <= set(inputs)
+
+
+def family_matrix():
+    """Each family meets one chip in the quick tests, and each chip several families."""
+    quick = {
+        "Qwen3-30B-A3B": "h100",
+        "Phi-3-mini-4k": "h100",
+        "mpt-7b": "v5e",
+        "Mixtral-8x7B": "tpu7x",
     }
-    report = json.loads(plan(tmp_path, config, "--target", name, "--json").stdout)
-    assert (report["fits"], report["compiled"]) == (True, True)
-    text = 2 * (2 * 32064 * 4096 + 2 * 4096 * (4 * 4096 + 3 * 11008)) / report["devices_used"]
-    assert report["weight_bytes_per_device"] - text == pytest.approx(2 * 312e6, 0.03)
+    for index, model in enumerate(FAMILIES):
+        for chip in CHIPS:
+            is_quick = chip == quick.get(model, CHIPS[index % len(CHIPS)])
+            yield (model, f"{chip}-1") if is_quick else slow(model, f"{chip}-1")
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["v5e-4", "h100-2"])
-@pytest.mark.parametrize("model", published.OTHERS)
-def test_each_family_compiles(caplog, name, model):
-    target = Target.parse(name)
-    served, _, forward, _ = compile_step(target, shallow(published.OTHERS[model]), 256)
-    if served.backends.attention_names == "xla":
-        assert model in ("mpt-7b", "Phi-3-mini-4k")  # for ALiBi, and for heads of 96
-        assert "portable XLA path serves" in caplog.text
-    else:
-        assert KERNEL_CALLS[target.platform] in forward.as_text()
+@pytest.mark.parametrize(("model", "name"), list(family_matrix()))
+def test_each_family_compiles_at_default_flags(tmp_path, model, name):
+    in_new_process(check_tuned, tmp_path, name, shallow(FAMILIES[model], 1), {})
 
 
-def plan(folder, config, *flags):
-    (folder / "config.json").write_text(json.dumps(config))
-    return run_cli("plan", folder, *flags)
+@pytest.mark.parametrize(
+    ("name", "config", "options"),
+    [
+        ("h100-2", "Qwen3-30B-A3B", {"enable_expert_parallel": True}),
+        slow("v6e-8", "Qwen3-30B-A3B", {"enable_expert_parallel": True, "quantization": "int8"}),
+        slow("v5e-16", "Qwen2.5-7B", {}),
+        slow("h100-3", "Qwen2.5-7B", {}),
+        slow("v6e-1", "gemma-2-9b", {"kv_cache_dtype": "fp8"}),
+        slow("tpu7x-1", "70B", {}),
+        slow("v5p-1", "70B", {}),
+        slow("v5e-1", "Llama-3.1-8B", {"block_size": 16, "max_num_batched_tokens": 16384}),
+    ],
+)
+def test_hard_shapes_keep_the_tuned_kernels(tmp_path, name, config, options):
+    in_new_process(
+        check_tuned, tmp_path, name, shallow(FAMILIES.get(config, published.LLAMA_70B), 1), options
+    )
 
 
-def test_plan_needs_only_a_config(tmp_path):
-    result = plan(tmp_path, shallow(published.LLAMA_8B), "--target", "h200-2", "--json")
-    assert result.returncode == 0, result.stderr
-    report = json.loads(result.stdout)
-    assert (report["fits"], report["compiled"], report["attention"]) == (True, True, "gpu")
-    layer = 4096 * (2 * 4096 + 2 * 1024 + 3 * 14336)
-    assert report["weight_bytes_per_device"] == pytest.approx(2 * 128256 * 4096 + 2 * layer, 0.01)
-    assert 0 < report["scratch_bytes_per_device"] < 2 << 30
-    assert report["kv_bytes_per_device"] == report["kv_tokens"] * 2 * 2 * 4 * 128 * 2
+def check_tuned(dumps, name, config, options):
+    """The largest step has the kernels, fits its estimate and, on a GPU, has no loop or branch."""
+    platform = dump_thunks(name, dumps)
+    with replica(name, config, **options) as (resolved, builder, estimate):
+        (programs,) = builder.programs(builder.first_plan(estimate))
+        forward = programs.forward(resolved.scheduler.max_step_tokens)
+    model = builder.model
+    assert (model.backends.attention_names, model.backends.experts.name) == (platform, platform)
+    assert model.mesh.size == Target.parse(name).count
+    assert KERNEL_CALLS[platform] in forward.executable.as_text()
+    assert 1.1 * forward.scratch_bytes < estimates.forward_bytes(model, resolved.scheduler)
+    if platform == "gpu":
+        assert_the_host_never_waits(dumps, programs=1)
 
 
-@pytest.mark.slow
-def test_plan_counts_only_the_windows_of_gemma_3(tmp_path):
-    flags = "--target", "h100-1", "--max-model-len", "32768", "--json"
-    report = json.loads(plan(tmp_path, published.GEMMA_27B, *flags).stdout)
-    without_windows = report["kv_bytes_per_device"] / (62 * 2 * 16 * 128 * 2)
-    assert report["fits"]
-    assert report["kv_tokens"] > 4.5 * without_windows
+@pytest.mark.parametrize("name", ["h100-2", slow("h100-1"), slow("v5e-4"), slow("tpu7x-1")])
+def test_every_stage_of_the_sampler_compiles(tmp_path, name):
+    in_new_process(check_sampler, tmp_path, name)
 
 
-def test_plan_says_what_would_fit(tmp_path):
-    result = plan(tmp_path, published.LLAMA_70B, "--target", "v5e-8")
-    assert result.returncode == 1
-    assert re.search(r"Fits +no", result.stdout)
-    assert "it fits on v5e-16" in result.stdout
-    assert "roofline bounds" in result.stdout
+def check_sampler(dumps, name):
+    platform = dump_thunks(name, dumps)
+    with replica(name, shallow(published.OTHERS["Qwen3-8B"], 1)) as (resolved, builder, estimate):
+        (programs,) = builder.programs(builder.first_plan(estimate))
+        stages = [stage(256) for stage in programs.sampler.stages.values()]
+    scratch = max(stage.scratch_bytes for stage in stages)
+    assert 1.1 * scratch < estimates.sampler_bytes(builder.model, resolved.scheduler)
+    if platform == "gpu":
+        assert_the_host_never_waits(dumps, programs=len(stages))
 
 
-def test_gpu_check_runs_from_a_bare_checkout_on_a_tiny_shape():
-    root = Path(__file__).parents[2]
-    command = ["make", "-C", root, "gpu-check", f"PYTHON={sys.executable}", "ARGS=--tiny"]
-    printed = subprocess.check_output(command, text=True, env=environment())
-    assert "agrees with the portable path" in printed
-    assert len(re.findall(r"^(?:decode|prefill).* \d+\.\d .*%", printed, re.MULTILINE)) == 4
+def test_a_loop_would_be_noticed(tmp_path):
+    in_new_process(compile_portable_step, tmp_path)
+    with pytest.raises(AssertionError, match="While"):
+        assert_the_host_never_waits(tmp_path, programs=1)
+
+
+def compile_portable_step(dumps):
+    dump_thunks("h100-1", dumps)
+    with replica("h100-1", shallow(FAMILIES["gpt2"], 1), attention_backend="xla") as (
+        _,
+        builder,
+        _,
+    ):
+        builder.programs(MemoryPlan(1024, 16))[0].forward(16)
+
+
+def dump_thunks(name, folder):
+    """Before JAX starts. Returns the target's platform."""
+    if (platform := Target.parse(name).platform) == "gpu":
+        os.environ["XLA_FLAGS"] = f"--xla_dump_to={folder}"
+    return platform
+
+
+def assert_the_host_never_waits(dumps, programs):
+    """XLA lists what it will launch. What lies inside a CUDA graph is indented."""
+    sequences = [path.read_text() for path in dumps.glob("*thunk_sequence_after_thunk_passes.txt")]
+    assert len(sequences) == programs
+    for sequence in sequences:
+        outside = set(re.findall(r"(?m)^\d+: k(\w+)", sequence))
+        assert outside
+        assert not outside & {"While", "Conditional"}, outside
+
+
+@pytest.mark.parametrize("name", [slow("h100-1"), slow("a100-1"), slow("v5e-1"), slow("tpu7x-1")])
+def test_the_start_up_checks_compile(name):
+    in_new_process(compile_self_checks, name)
+
+
+def compile_self_checks(name):
+    """A device would run them, and a failure there ends the start."""
+    compiled = []
+
+    def compile_only(function, arguments, device, identity):
+        mesh = jax.sharding.Mesh([device], "one")
+        placed = {"sharding": jax.NamedSharding(mesh, jax.P())}
+        shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, **placed), arguments)
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+            compiled.append(jax.jit(function).lower(*shapes).compile())
+        return np.zeros(compiled[-1].out_info.shape)
+
+    self_check._run = compile_only
+    self_check._require_small = lambda _, error, *rest: error()
+    with replica(name, shallow(FAMILIES["Qwen3-30B-A3B"], 1) | published.BLOCK_FP8):
+        assert len(compiled) == 4

@@ -12,6 +12,7 @@ import tiny
 from jaxinfer import SamplingParams, StartupError
 from jaxinfer.config.options import EngineOptions
 from jaxinfer.config.resolved import MemoryConfig, resolve
+from jaxinfer.executor import estimates, program
 from jaxinfer.executor.builder import ReplicaBuilder
 from jaxinfer.executor.memory import MemoryBudget, MemoryPlan
 from jaxinfer.model.sharding import build_meshes
@@ -25,7 +26,8 @@ BUDGET = MemoryBudget(
     limit=10_000,
     runtime=1000,
     weights=3000,
-    scratch=1000,
+    scratch=600,
+    code=400,
     block_bytes=10,
     layouts=(FULL,),
     step_tokens=49,
@@ -39,10 +41,11 @@ def plan(budget, context, length=None, blocks=None, pool_bytes=None):
 @pytest.mark.parametrize(
     ("context", "length", "blocks", "pool_bytes", "expected"),
     [
-        (4096, None, None, None, (4096, 500)),
+        (4096, None, None, None, (4096, 496)),  # 500 fit, rounded to six bits
+        (8000, None, None, None, (8000, 500)),  # which never costs the model's context
         (4096, None, None, 3000, (4096, 300)),
         (4096, None, None, 100, (4096, 256)),  # one whole context is more
-        (99_999, None, None, 100, (8000, 500)),
+        (99_999, None, None, 100, (7936, 496)),
         (99_999, None, 200, None, (3200, 200)),
         (99_999, 64, 4, None, (64, 4)),
     ],
@@ -51,10 +54,17 @@ def test_budget_choices(context, length, blocks, pool_bytes, expected):
     assert plan(BUDGET, context, length, blocks, pool_bytes) == expected
 
 
+def test_a_few_pages_seldom_change_the_plan():
+    limits = range(500_000, 510_000, BUDGET.block_bytes)
+    plans = {plan(replace(BUDGET, limit=limit), 10**7) for limit in limits}
+    assert len(plans) <= 2
+    assert min(plans).num_blocks > 0.97 * replace(BUDGET, limit=limits[0]).affordable_blocks
+
+
 def test_windows_allow_a_longer_context_unless_the_draft_model_has_none():
-    # Of 4 x 500 pages, each windowed layer takes 8 for its window and 4 for a step.
-    assert plan(replace(BUDGET, layouts=(MIXED,)), 99_999) == ((2000 - 3 * 12) * 16, 500)
-    assert plan(replace(BUDGET, layouts=(MIXED, FULL)), 99_999) == (8000, 500)
+    # Of 4 x 496 pages, each windowed layer takes 8 for its window and 4 for a step.
+    assert plan(replace(BUDGET, layouts=(MIXED,)), 99_999) == ((1984 - 3 * 12) * 16, 496)
+    assert plan(replace(BUDGET, layouts=(MIXED, FULL)), 99_999) == (7936, 496)
 
 
 @pytest.mark.parametrize(
@@ -93,12 +103,32 @@ def test_scratch_does_not_grow_with_the_pool_or_the_context(backend, tokens):
 def test_scratch_is_reserved_before_the_pool(tmp_path, monkeypatch, caplog):
     folder = tiny.write_model(tmp_path, max_position_embeddings=100_000)
     weights, page = 600_000, 8192  # a little above the tiny model's
-    monkeypatch.setattr(devices, "memory", lambda *_: (weights + 200 * page, 0))
-    with pytest.raises(StartupError, match=r"--num-blocks 200 does not fit.*scratch 0\.[1-9]"):
-        tiny.start(folder, num_blocks=200)
+    monkeypatch.setattr(devices, "memory", lambda *_: (weights + 260 * page, 0))
+    with pytest.raises(StartupError, match=r"--num-blocks 260 does not fit.*scratch 0\.[1-9]"):
+        tiny.start(folder, num_blocks=260)
     with caplog.at_level(logging.WARNING):
         llm = tiny.start(folder, num_blocks=None)
     limit = int(re.search(r"requests are limited to (\d+)", caplog.text)[1])
-    assert 2048 <= limit < 200 * 16
+    assert 2048 <= limit < 260 * 16
     output = llm.generate(tiny.prompt(limit - 2), SamplingParams(ignore_eos=True))[0].outputs[0]
     assert len(output.token_ids) == 2
+
+
+@pytest.mark.parametrize(("estimate", "compiles"), [(None, 1), (10**9, 1), (-(10**6), 2)])
+def test_a_bucket_compiles_again_only_if_the_estimate_was_too_low(
+    tiny_folder, monkeypatch, estimate, compiles
+):
+    names, compiled = [], program.compiled
+
+    def noting_names(function, *arguments, **options):
+        names.append(function.__name__)
+        return compiled(function, *arguments, **options)
+
+    monkeypatch.setattr(program, "compiled", noting_names)
+    monkeypatch.setattr(devices, "memory", lambda *_: (4 << 20, 0))
+    if estimate:
+        monkeypatch.setattr(estimates, "scratch_bytes", lambda *_: estimate)
+    llm = tiny.start(tiny_folder, num_blocks=None)
+    assert names.count("forward") == compiles
+    assert tiny.stats(llm).num_blocks * 8192 < (4 << 20) - 500_000
+    assert llm.generate("Hello", SamplingParams(ignore_eos=True))[0].outputs[0].token_ids

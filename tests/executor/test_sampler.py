@@ -29,7 +29,7 @@ def program(devices, variant, unroll, has_penalties, wants_logprobs):
         rows = sampler.unpack_rows(words)
         logits = jax.numpy.broadcast_to(logits, (ROWS, len(logits)))
         adjusted = sampler.penalized(logits, rows, penalties) if has_penalties else logits
-        tokens = sampler.draw(adjusted, rows, Variant(variant), unroll)
+        tokens = sampler.drawing(Variant(variant), unroll)[1](adjusted, rows)
         vocabulary = sampler.Vocabulary(VOCAB, VOCAB)
         return tokens, sampler.logprobs(logits, tokens, vocabulary) if wants_logprobs else None
 
@@ -73,10 +73,9 @@ def clustered():
         (scattered, {"top_p": 0.3}, 1, False),
         (scattered, {"top_k": 60, "top_p": 0.7, "min_p": 0.1, "temperature": 0.7}, 2, False),
         (clustered, {"top_k": 100, "top_p": 0.8}, 2, False),
-        *(
-            pytest.param(scattered, options, 2, True, marks=pytest.mark.slow)
-            for options in ({"top_p": 0.3}, {"top_k": 100, "top_p": 0.8})
-        ),
+        (scattered, {"top_k": 60, "top_p": 0.7}, 1, True),
+        (scattered, {"top_p": 0.3}, 1, True),
+        pytest.param(scattered, {"top_k": 100, "top_p": 0.8}, 2, True, marks=pytest.mark.slow),
     ],
 )
 def test_samples_follow_the_distribution(logits, options, devices, unroll):

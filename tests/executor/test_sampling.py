@@ -9,6 +9,8 @@ from safetensors.numpy import load_file
 import cases
 import tiny
 from jaxinfer import RequestError, SamplingParams
+from jaxinfer.executor.sampler_launcher import SamplerLauncher
+from jaxinfer.executor.sampling_inputs import Variant
 
 PROMPT = tiny.prompt(9)
 
@@ -195,3 +197,30 @@ def test_truncation_keeps_the_end(tiny_llm):
 def test_a_bad_value_names_its_option(tiny_llm, options):
     with pytest.raises(RequestError, match=next(iter(options))):
         reply(tiny_llm, **options)
+
+
+def test_a_mixed_batch_gives_each_its_own_reply_and_launches_only_its_rows(tiny_llm, monkeypatch):
+    kinds = [
+        {"temperature": 0},
+        {"top_k": 5},
+        {"top_p": 0.7, "logprobs": 2},
+        {"top_k": 100, "repetition_penalty": 1.5},
+        {"temperature": 0, "allowed_token_ids": [4, 5, 6]},
+        {"frequency_penalty": 2, "allowed_token_ids": [4, 5, 6], "logprobs": 1},
+    ]
+    params = [SamplingParams(seed=1, max_tokens=8, ignore_eos=True, **kind) for kind in kinds]
+    alone = [tiny_llm.generate([7], each)[0].outputs[0] for each in params]
+    most_rows, launch = Counter(), SamplerLauncher._launch
+
+    def counting_rows(launcher, stage, words, chosen, **inputs):
+        most_rows[stage] = max(most_rows[stage], len(chosen))
+        return launch(launcher, stage, words, chosen, **inputs)
+
+    monkeypatch.setattr(SamplerLauncher, "_launch", counting_rows)
+    for result, expected in zip(tiny_llm.generate([[7]] * 6, params), alone, strict=True):
+        assert result.outputs[0].token_ids == expected.token_ids
+        assert result.outputs[0].cumulative_logprob == pytest.approx(
+            expected.cumulative_logprob, abs=1e-4
+        )
+    draws = dict(zip(Variant, [2, 2, 1, 1], strict=True))
+    assert most_rows == {"head": 6, "penalize": 2, "mask": 2, "logprobs": 2, **draws}

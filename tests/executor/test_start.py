@@ -1,7 +1,12 @@
-"""What a second start reuses, and `--profile`."""
+"""What a start overlaps, what a second one reuses, and `--profile`."""
 
 import re
 
+import jax
+
+import tiny
+from jaxinfer.model import loader
+from jaxinfer_convert.store import Checkpoint
 from serving import SMALL, Server
 
 
@@ -25,3 +30,21 @@ def test_a_warm_start_traces_nothing_and_mends_a_damaged_program(tiny_folder, tm
     mended, log = start()
     assert mended == cold
     assert "compiled again" in log
+
+
+def test_a_batch_is_read_while_the_last_is_arranged(tiny_folder, monkeypatch):
+    events, restore, wait = [], Checkpoint.restore, jax.block_until_ready
+
+    def noted_restore(*arguments):
+        events.append("read")
+        return restore(*arguments)
+
+    def noted_wait(weights):
+        events.extend(["wait"] * (isinstance(weights, dict) and "embed/embedding" in weights))
+        return wait(weights)
+
+    monkeypatch.setattr(loader, "BATCH_BYTES", 1)
+    monkeypatch.setattr(Checkpoint, "restore", noted_restore)
+    monkeypatch.setattr(jax, "block_until_ready", noted_wait)
+    tiny.start(tiny_folder)
+    assert events[:3] == ["read", "read", "wait"]

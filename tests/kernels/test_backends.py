@@ -1,6 +1,7 @@
 """Which kernels serve, and on which devices."""
 
 import sys
+from types import SimpleNamespace
 
 import jax
 import pytest
@@ -32,7 +33,7 @@ def no_compiler(monkeypatch):
 def wrong_products(monkeypatch):
     matmul = CpuMatmul.matmul
     monkeypatch.setattr(CpuMatmul, "matmul", lambda *arguments: -matmul(*arguments))
-    return "matmul differs", "xla cpu cpu"
+    return "matmul differs"
 
 
 def ignored_window(monkeypatch):
@@ -40,7 +41,12 @@ def ignored_window(monkeypatch):
     monkeypatch.setattr(
         CpuAttention, "attend", lambda *a: attend(*a[:-1], a[-1]._replace(window=0))
     )
-    return "attention differs", "cpu cpu xla"
+    return "attention differs"
+
+
+def compile_error(monkeypatch):
+    monkeypatch.setattr(CpuAttention, "attend", lambda *_: 1 / 0)
+    return "attention fails.*ZeroDivisionError"
 
 
 def unsupported_shape(monkeypatch):
@@ -49,19 +55,39 @@ def unsupported_shape(monkeypatch):
     return "too small", "cpu xla cpu"
 
 
-@pytest.mark.parametrize("fault", [no_compiler, wrong_products, ignored_window, unsupported_shape])
+@pytest.mark.parametrize("fault", [no_compiler, unsupported_shape])
 def test_a_backend_gives_way_only_where_it_cannot_serve_unless_it_was_named(
     monkeypatch, caplog, fault
 ):
     assert choose("auto") == "cpu cpu cpu"
     reason, expected = fault(monkeypatch)
-    monkeypatch.setattr(compile_cache, "_installation", lambda: fault.__name__)  # as an edit would
     assert choose("auto") == expected
     (warning,) = (record.message for record in caplog.records if record.levelname == "WARNING")
     assert "portable" in warning
     assert reason in warning
     with pytest.raises(StartupError, match=reason):
         choose("cpu")
+
+
+@pytest.mark.parametrize("fault", [wrong_products, ignored_window, compile_error])
+def test_a_faulty_kernel_ends_the_start(monkeypatch, fault):
+    monkeypatch.setattr(compile_cache, "_installation", lambda: fault.__name__)  # as an edit would
+    with pytest.raises(StartupError, match=f"{fault(monkeypatch)}.*--attention-backend xla"):
+        choose("auto")
+
+
+@pytest.mark.parametrize(
+    ("platform", "missing", "extra"),
+    [
+        ("tpu", "jaxinfer.kernels.tpu.attention", "tpu"),
+        ("gpu", "jaxinfer.kernels.gpu.attention", "cuda"),
+    ],
+)
+def test_an_accelerator_without_its_packages_ends_the_start(monkeypatch, platform, missing, extra):
+    monkeypatch.setitem(sys.modules, missing, None)
+    device = SimpleNamespace(platform=platform, compute_capability="9.0")
+    with pytest.raises(StartupError, match=rf"cannot be imported \(.+\).*jaxinfer\[{extra}\]"):
+        select_backends(KernelConfig("auto", "bfloat16", 64), device, SHAPES)
 
 
 def test_a_broken_import_is_not_hidden_by_the_portable_path(monkeypatch):

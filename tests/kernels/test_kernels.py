@@ -61,7 +61,7 @@ def test_grouped_matmul_reads_only_the_matrices_that_have_rows(backend):
     sizes = np.int32([0, 131, 1, 0, 7])
     x, w = exact(draw.randn(150, 33), "bfloat16"), exact(draw.randn(5, 33, 70), "bfloat16")
     w[sizes == 0] = np.nan
-    routing = Routing(np.repeat(range(6), [*sizes, 11]), sizes)
+    routing = Routing(np.repeat(range(6), [*sizes, 11]), sizes, rows_per_expert=1)
     out = jax.jit(kernels.grouped_matmul)(x, packed(kernels, w, "bfloat16"), routing)
     expected = np.einsum("ri,rio->ro", x[:139], np.repeat(w, sizes, 0))
     np.testing.assert_allclose(out[:139], expected, atol=1e-4)

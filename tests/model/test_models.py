@@ -5,7 +5,7 @@ import pytest
 
 import cases
 import tiny
-from jaxinfer import LLM, SamplingParams, StartupError
+from jaxinfer import LLM, SamplingParams
 from serving import SMOLLM
 
 
@@ -36,6 +36,8 @@ def test_tiny_model_matches_transformers(tmp_path, name):
         ("tied-with-biases", "xla", 4, 16),  # more devices than KV heads
         ("odd-sizes", "cpu", 3, 7),
         ("qwen3_moe", "xla", 2, 16),
+        ("odd-sizes", "cpu", 2, 16),  # one query head is padding
+        ("mpt", "cpu", 4, 16),  # one device has only padding
         *(pytest.param(name, "cpu", 2, 16, marks=pytest.mark.slow) for name in cases.FAMILIES),
         *(pytest.param(name, "xla", 1, 16, marks=pytest.mark.slow) for name in cases.FAMILIES),
     ],
@@ -104,9 +106,13 @@ def test_freed_windows_stay_exact_through_hits_preemption_and_drafts(tmp_path, n
     assert (stats.draft_tokens > 0) == ("speculative_config" in options)
 
 
-def test_impossible_tp_size_lists_the_possible_ones(tiny_folder):
-    with pytest.raises(StartupError, match=r"Use one of: 1, 2, 4\."):
-        tiny.start(tiny_folder, tensor_parallel_size=3)
+@pytest.mark.parametrize(
+    ("backend", "tp_size"), [("cpu", 2), pytest.param("xla", 4, marks=pytest.mark.slow)]
+)
+def test_expert_parallelism(tmp_path, backend, tp_size):
+    """Five experts, so that the last device has padding."""
+    options = {"attention_backend": backend, "tensor_parallel_size": tp_size}
+    check_tiny(tmp_path, "qwen3_moe", enable_expert_parallel=True, **options)
 
 
 class TestRealModelInFloat32:

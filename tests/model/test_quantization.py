@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
@@ -11,7 +12,10 @@ from safetensors.numpy import load_file, save_file
 import cases
 import tiny
 from jaxinfer import CheckpointError, SamplingParams, StartupError
+from jaxinfer.kernels.weight import W8A8_ROWS, Weight
+from jaxinfer.kernels.xla.matmul import XlaMatmul
 from jaxinfer_convert.locate import convert_model, open_model
+from jaxinfer_convert.quantization import quantize
 
 FP8 = ml_dtypes.float8_e4m3fn
 SHARDED_XLA = {"tensor_parallel_size": 2, "attention_backend": "xla"}
@@ -104,14 +108,41 @@ def publish(tiny_folder, tmp_path, layout):
     ("layout", "options"),
     [
         ("blocks", {}),
+        ("blocks", SHARDED_XLA),  # served as stored; the shards begin inside blocks
         ("tensor", {}),
         pytest.param("channels", SHARDED_XLA, marks=pytest.mark.slow),
     ],
 )
-def test_published_fp8_loads_exactly(tiny_folder, tmp_path, layout, options):
+def test_published_fp8_loads_exactly(tiny_folder, tmp_path, caplog, layout, options):
     published, wide = publish(tiny_folder, tmp_path, layout)
     assert len(open_model(str(published)).spec.quantization.paths) == 13
     np.testing.assert_allclose(scores(published, **options), scores(wide, **options), atol=1e-4)
+    assert "rounded again" not in caplog.text
+
+
+@pytest.mark.parametrize("whole", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_experts_in_block_fp8_are_served_as_stored(tmp_path, caplog, whole):
+    source = cases.write_case(tmp_path / "source", "qwen3_moe")
+    published, wide = publish(source, tmp_path, "blocks")
+    options = SHARDED_XLA | {"enable_expert_parallel": whole}
+    with caplog.at_level("INFO"):
+        ours = scores(published, **options)
+    assert "float32 weights as fp8" in caplog.text
+    np.testing.assert_allclose(ours, scores(wide, **options), atol=1e-4)
+
+
+@pytest.mark.parametrize("fmt", ["int8", "fp8"])
+def test_only_large_products_round_their_inputs_and_each_row_alone(fmt):
+    draw, backend = np.random.RandomState(0), XlaMatmul(np.dtype("float32"), (fmt,), on_cpu=True)
+    values, scales = quantize(np.float32(draw.randn(64, 24)), fmt, axis=0)
+    weight = Weight(backend.pack(values, fmt), scales[0], fmt, 64, 24, allows_8_bit_inputs=True)
+    x = np.float32(draw.randn(W8A8_ROWS, 64))
+    x[1], x[2] = 1e6 * x[1], np.nan
+    rounded, row_scales = quantize(x, fmt, axis=1)
+    for rows, inputs in [(W8A8_ROWS, np.float32(rounded) * row_scales), (W8A8_ROWS - 1, x)]:
+        result = backend.matmul(jnp.asarray(x[:rows]), weight, rows) / row_scales[:rows]
+        expected = (inputs @ (np.float32(values) * scales) / row_scales)[:rows]
+        np.testing.assert_allclose(result, expected, atol=0.01)
 
 
 @pytest.mark.parametrize(

@@ -49,7 +49,7 @@ def test_an_idle_accelerator_is_refused_unless_the_cpu_was_asked_for(
     assert jax.default_backend() == "cpu"  # from here on, JAX opens no other platform
     jax.config.update("jax_platforms", "")
     try:
-        with pytest.raises(StartupError, match=rf"pip install 'jaxinfer\[{extra}\]'"):
+        with pytest.raises(StartupError, match=rf"backend.*pip install 'jaxinfer\[{extra}\]'"):
             refuse_idle_accelerator()
     finally:
         jax.config.update("jax_platforms", "cpu")
@@ -59,3 +59,19 @@ def test_an_idle_accelerator_is_refused_unless_the_cpu_was_asked_for(
 def test_an_unknown_target_lists_the_known_ones(text):
     with pytest.raises(StartupError, match="v5e, v5p, v6e, tpu7x, a100, h100, h200"):
         Target.parse(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "chips", "hosts", "gcloud_type"),
+    [
+        ("v5litepod-8", 8, 1, "v5litepod-8"),
+        ("v6e-16", 16, 4, "v6e-16"),
+        ("v5p-8", 8, 2, "v5p-16"),
+        ("tpu7x-16", 8, 2, None),
+        ("A100-40GB-16", 16, 2, None),
+    ],
+)
+def test_what_a_target_means(text, chips, hosts, gcloud_type):
+    target = Target.parse(text)
+    assert (target.chips, target.gcloud_type) == (chips, gcloud_type)
+    assert len(set(target.hardware.device_hosts)) == hosts

@@ -1,14 +1,17 @@
 """The shapes of published models, as their configs give them."""
 
+import json
+import tempfile
 from pathlib import Path
 
-from jaxinfer_convert.config import Config
-from jaxinfer_convert.families import find_family
+from jaxinfer_convert.locate import read_architecture
 
 
 def spec_of(values):
-    config = Config(values, Path("config.json"))
-    return find_family(config).read_spec(config)
+    """As `jaxinfer plan` reads it."""
+    with tempfile.TemporaryDirectory() as folder:
+        (Path(folder) / "config.json").write_text(json.dumps(values))
+        return read_architecture(folder, None, None)
 
 
 def _decoder(model_type, vocab, hidden, inner, layers, heads, kv_heads, context, **more):
@@ -41,6 +44,8 @@ GEMMA_27B = _decoder("gemma3_text", 262208, 5376, 21504, 62, 32, 16, 131072) | {
     "head_dim": 128,
     "sliding_window": 1024,
 }
+QWEN_14B = _decoder("qwen3", 151936, 5120, 17408, 40, 40, 8, 40960)
+BLOCK_FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
 OTHERS = {
     "Mistral-7B-v0.1": _decoder("mistral", 32000, 4096, 14336, 32, 32, 8, 32768),
     "Qwen2.5-7B": _decoder("qwen2", 152064, 3584, 18944, 28, 28, 4, 32768),
@@ -64,5 +69,11 @@ OTHERS = {
         "n_heads": 32,
         "n_layers": 32,
     },
-    "gpt2": {"model_type": "gpt2", "vocab_size": 50257, "n_embd": 768, "n_head": 12, "n_layer": 12},
+    "gpt2": {"model_type": "gpt2", "vocab_size": 50257, "n_embd": 768, "n_head": 12, "n_layer": 12}
+    | {"torch_dtype": "float32"},
 }
+
+
+def shallow(config, layers=2):
+    depth = next(key for key in ("num_hidden_layers", "n_layers", "n_layer") if key in config)
+    return config | {depth: layers}

@@ -10,9 +10,9 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from functools import cached_property
 from pathlib import Path
 
-import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -75,7 +75,12 @@ class Server:
 
         found = wait_for(ready, 600)
         self.url, self.port = found[1], int(found[2])
-        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+
+    @cached_property
+    def client(self):
+        import openai  # `make gpu-check` runs without it
+
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
 
     def __exit__(self, *_):
         self.process.kill()

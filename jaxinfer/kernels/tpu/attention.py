@@ -2,7 +2,7 @@
 
 import logging
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ import tokamax
 from jaxinfer.kernels.interfaces import AttentionMetadata, AttentionParams, AttentionShape
 from jaxinfer.kernels.weight import pad_to
 from jaxinfer.kernels.xla.attention import XlaAttention
+from jaxinfer.kernels.xla.common import full_precision
 from jaxinfer.platform import private
 
 LANES = 128
@@ -30,7 +31,6 @@ class TpuAttention(XlaAttention):
     name = "tpu"
     vmem_bytes: int = 64 << 20  # the chip's own memory, which holds the blocks
     has_alibi: bool = False
-    implementation: Literal["mosaic_tpu", "reference"] = "mosaic_tpu"
 
     def unsupported(self, shape: AttentionShape) -> str | None:
         if self.has_alibi and shape.params.soft_cap:
@@ -63,26 +63,27 @@ class TpuAttention(XlaAttention):
         queries, keys, values = (pad_to(a, (*a.shape[:2], width)) for a in (queries, keys, values))
         decodes, rows = jnp.sum(metadata.query_lens == 1), jnp.sum(metadata.query_lens > 0)
         token_bytes = cache[0, 0].size * cache.dtype.itemsize
-        out, cache = tokamax.ops.ragged_paged_attention(
-            # The softmax takes their type. In bfloat16, it would be 5% off at 128k tokens.
-            queries.astype(jnp.float32),
-            self.to_kv_dtype(keys),
-            self.to_kv_dtype(values),
-            cache,
-            metadata.seq_lens,
-            metadata.page_table[metadata.slots].ravel(),
-            jnp.cumulative_sum(metadata.query_lens, include_initial=True),
-            jnp.stack([decodes, decodes, rows]),
-            # It has no weight. With a sink the kernel clears its sums between prefills, where it
-            # would otherwise multiply them by zero, and pass a NaN on.
-            attention_sink=jnp.full(heads, -jnp.inf, jnp.float32),
-            sm_scale=params.scale,
-            sliding_window=params.window or None,
-            soft_cap=params.soft_cap or None,
-            decode_block_sizes=self._decode_blocks(token_bytes, params.window),
-            prefill_block_sizes=self._prefill_blocks(token_bytes, tokens, heads, width),
-            implementation=self.implementation,
-        )
+        with jax.default_matmul_precision(full_precision(self.kv_dtype)):
+            out, cache = tokamax.ops.ragged_paged_attention(
+                # The softmax takes their type. In bfloat16, it would be 5% off at 128k tokens.
+                queries.astype(jnp.float32),
+                self.to_kv_dtype(keys),
+                self.to_kv_dtype(values),
+                cache,
+                metadata.seq_lens,
+                metadata.page_table[metadata.slots].ravel(),
+                jnp.cumulative_sum(metadata.query_lens, include_initial=True),
+                jnp.stack([decodes, decodes, rows]),
+                # It has no weight. With a sink the kernel clears its sums between prefills, where
+                # it would otherwise multiply them by zero, and pass a NaN on.
+                attention_sink=jnp.full(heads, -jnp.inf, jnp.float32),
+                sm_scale=params.scale,
+                sliding_window=params.window or None,
+                soft_cap=params.soft_cap or None,
+                decode_block_sizes=self._decode_blocks(token_bytes, params.window),
+                prefill_block_sizes=self._prefill_blocks(token_bytes, tokens, heads, width),
+                implementation="mosaic_tpu",
+            )
         return out[..., :head_dim], cache
 
     def _width(self, head_dim: int) -> int:

@@ -1,0 +1,1 @@
+"""`make gpu-check`: the acceptance run for a GPU or a single-host TPU."""

@@ -1,0 +1,145 @@
+"""The kernels alone: against a reference, and then against the clock."""
+
+import itertools
+from dataclasses import replace
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import published
+from gpu_check.common import best_seconds, config_of, measure_limits, open_device
+from jaxinfer.config.resolved import BLOCK_SIZES, KernelConfig
+from jaxinfer.kernels import self_check
+from jaxinfer.kernels.interfaces import AttentionMetadata, AttentionParams, AttentionShape, Routing
+from jaxinfer.kernels.selection import select_backends
+from jaxinfer.kernels.weight import Weight
+from jaxinfer.model.mixers.attention import attention_shape
+
+REPEATS = 20
+SHAPES = [
+    AttentionShape(32, 8, 128, AttentionParams(1)),
+    AttentionShape(4, 4, 96, AttentionParams(1, slopes=(0.5, 0.1, 0.01, 0.001))),
+    AttentionShape(7, 1, 64, AttentionParams(1, window=99)),
+    AttentionShape(4, 2, 256, AttentionParams(1, soft_cap=30)),
+]
+
+normal = partial(jax.random.normal, jax.random.key(0))
+
+
+def backends_on(device, shapes=(), fp8_cache=False):
+    config = KernelConfig("auto", "bfloat16", BLOCK_SIZES[device.platform], fp8_cache)
+    return select_backends(config, device, shapes)
+
+
+def check_attention(is_tiny):
+    """Selecting a backend checks it, and raises if it is wrong."""
+    device = open_device(is_tiny)
+    for shape, fp8_cache in itertools.product(SHAPES[2:3] if is_tiny else SHAPES, (False, True)):
+        backend = backends_on(device, [shape], fp8_cache).attention[shape]
+        verdict = (
+            "has no tuned kernel" if backend.name == "xla" else "agrees with the portable path"
+        )
+        print(f"{shape[:3]} with a {backend.kv_dtype} cache {verdict}")
+
+
+def check_experts(is_tiny):
+    device = open_device(is_tiny)
+    backends = backends_on(device)
+    for like in expert_formats(backends):
+        self_check.check_experts(backends.experts, like, device)
+        print(f"{like.format} with scale blocks of {like.scale_block} agrees with NumPy")
+
+
+def expert_formats(backends):
+    """Weights with no arrays or sizes."""
+    yield Weight(None, None, "bfloat16", 0, 0)
+    for fmt, block in [("int8", 0), ("fp8", 0), ("fp8", 128)]:
+        if fmt in backends.matmul.quantizations:
+            yield Weight(None, 1, fmt, 0, 0, block, fmt in backends.experts.w8a8_formats)
+
+
+def seconds(step, carry, *rest):
+    """Of one step among many in one program, each fed by the last, so launching costs nothing."""
+
+    def repeated(carry, *rest):
+        for _ in range(REPEATS):
+            carry = step(carry, *rest)
+        return carry
+
+    compiled = jax.jit(repeated)
+    return best_seconds(lambda: jax.block_until_ready(compiled(carry, *rest))) / REPEATS
+
+
+def time_attention(is_tiny):
+    limits, device = measure_limits(is_tiny), jax.devices()[0]
+    shape = attention_shape(published.spec_of(config_of("llama", is_tiny)).layers[0].mixer, 1)
+    backends, (heads, kv_heads, head_dim, params) = backends_on(device, [shape]), shape
+    backend, dtype = backends.attention[shape], backends.matmul.activation_dtype
+    dense = "cudnn" if device.platform == "gpu" else "xla"
+
+    def paged_step(carry, keys, metadata):
+        out, cache = backend.attend(carry[0], keys, keys, carry[1], metadata, params)
+        return out.astype(dtype), cache
+
+    print(f"{'attention, a layer':<28}{'paged':>10}{'bandwidth':>11}{dense + ' dense':>14}")
+    steps = [(1, 1, 8192), (32, 1, 1024), (256, 1, 256), (1, 2048, 2048)]
+    for rows, count, length in steps[:1] if is_tiny else steps:
+        table = np.arange(rows * length // backend.page_size).reshape(rows, -1)
+        positions = np.tile(np.arange(length - count, length), rows)
+        metadata = AttentionMetadata(
+            num_tokens=rows * count,
+            positions=positions,
+            pages=table[np.repeat(np.arange(rows), count), positions // backend.page_size],
+            slots=np.arange(rows),
+            query_lens=np.full(rows, count),
+            seq_lens=np.full(rows, length),
+            page_table=table,
+        )
+        pool = backend.cache_shape(table.size, kv_heads, head_dim)
+        cache = backend.layer_cache([normal(pool.shape).astype(pool.dtype)], level=0, depth=1)
+        queries = normal((rows, count, heads, head_dim), dtype)
+        keys = normal((rows, length, kv_heads, head_dim), dtype)
+        flat_queries, fresh = (a[:, :count].reshape(-1, *a.shape[2:]) for a in (queries, keys))
+        ours = seconds(paged_step, (flat_queries, cache), fresh, jax.tree.map(jnp.int32, metadata))
+        name, share = f"{rows} x {count} over {length}", 4 * keys.size / ours / limits.bandwidth
+        print(f"{name:<28}{ours * 1e6:>7.0f} us{share:>11.0%}", end="")
+        attend = partial(jax.nn.dot_product_attention, is_causal=count > 1, implementation=dense)
+        try:
+            print(f"{seconds(attend, queries, keys, keys + 1) * 1e6:>11.0f} us")
+        except (NotImplementedError, RuntimeError) as error:  # cuDNN lacks some shapes
+            print(f"  failed: {error!s:.100}")
+
+
+def time_experts(is_tiny):
+    """Qwen3-30B-A3B's gate and up projections, with even routing."""
+    limits, backends = measure_limits(is_tiny), backends_on(jax.devices()[0])
+    backend, active = backends.experts, 8
+    experts, inputs, outputs = (16, 128, 128) if is_tiny else (128, 2048, 1536)
+
+    def step(rows_per_expert, x, weight, picked, sizes):
+        out = backend.grouped_matmul(x, weight, Routing(picked, sizes, rows_per_expert))
+        return x.at[0, 0].set(jnp.tanh(out[0, 0]))
+
+    print(f"{'experts, a product':<28}{'time':>10}{'bandwidth':>11}{'FLOPs':>8}")
+    counts = (1,) if is_tiny else (1, 32, 2048)
+    for like, tokens in itertools.product(expert_formats(backends), counts):
+        blocks = (inputs // like.scale_block,) if like.scale_block else ()
+        weight = replace(
+            like,
+            data=jax.vmap(partial(backend.pack, fmt=like.format))(
+                8 * normal((experts, inputs, outputs))
+            ),
+            scales=like.scales and jnp.ones((experts, *blocks, outputs)),
+            inputs=inputs,
+            outputs=outputs,
+        )
+        rows = tokens * active
+        picked = np.sort(np.arange(rows, dtype=np.int32) % experts)
+        routing = jax.device_put((picked, np.int32(np.bincount(picked, minlength=experts))))
+        taken = seconds(partial(step, rows / experts), normal((rows, inputs)), weight, *routing)
+        read = weight.data.nbytes * min(rows / experts, 1) / taken / limits.bandwidth
+        done = 2 * rows * inputs * outputs / taken / limits.flops
+        name = f"{like.format}{' in blocks' if blocks else ''}, {tokens} tokens"
+        print(f"{name:<28}{taken * 1e6:>7.0f} us{read:>11.0%}{done:>8.0%}")
