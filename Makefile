@@ -24,7 +24,7 @@ test-oracle: $(VENV)/has-dev $(VENV)/has-oracle
 	$(BIN)/pytest -m 'oracle and not slow' $(ARGS)
 
 test-accelerators: .venv-accelerators/has-compilers
-	.venv-accelerators/bin/pytest $(PARALLEL) -m 'accelerators and not slow' $(ARGS)
+	.venv-accelerators/bin/pytest $(PARALLEL) --dist load -m 'accelerators and not slow' $(ARGS)
 
 test-slow: $(VENV)/has-dev $(VENV)/has-oracle .venv-clients/has-clients .venv-accelerators/has-compilers
 	JAXINFER_TEST_CLIENTS=$(abspath .venv-clients/bin) $(BIN)/pytest -m 'slow and not accelerators' $(ARGS)

@@ -72,7 +72,9 @@ class LoadedModel(NamedTuple):
 def load_model(
     model: str, options: EngineOptions, hosts: cluster.Cluster | None = None
 ) -> LoadedModel:
-    devices.configure_jax(options.gpu_memory_utilization)
+    tp_size = options.tensor_parallel_size
+    num_devices = tp_size and tp_size * options.data_parallel_size
+    devices.configure_jax(options.gpu_memory_utilization, num_devices)
     opener = _open_in_subprocess if hosts else open_model
     checkpoints = [opener(model, options.revision, options.download_path)]
     if (speculative := options.speculative) and speculative.model:

@@ -1,5 +1,6 @@
 """What NVIDIA's driver says, asked without JAX. It answers the same in containers and on WSL2."""
 
+import contextlib
 import ctypes
 from typing import NamedTuple
 
@@ -21,16 +22,14 @@ def driver_cuda_version() -> int | None:
     return version.value // 1000
 
 
-def gpu_memory() -> list[GpuMemory]:
-    """For each GPU that this process can use. A GPU that cannot be opened is JAX's to report."""
+def gpu_memory(limit: int | None) -> list[GpuMemory]:
+    """Of the first `limit` visible GPUs, or of all. JAX reports one that cannot be opened."""
     count, memories = ctypes.c_int(), []
-    try:
+    with contextlib.suppress(OSError):
         _call("cuInit", 0)
         _call("cuDeviceGetCount", ctypes.byref(count))
-        for index in range(count.value):
+        for index in range(count.value)[:limit]:
             memories.append(_memory(index))
-    except OSError:
-        pass
     return memories
 
 

@@ -20,11 +20,14 @@ HOST_ALLOWANCE = 256 << 20
 GPU_ALLOWANCE = 1 << 30  # for what CUDA takes outside JAX's pool: code, graphs and NCCL's buffers
 
 
-def configure_jax(memory_share: float) -> None:
-    """Call this before JAX touches a device: its GPU allocator reads the share only once."""
+def configure_jax(memory_share: float, num_devices: int | None = None) -> None:
+    """Call this before JAX touches a device: its GPU allocator reads the share only once.
+
+    The first `num_devices` will be used, or else all.
+    """
     os.environ.pop("XLA_CLIENT_MEM_FRACTION", None)  # JAX refuses to have both names
     if not (_asked_for_cpu() or private.backends_are_initialized()):
-        memory_share = _share_that_is_free(memory_share)
+        memory_share = _share_that_is_free(memory_share, num_devices)
     os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(memory_share)
     platforms = jax.config.values["jax_platforms"]
     if platforms and "cpu" not in platforms.split(","):  # conversion runs there
@@ -55,9 +58,9 @@ def _asked_for_cpu() -> bool:
     return (jax.config.values["jax_platforms"] or "").partition(",")[0] == "cpu"
 
 
-def _share_that_is_free(share: float) -> float:
+def _share_that_is_free(share: float, num_devices: int | None) -> float:
     """JAX takes its share of a GPU's total memory, whatever other programs hold."""
-    for index, (free, total) in enumerate(cuda.gpu_memory()):
+    for index, (free, total) in enumerate(cuda.gpu_memory(num_devices)):
         usable = free - min(GPU_ALLOWANCE, (1 - share) * total / 2)
         if usable < share * total:
             share = max(int(100 * usable / total), 1) / 100

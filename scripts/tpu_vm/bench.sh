@@ -5,7 +5,7 @@ source "$(dirname "${BASH_SOURCE[0]}")/lib.sh"
 usage() {
   cat <<'END'
 Usage: bench.sh [OPTIONS]
-Runs `make gpu-check` on a single-host TPU: the kernel's correctness, then the engine's speed.
+Runs `make gpu-check` on a single-host TPU: correctness, then the server's speed.
 It needs the chips, so a running server is stopped and afterwards started again.
 END
 }

@@ -61,16 +61,17 @@ def test_the_extra_follows_the_driver(install_driver, device_file, version, extr
 
 
 @pytest.mark.parametrize(
-    ("asked", "free_mib", "taken"), [(0.9, 24000, 0.9), (0.95, 24000, 0.95), (0.9, 13312, 0.5)]
+    ("asked", "used", "free_mib", "taken"),
+    [(0.95, None, 24000, 0.95), (0.9, None, 13312, 0.5), (0.9, 1, 13312, 0.9)],
 )
 def test_a_gpu_that_is_partly_in_use_gives_what_is_free(
-    install_driver, monkeypatch, caplog, asked, free_mib, taken
+    install_driver, monkeypatch, caplog, asked, used, free_mib, taken
 ):
     install_driver("nvidia0", free_mib=free_mib)
     monkeypatch.setattr(devices, "_asked_for_cpu", lambda: False)
     monkeypatch.setattr(private, "backends_are_initialized", lambda: False)
     monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "")
-    devices.configure_jax(asked)
+    devices.configure_jax(asked, used)
     assert float(os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"]) == taken
     assert ("GPU 1 has only 13.0 of its 24.0 GiB" in caplog.text) == (taken < asked)
 

@@ -178,6 +178,7 @@ def test_help_and_dry_run_change_nothing(cloud, action):
     ("arguments", "cure"),
     [
         (["create", "--type", "v9-8"], "--runtime-version"),
+        (["create", "--type", "tpu7x-8"], "Compute Engine or GKE"),
         (["create", "--type", "--spot"], "--type needs a value"),
         (["create", "--name", "My TPU"], "lower-case"),
         (["create", "--cheap"], "Unknown option --cheap"),
