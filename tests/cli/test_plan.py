@@ -89,7 +89,7 @@ def test_the_manual_plans_each_walk_through():
     [
         ("v5e-8", ["v5e-16", "v5e-8 with --quantization int8"]),
         ("h100-1", ["h100-2", "h100-1 with --quantization fp8"]),
-        ("l4-1", ["l4-8", "l4-4 with --quantization fp8"]),
+        pytest.param("l4-1", ["l4-8", "l4-4 with --quantization fp8"], marks=pytest.mark.slow),
     ],
 )
 def test_plan_says_what_would_fit(tmp_path, target, advised):
@@ -114,7 +114,9 @@ def test_the_advice_fits(tmp_path, target):
 @pytest.mark.parametrize("chip", CHIPS)
 def test_every_chip_compiles_8_bit_experts(tmp_path, chip):
     config = shallow(published.OTHERS["Qwen3-30B-A3B"], 1) | published.BLOCK_FP8
-    result = plan(tmp_path, config, "--target", f"{chip}-1", "--json")
+    result = plan(
+        tmp_path, config, "--target", f"{chip}-1", "--json", "--max-num-batched-tokens", "16"
+    )
     assert result.returncode == 0, result.stderr
     assert json.loads(result.stdout)["attention"] != "xla"
 

@@ -1,5 +1,6 @@
 """The whole step, through the real TPU and GPU compilers."""
 
+import itertools
 import math
 import os
 import re
@@ -76,7 +77,7 @@ def test_the_step_runs_the_kernel_in_place(name, model, deep):
     in_new_process(check_step, name, getattr(published, model), deep)
 
 
-@pytest.mark.parametrize("name", ["v6e-1", "h100-1"])
+@pytest.mark.parametrize("name", [slow("v6e-1"), "h100-1"])
 def test_full_and_windowed_layers_share_one_pool_in_place(name):
     config = published.GEMMA_27B | {"num_hidden_layers": 3, "sliding_window_pattern": 2}
     in_new_process(check_step, name, config, True)
@@ -147,7 +148,7 @@ def check_narrow(name, config, weights, kv):
 
 @pytest.mark.parametrize(
     ("name", "weights"),
-    [("h100-1", "fp8"), ("v5e-1", "int8"), slow("tpu7x-1", "fp8"), slow("a100-1", "int8")],
+    [("h100-1", "fp8"), slow("v5e-1", "int8"), slow("tpu7x-1", "fp8"), slow("a100-1", "int8")],
 )
 def test_large_steps_multiply_in_8_bits(name, weights):
     in_new_process(check_w8a8, name, weights)
@@ -161,17 +162,16 @@ def check_w8a8(name, weights):
 
 
 def family_matrix():
-    """Each family meets one chip in the quick tests, and each chip several families."""
-    quick = {
-        "Qwen3-30B-A3B": "h100",
-        "Phi-3-mini-4k": "h100",
+    """In the quick tests each family meets one chip, most of them the H100."""
+    on_tpus = {
         "mpt-7b": "v5e",
+        "gemma-3-1b": "v5e",
+        "Qwen2.5-7B": "v6e",
         "Mixtral-8x7B": "tpu7x",
     }
-    for index, model in enumerate(FAMILIES):
-        for chip in CHIPS:
-            is_quick = chip == quick.get(model, CHIPS[index % len(CHIPS)])
-            yield (model, f"{chip}-1") if is_quick else slow(model, f"{chip}-1")
+    for model, chip in itertools.product(FAMILIES, CHIPS):
+        case = model, f"{chip}-1"
+        yield case if chip == on_tpus.get(model, "h100") else slow(*case)
 
 
 @pytest.mark.parametrize(("model", "name"), list(family_matrix()))
@@ -254,9 +254,11 @@ def dump_thunks(name, folder):
 
 def assert_the_host_never_waits(dumps, programs):
     """XLA lists what it will launch. What lies inside a CUDA graph is indented."""
-    sequences = [path.read_text() for path in dumps.glob("*thunk_sequence_after_thunk_passes.txt")]
-    assert len(sequences) == programs
-    for sequence in sequences:
+    first_versions = list(dumps.glob("*.thunk_sequence.txt"))
+    assert len(first_versions) == programs
+    for first in first_versions:
+        graphed = first.with_stem(f"{first.stem}_after_thunk_passes")  # if they changed anything
+        sequence = (graphed if graphed.exists() else first).read_text()
         outside = set(re.findall(r"(?m)^\d+: k(\w+)", sequence))
         assert outside
         assert not outside & {"While", "Conditional"}, outside

@@ -73,7 +73,7 @@ def last_step(kernels, sequences, counts, params, bucket):
 
 
 @pytest.mark.usefixtures("interpreted")
-@pytest.mark.parametrize("card", [H100, A100])
+@pytest.mark.parametrize("card", [H100, pytest.param(A100, marks=pytest.mark.slow)])
 def test_sequences_fed_in_ragged_chunks(card):
     sequences, params = random_sequences("bfloat16", 6, 2, 64, (1, 19, 70)), AttentionParams(0.125)
     outs = paged_attention(gpu_kernels(card), sequences, 0, params)

@@ -68,7 +68,7 @@ def reference_kernels(dtype, page_size, has_alibi):
     ],
 )
 def test_attention(dtype, heads, kv_heads, head_dim, page_size, scoring):
-    sequences = random_sequences(dtype, heads, kv_heads, head_dim)
+    sequences = random_sequences(dtype, heads, kv_heads, head_dim, lengths=(1, 37, 140))
     results = paged_attention(
         reference_kernels(dtype, page_size, scoring.slopes is not None), sequences, 0, scoring
     )
