@@ -20,6 +20,10 @@ class WeightBackend(ABC):
     # The formats that it multiplies faster when the inputs have them too.
     w8a8_formats: tuple[str, ...] = field(default=(), kw_only=True)
 
+    def uses_experts_kernel(self, weight: Weight) -> bool:
+        """Whether a dense weight is multiplied as a single expert."""
+        return False
+
     @abstractmethod
     def packed_shape(self, inputs: int, outputs: int, fmt: WeightFormat) -> jax.ShapeDtypeStruct:
         """What `pack` returns for such a matrix."""

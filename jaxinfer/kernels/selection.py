@@ -144,16 +144,19 @@ def _gpu_backends(config: KernelConfig, device: Any, portable: Backends) -> Back
         from jaxinfer.kernels.gpu.attention import GpuAttention
         from jaxinfer.kernels.gpu.common import Card
         from jaxinfer.kernels.gpu.experts import GpuExperts
+        from jaxinfer.kernels.gpu.matmul import GpuMatmul
 
     formats = ("int8", "fp8") if capability >= FP8_CAPABILITY else ("int8",)
     attention = GpuAttention(
         dtype, config.block_size, fp8_cache=config.fp8_cache, compute_capability=capability
     )
     experts = GpuExperts(dtype, Card(capability), w8a8_formats=formats)
+    backends = replace(portable, matmul=replace(portable.matmul, quantizations=formats))
+    if dtype != np.float32:
+        matmul = GpuMatmul(dtype, formats, w8a8_formats=formats, experts=experts)
+        backends = replace(backends, matmul=matmul, experts=experts)
     return replace(
-        portable,
-        matmul=replace(portable.matmul, quantizations=formats, w8a8_formats=formats),
-        experts=portable.experts if dtype == np.float32 else experts,
+        backends,
         attention=dict.fromkeys(portable.attention, attention),
         # That pass counts each in-place update of a shared KV pool as a new copy of it, and would
         # recompute parts of the step to save memory that is never taken.

@@ -1,5 +1,6 @@
 """A model on a mesh: its modules, its cache layout, and the arrays that hold its weights."""
 
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import jax
@@ -48,10 +49,13 @@ class ShardedModel:
         self.weight_format: str = min(formats & {"int8", "fp8"}, default=config.kernels.dtype)
 
     def _check_experts(self, device: Any) -> None:
-        backend = self.backends.experts
-        own = (s for s in self._sources if isinstance(s, MatrixSource) and s.backend is backend)
-        kinds = {(like.format, like.scale_block): like for like in map(MatrixSource.abstract, own)}
-        for like in kinds.values():
+        """Once for each format that the kernel will read."""
+        backend, kinds = self.backends.experts, {}
+        for source in {source for source in self._sources if isinstance(source, MatrixSource)}:
+            like = source.abstract()
+            if source.backend is backend or source.backend.uses_experts_kernel(like):
+                kinds[like.format, like.scale_block] = replace(like, inputs=0, outputs=0)
+        for _, like in sorted(kinds.items()):
             self_check.check_experts(backend, like, device)
 
     def load(self, checkpoint: Checkpoint) -> Arrays:

@@ -1,14 +1,25 @@
 """The GPU's grouped matmul in Mosaic's interpreter, against NumPy."""
 
+from dataclasses import replace
+from types import SimpleNamespace
+
 import jax
 import numpy as np
 import pytest
 
+import cases
+import tiny
 from gpu_interpreter import A100, B200, H100, interpreted
+from jaxinfer import SamplingParams
+from jaxinfer.config.resolved import KernelConfig
+from jaxinfer.executor.programs import Programs
+from jaxinfer.kernels import selection, self_check
 from jaxinfer.kernels.interfaces import Routing
 from jaxinfer.kernels.weight import W8A8_ROWS, Weight
 
 pytestmark = pytest.mark.accelerators
+
+HOPPER = SimpleNamespace(platform="gpu", compute_capability="9.0")
 
 
 @pytest.mark.parametrize(
@@ -53,3 +64,37 @@ def test_each_row_meets_its_own_expert(monkeypatch, card, fmt, block, rows_per_e
         result = np.asarray(multiply(x, weight, picked, sizes))
     expected = np.concatenate([x[picked == expert] @ exact[expert] for expert in range(4)])
     np.testing.assert_allclose(result[: len(expected)], expected, rtol=2**-8, atol=1e-2)
+
+
+def test_a_dense_layer_in_block_fp8_uses_the_kernel(monkeypatch):
+    backend = selection.select_backends(KernelConfig("gpu", "bfloat16", 64), HOPPER).matmul
+    draw = np.random.RandomState(0)
+    x, values = (
+        np.float32(draw.randint(-8, 9, (16, 192))),
+        np.float32(draw.randint(-8, 9, (192, 64))),
+    )
+    scales = np.float32(draw.uniform(1, 2, (3, 64)))
+    weight = Weight(backend.pack(jax.numpy.asarray(values), "fp8"), scales, "fp8", 192, 64, 64)
+    assert backend.uses_experts_kernel(weight)
+    with interpreted(H100, monkeypatch):
+        result = np.asarray(jax.jit(backend.matmul)(x, weight, 11))
+    expected = x @ (values * scales.repeat(64, 0))
+    np.testing.assert_allclose(result[:11], expected[:11], rtol=2**-8, atol=1e-2)
+
+
+@pytest.mark.slow
+def test_a_whole_model_on_the_gpu_kernels_passes_their_checks_and_equals_transformers(
+    tmp_path, monkeypatch
+):
+    def as_on_a_gpu(config, _, portable):
+        return selection._gpu_backends(config, HOPPER, replace(portable, loops_wait_for_host=True))
+
+    monkeypatch.setitem(selection._TUNED, "cpu", as_on_a_gpu)
+    monkeypatch.setattr("jaxinfer.kernels.gpu.attention.THREAD_BLOCKS", 8)
+    monkeypatch.setattr(self_check, "CPU_STEPS", self_check.STEPS)
+    monkeypatch.setattr(Programs, "compile_all", lambda _: None)  # the mode is this thread's
+    params = SamplingParams(temperature=0, max_tokens=cases.TINY_REPLY, ignore_eos=True)
+    with interpreted(H100, monkeypatch):
+        llm = tiny.start(cases.write_case(tmp_path, "qwen3_moe"), dtype="bfloat16", block_size=64)
+    reply = llm.generate(cases.TINY_PROMPT, params)[0].outputs[0]
+    assert reply.token_ids == cases.expected("tiny")["qwen3_moe"]["tokens"]

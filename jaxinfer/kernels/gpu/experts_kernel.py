@@ -20,6 +20,7 @@ from jaxinfer.kernels.gpu.common import COMPILER_PARAMS, Card, Ref, swizzled, wa
 ALIGNMENT = 128  # of both sides of a packed matrix
 ROW_ALIGNMENT = 8  # of a tile's first row: copies move whole tiles of shared memory
 RING_BYTES = 96 * 1024  # two fit in an SM of an H100, and one in that of any card
+NARROW_PANEL = 64  # the height of a warpgroup's matrix product
 MAX_STAGES = 4
 RESULT_DTYPE = np.dtype(jnp.bfloat16)
 
@@ -35,7 +36,7 @@ class Config:
     @property
     def panel(self) -> int:
         """Outputs. Few rows need many warpgroups to fill the card, and scales need registers."""
-        return 64 if self.tile <= 32 or self.scale_block else 128
+        return NARROW_PANEL if self.tile <= 32 or self.scale_block else ALIGNMENT
 
     @property
     def depth(self) -> int:

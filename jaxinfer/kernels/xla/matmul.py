@@ -57,7 +57,7 @@ class XlaMatmul(MatmulBackend, ExpertsBackend):
         if self.on_cpu:  # otherwise XLA widens every layer's weights at the start of the step
             x, weight = jax.lax.optimization_barrier((x, weight))
         matrix = self._widened(weight.data, weight.format)
-        if weight.scale_block:  # XLA fuses this into the product's read
+        if weight.scale_block:  # a TPU fuses this into the product's read
             scales = jnp.repeat(weight.scales.T, weight.scale_block, axis=1)
             matrix = (weight.data.astype(jnp.float32) * scales).astype(matrix.dtype)
         return product("ti,oi->to", x, matrix)
