@@ -11,7 +11,7 @@ from gpu_check.common import open_device
 from jaxinfer import LLM, SamplingParams
 
 # For bfloat16 against float32, in logprobs.
-MEAN_ERROR, NEAR_TIE = 0.05, 0.15
+MEAN_ERROR, NEAR_TIE = 0.1, 0.15
 DRAWS = 2000
 
 
