@@ -40,7 +40,7 @@ class EngineOptions:
     seed: int | None = _option(None, "seeds the requests that bring no seed", type=int)
     dtype: str = _option(
         "auto",
-        "the type of weights and KV cache; auto is bfloat16, but off a GPU keeps float32 weights",
+        "the type of weights and KV cache; auto is bfloat16, but keeps float32 except on a GPU",
         choices=("auto", "bfloat16", "float32"),
     )
     quantization: str | None = _option(
@@ -48,7 +48,7 @@ class EngineOptions:
     )
     quantize_activations: bool = _option(
         True,
-        "in large steps, give 8-bit matrices 8-bit inputs where the chip is faster so",
+        "in large steps, round the inputs of 8-bit weights to 8 bits too, where that is faster",
         action=argparse.BooleanOptionalAction,
     )
     kv_cache_dtype: str = _option(

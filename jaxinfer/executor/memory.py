@@ -13,7 +13,7 @@ POOL_BITS = 6  # significant bits in the size of a pool that takes what is left
 
 
 class DoesNotFit(StartupError):
-    def __init__(self, cause: str, cure: str | None, otherwise: str = "") -> None:
+    def __init__(self, cause: str, cure: str | None = None, otherwise: str = "") -> None:
         super().__init__(" ".join(filter(None, [cause, cure, otherwise])))
         self.cause = cause
         self.cure = cure  # flags that are known to fit

@@ -158,7 +158,7 @@ class Programs:
         jobs = [partial(self.forward, tokens) for tokens in reversed(self.config.token_buckets)]
         for stage in self.sampler.stages.values():
             jobs += [partial(stage, rows) for rows in self.config.logits_buckets]
-        with ThreadPoolExecutor(host.cpu_threads()) as pool:
+        with ThreadPoolExecutor(min(host.cpu_threads(), 16)) as pool:
             list(pool.map(operator.call, jobs))
 
     def scratch_bytes(self) -> int:

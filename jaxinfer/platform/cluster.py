@@ -41,7 +41,7 @@ class Cluster:
         jax.config.update("jax_enable_preemption_service", False)  # it would catch SIGTERM
         if host.accelerator() in ("cuda", "cuda12"):
             # Hosts would divide the autotuning, and wait a day for the part of one that found its
-            # program in a cache. Last, because the last of two flags wins.
+            # program in a cache.
             flags = os.environ.get("XLA_FLAGS", "")
             os.environ["XLA_FLAGS"] = f"{flags} --xla_gpu_shard_autotuning=false".strip()
         local = self.coordinator and is_loopback(self.coordinator.rpartition(":")[0])

@@ -30,8 +30,7 @@ class Experts(nnx.Module):
         shares, picked = jax.lax.top_k(jax.nn.softmax(self.router(x, num_tokens)), active)
         if self.spec.renormalized:
             shares /= shares.sum(-1, keepdims=True)
-        up, down = self.up.get_value(), self.down.get_value()
-        held = self.num_held
+        up, down, held = self.up.get_value(), self.down.get_value(), self.num_held
         if held < count:
             picked -= jax.lax.axis_index(AXIS) * held
         is_own = (jnp.arange(len(x))[:, None] < num_tokens) & (picked >= 0) & (picked < held)
