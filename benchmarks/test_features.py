@@ -14,7 +14,8 @@ import pytest
 from PIL import Image
 
 import drawing
-from jaxinfer import LLM, SamplingParams
+import tiny
+from jaxinfer import SamplingParams
 from jaxinfer.kernels import selection
 from jaxinfer.kernels.xla.matmul import XlaMatmul
 from jaxinfer_convert.quantization import quantize
@@ -119,9 +120,9 @@ def test_perplexity_with_8_bit_inputs(benchmark, report, pytestconfig, monkeypat
     monkeypatch.setattr(selection, "XlaMatmul", partial(XlaMatmul, w8a8_formats=("int8", "fp8")))
 
     def perplexity(**options):
-        llm = LLM(
-            pytestconfig.getoption("model"), attention_backend="xla", max_model_len=2048, **options
-        )
+        sizes = {"max_model_len": 2048, "max_num_batched_tokens": 256, "num_blocks": 256}
+        model = pytestconfig.getoption("model")
+        llm = tiny.start(model, attention_backend="xla", **sizes, **options)
         scores = [
             table[token].logprob
             for result in llm.generate(passages, SamplingParams(max_tokens=0, prompt_logprobs=0))

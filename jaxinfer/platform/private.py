@@ -7,11 +7,13 @@ import json
 import mmap
 import re
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 CUDA_PLUGINS = "jax_plugins.xla_cuda13", "jax_plugins.xla_cuda12"
+TPU_TILE_BYTES = 24 << 20  # of a grouped matmul's buffers: a few megabytes in each fetch
 
 
 def backends_are_initialized() -> bool:
@@ -70,7 +72,18 @@ def tpu_grouped_matmul(*arguments: Any, **options: Any) -> Any:
     """The kernel behind `tokamax.ragged_dot`, which takes scales only inside qwix's arrays."""
     from tokamax._src.ops.gmm_v2.gmm_v2 import gmm_v2
 
-    return gmm_v2(*arguments, **options)
+    return gmm_v2(*arguments, tile_info=_modest_tiles, **options)
+
+
+def _modest_tiles(request: Any) -> Any:
+    """By default, tiles fill the chip's memory and come in four heights. That takes minutes to
+    compile, and can overflow with float32 results."""
+    from tokamax._src.ops.gmm_v2.gmm_v2 import calculate_tiling_from_request
+
+    tiles = calculate_tiling_from_request(replace(request, vmem_limit_bytes=TPU_TILE_BYTES))
+    rows_per_expert = request.dims.size_m // request.dims.size_group
+    height = min(tiles.tile_m, tiles.bucket_base * (1 if rows_per_expert < 256 else 2))
+    return replace(tiles, tile_m=height, bucket_base=height)
 
 
 def relabel_mosaic_registers(fragments: Any, layout: Any, shape: tuple[int, ...]) -> Any:
