@@ -14,11 +14,6 @@ import pytest
 from PIL import Image
 
 import drawing
-import tiny
-from jaxinfer import SamplingParams
-from jaxinfer.kernels import selection
-from jaxinfer.kernels.xla.matmul import XlaMatmul
-from jaxinfer_convert.quantization import quantize
 from serving import Server, run_cli
 from test_race import rate
 from workloads import SAMPLING, WORKLOADS, Workload
@@ -88,14 +83,11 @@ def test_constrained_decoding(alternate, report, ours, corpus):
     report(f"16 streams under a schema: {on:.0f} against {off:.0f} tokens/s: {on / off:.2f} times")
 
 
-@pytest.fixture
-def passages():
-    """Of Python's language reference."""
+def test_perplexity(benchmark, report, serve):
+    """Of 8 passages of Python's language reference."""
     text = re.sub(r"\s+", " ", "".join(pydoc_data.topics.topics.values()))
-    return [text[start : start + 4000] for start in range(0, 320_000, 40_000)]
+    passages = [text[start : start + 4000] for start in range(0, 320_000, 40_000)]
 
-
-def test_perplexity(benchmark, report, serve, passages):
     def perplexity(*flags):
         with serve(*flags) as server:
             choices = server.complete(passages, echo=True, logprobs=0, max_tokens=0)["choices"]
@@ -104,37 +96,6 @@ def test_perplexity(benchmark, report, serve, passages):
     exact = benchmark.pedantic(perplexity, ("--dtype=float32",))
     for flag in ("--dtype=bfloat16", "--quantization=int8", "--kv-cache-dtype=fp8"):
         report(f"perplexity with {flag}: {perplexity(flag) / exact - 1:+.2%} from {exact:.2f}")
-
-
-def test_perplexity_with_8_bit_inputs(benchmark, report, pytestconfig, monkeypatch, passages):
-    """The portable path, with every layer's inputs rounded as an accelerator's large steps are."""
-    matmul = XlaMatmul.matmul
-
-    def with_rounded_inputs(backend, x, weight, num_tokens):
-        if weight.allows_8_bit_inputs:
-            values, scales = quantize(x, weight.format, axis=-1)
-            x = values.astype(scales.dtype) * scales
-        return matmul(backend, x, replace(weight, allows_8_bit_inputs=False), num_tokens)
-
-    monkeypatch.setattr(XlaMatmul, "matmul", with_rounded_inputs)
-    monkeypatch.setattr(selection, "XlaMatmul", partial(XlaMatmul, w8a8_formats=("int8", "fp8")))
-
-    def perplexity(**options):
-        sizes = {"max_model_len": 2048, "max_num_batched_tokens": 256, "num_blocks": 256}
-        model = pytestconfig.getoption("model")
-        llm = tiny.start(model, attention_backend="xla", **sizes, **options)
-        scores = [
-            table[token].logprob
-            for result in llm.generate(passages, SamplingParams(max_tokens=0, prompt_logprobs=0))
-            for table, token in zip(result.prompt_logprobs, result.prompt_token_ids, strict=True)
-            if table
-        ]
-        return np.exp(-np.mean(scores))
-
-    exact = benchmark.pedantic(perplexity, kwargs={"dtype": "float32"})
-    for kind, rounds in [("int8", True), ("fp8", False), ("fp8", True)]:
-        change = perplexity(quantization=kind, quantize_activations=rounds) / exact - 1
-        report(f"perplexity in {kind} with {8 if rounds else 32}-bit inputs: {change:+.2%}")
 
 
 def test_batch_against_the_server(alternate, report, pytestconfig, ours, corpus, tmp_path):
