@@ -5,6 +5,7 @@ the start would compile twice.
 """
 
 from jaxinfer.config.resolved import SchedulerConfig
+from jaxinfer.config.sampling_params import MAX_LOGIT_BIASES
 from jaxinfer.model.sharded import ShardedModel
 from jaxinfer.model.sharding import shard_size
 from jaxinfer_convert.spec import ExpertsSpec, plain_axis
@@ -38,8 +39,9 @@ def forward_bytes(model: ShardedModel, config: SchedulerConfig) -> int:
 
 
 def sampler_bytes(model: ShardedModel, config: SchedulerConfig) -> int:
-    """Penalties need the most: logits, counts and their result."""
-    return 4 * FLOAT * config.logits_buckets[-1] * model.padded_vocab // model.mesh.size
+    """Penalties need the most: logits, counts, biases and their result."""
+    row = model.padded_vocab // model.mesh.size + MAX_LOGIT_BIASES
+    return 4 * FLOAT * config.logits_buckets[-1] * row
 
 
 def code_bytes(model: ShardedModel, config: SchedulerConfig) -> int:
