@@ -29,7 +29,8 @@ def run(args: argparse.Namespace) -> int:
     vllm_options.review(vars(args), args.model)
     options, target = EngineOptions.from_arguments(args), Target.parse(args.target)
     stay_offline()
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # XLA calls a pool that fills a GPU an error
+    # XLA logs a harmless error when a program's arguments exceed 80% of a GPU's memory.
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     from jaxinfer.executor.forecast import forecast
     from jaxinfer_convert.locate import read_architecture
 

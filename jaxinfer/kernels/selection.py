@@ -68,6 +68,8 @@ def select_backends(
     if config.backend == "xla":
         return portable
     try:
+        if device.platform not in _TUNED:
+            raise BackendUnavailable("it has no kernels for this device")
         backends = _TUNED[device.platform](config, device, portable)
     except BackendUnavailable as error:
         _give_way(config, device, str(error))

@@ -90,6 +90,14 @@ def test_an_accelerator_without_its_packages_ends_the_start(monkeypatch, platfor
         select_backends(KernelConfig("auto", "bfloat16", 64), device, SHAPES)
 
 
+def test_another_platform_takes_the_portable_path(caplog):
+    device = SimpleNamespace(platform="METAL")
+    assert set(select_backends(KernelConfig("auto", "bfloat16", 16), device, SHAPES).names) == {
+        "xla"
+    }
+    assert "no kernels for this device" in caplog.text
+
+
 def test_a_broken_import_is_not_hidden_by_the_portable_path(monkeypatch):
     monkeypatch.setitem(sys.modules, "jaxinfer.kernels.cpu.matmul", None)
     with pytest.raises(ImportError):

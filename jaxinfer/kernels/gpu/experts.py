@@ -15,7 +15,7 @@ from jaxinfer.kernels.interfaces import ExpertsBackend, Routing
 from jaxinfer.kernels.weight import FORMAT_DTYPES, Weight, WeightFormat, pad_to
 from jaxinfer_convert.quantization import quantize
 
-TILES = 16, 32, 64, 128  # the heights that a tile may have; cp.async cannot move the first
+TILES = 16, 32, 64, 128  # rows in a tile; 16 is too few for a copy without TMA
 SMALLEST_SCALE_BLOCK = 32  # inputs in one product of 8-bit operands
 
 

@@ -36,7 +36,7 @@ class Schedule(NamedTuple):
     place: jax.Array  # [lines] within the tile
     splits: jax.Array  # [lines] jobs of the tile; 0 for padding
     # The lines that have several jobs, padded with the number of lines. None in a small bucket,
-    # where all of them may have.
+    # where any line may be split.
     split_lines: jax.Array | None
 
 
