@@ -111,6 +111,12 @@ class EngineOptions:
     allowed_media_domains: Sequence[str] | None = _option(
         None, "the hosts from which images may be fetched", nargs="+", metavar="HOST"
     )
+    allowed_special_tokens: Sequence[str] | None = _option(
+        None, "special tokens that stay tokens in users' text", nargs="+", metavar="TOKEN"
+    )
+    scheduling_policy: str = _option(
+        "fcfs", "whether requests may have a `priority`", choices=("fcfs", "priority")
+    )
     profile: str | Path | None = _option(
         None, "write a JAX trace of the first steps into this folder", metavar="DIR"
     )
@@ -134,6 +140,8 @@ class EngineOptions:
             raise StartupError(
                 "--allowed-media-domains takes a list of hosts, such as example.com."
             )
+        if isinstance(self.allowed_special_tokens, str):
+            raise StartupError("--allowed-special-tokens takes a list of tokens.")
         if self.speculative_config is not None:
             SpeculativeConfig.parse(self.speculative_config)
 

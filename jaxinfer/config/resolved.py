@@ -60,7 +60,9 @@ class FrontendConfig:
     tool_call_parser: str = "auto"
     reasoning_parser: str = "auto"
     allowed_media_domains: tuple[str, ...] = ()
+    allowed_special_tokens: tuple[str, ...] = ()
     uses_generation_config: bool = True
+    takes_priorities: bool = False
 
 
 @dataclass(frozen=True)
@@ -114,7 +116,9 @@ def resolve(
             tool_call_parser=options.tool_call_parser,
             reasoning_parser=options.reasoning_parser,
             allowed_media_domains=tuple(options.allowed_media_domains or ()),
+            allowed_special_tokens=tuple(options.allowed_special_tokens or ()),
             uses_generation_config=options.generation_config == "auto",
+            takes_priorities=options.scheduling_policy == "priority",
         ),
         seed=options.seed,
         profile_dir=options.profile,

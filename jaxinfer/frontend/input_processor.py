@@ -12,6 +12,7 @@ from jaxinfer.frontend.chat.parser import ReplyLayout
 from jaxinfer.frontend.chat.renderer import Chat, ChatRenderer, Rendered
 from jaxinfer.frontend.defaults import RequestDefaults
 from jaxinfer.frontend.grammar.builder import GrammarBuilder
+from jaxinfer.frontend.grammar.reply import reply_grammar
 from jaxinfer.frontend.request import Request
 from jaxinfer.frontend.tokenizers.base import Tokenizer
 
@@ -50,8 +51,8 @@ class InputProcessor:
     ) -> Request:
         """`format_param` is the client's name for the response format, for error messages."""
         request = self._checked(self._prompt_ids(prompt, params, add_special_tokens), params, salt)
-        builder = self.renderer.grammar(
-            ReplyLayout(), None, params.structured_outputs, format_param
+        builder = reply_grammar(
+            self.tokenizer, ReplyLayout(), None, params.structured_outputs, format_param
         )
         return replace(request, grammar=self._compile(builder)) if builder else request
 
@@ -76,8 +77,8 @@ class InputProcessor:
                     "truncate_prompt_tokens",
                 )
         request = self._checked(self._prompt_ids(prompt, params, add_special_tokens), params, salt)
-        builder = self.renderer.grammar(
-            layout, chat.tool_config, params.structured_outputs, format_param
+        builder = reply_grammar(
+            self.tokenizer, layout, chat.tool_config, params.structured_outputs, format_param
         )
         controls = self.tokenizer.control_ids
         request = replace(

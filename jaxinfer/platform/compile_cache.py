@@ -27,6 +27,8 @@ from jaxinfer_convert.cache import cache_root
 
 logger = logging.getLogger(__name__)
 
+# What a program is traced from: the executor, and the packages that it may import.
+_TRACED = "executor", "model", "kernels", "scheduling", "platform", "config"
 _PACKAGES = "jax", "jaxlib", "flax", "tokamax", "libtpu"
 _VARIABLES = "XLA_FLAGS", "LIBTPU_INIT_ARGS"
 _SETTINGS = "jax_enable_x64", "jax_default_matmul_precision", "jax_default_prng_impl"
@@ -122,8 +124,9 @@ def _write(path: Path, program: Any) -> None:
 @functools.cache
 def _installation() -> str:
     digest = hashlib.sha256(host.cpu_features().encode())
-    for package in (Path(__file__).parents[1], Path(jaxinfer_convert.__file__).parent):
-        for source in sorted(package.rglob("*.py")):
+    folders = [Path(__file__).parents[1] / name for name in _TRACED]
+    for folder in (*folders, Path(jaxinfer_convert.__file__).with_name("spec")):
+        for source in sorted(folder.rglob("*.py")):
             digest.update(source.read_bytes())
     for name in _PACKAGES:
         digest.update(repr([found.version for found in metadata.distributions(name=name)]).encode())

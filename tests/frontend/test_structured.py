@@ -12,9 +12,9 @@ from jaxinfer.frontend.chat.formats.hermes import HERMES
 from jaxinfer.frontend.chat.formats.llama3 import LLAMA3
 from jaxinfer.frontend.chat.formats.mistral import MISTRAL, MISTRAL_NAMED
 from jaxinfer.frontend.chat.parser import ReplyLayout, Thinking
-from jaxinfer.frontend.chat.renderer import ChatRenderer
 from jaxinfer.frontend.chat.tools import ToolConfig
 from jaxinfer.frontend.grammar.matcher import GrammarCompiler
+from jaxinfer.frontend.grammar.reply import reply_grammar
 
 
 def record(**properties):
@@ -142,7 +142,7 @@ def accepts(sentencepiece_folder):
 
     def check(text, layout, tool_config=None, form=None):
         matcher = compiler.compile(
-            ChatRenderer(tokenizer).grammar(layout, tool_config, form, "x")
+            reply_grammar(tokenizer, layout, tool_config, form, "x")
         ).matcher()
         return all(map(matcher.advance, [*tokenizer.encode_continuation(text), 2]))
 

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jaxinfer.config.resolved import FrontendConfig
-from jaxinfer.config.sampling_params import StructuredOutputsParams
 from jaxinfer.errors import RequestError
 from jaxinfer.frontend.assets import load_chat_template
 from jaxinfer.frontend.chat.chat_format import ChatFormat
@@ -15,7 +14,6 @@ from jaxinfer.frontend.chat.messages import escaped, normalize_messages
 from jaxinfer.frontend.chat.parser import ReplyLayout
 from jaxinfer.frontend.chat.template import BUILT_IN, ChatTemplate
 from jaxinfer.frontend.chat.tools import ToolConfig
-from jaxinfer.frontend.grammar.builder import GrammarBuilder
 from jaxinfer.frontend.tokenizers.base import Tokenizer
 from jaxinfer_convert.spec import VisionSpec
 
@@ -82,27 +80,6 @@ class ChatRenderer:
         add_bos = bool(multimodal) if chat.add_special_tokens is None else chat.add_special_tokens
         text = multimodal.expand_placeholders(text, images) if multimodal and images else text
         return Rendered(text, add_bos, images, layout)
-
-    def grammar(
-        self,
-        layout: ReplyLayout,
-        tool_config: ToolConfig | None,
-        response_format: StructuredOutputsParams | None,
-        param: str,
-    ) -> GrammarBuilder | None:
-        """The grammar of a reply, if it needs one. It never constrains the reasoning."""
-        if not (response_format or (tool_config and tool_config.needs_grammar)):
-            return None
-        builder = GrammarBuilder(self.tokenizer, param if response_format else "tools")
-        body = answer = builder.answer(response_format) if response_format else None
-        if tool_config and layout.calls:
-            body = tool_config.grammar(builder, layout.calls, answer)
-        thought = ""
-        if thinking := layout.thinking:
-            thought = rf"({builder.text_through(thinking.closing, thinking.opening)} /\n{{1,2}}/?)"
-            thought += "?" if thinking.opening else ""
-        builder.start(f"{thought} ({body})")
-        return builder
 
 
 def load_renderer(
