@@ -125,7 +125,7 @@ def _write(path: Path, program: Any) -> None:
 def _installation() -> str:
     digest = hashlib.sha256(host.cpu_features().encode())
     folders = [Path(__file__).parents[1] / name for name in _TRACED]
-    for folder in (*folders, Path(jaxinfer_convert.__file__).with_name("spec")):
+    for folder in (*folders, Path(jaxinfer_convert.__file__).parent):
         for source in sorted(folder.rglob("*.py")):
             digest.update(source.read_bytes())
     for name in _PACKAGES:
