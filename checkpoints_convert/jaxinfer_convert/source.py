@@ -15,10 +15,10 @@ from jaxinfer_convert.spec import Shape
 
 WEIGHTS = "model.safetensors"
 WEIGHT_INDEX = "model.safetensors.index.json"
-TOKENIZERS = ("tokenizer.json", "tokenizer.model")
+TOKENIZERS = (("tokenizer.json",), ("tokenizer.model",), ("vocab.json", "merges.txt"))
 # Copied as they are into a checkpoint, so that a later release can read more from them.
 ASSETS = (
-    *TOKENIZERS,
+    *(name for files in TOKENIZERS for name in files),
     "added_tokens.json",
     "additional_chat_templates/*.jinja",
     "chat_template.jinja",
@@ -72,8 +72,9 @@ def read_config(folder: Path) -> Config:
 
 
 def asset_files(folder: Path) -> list[Path]:
-    if not any((folder / name).exists() for name in TOKENIZERS):
-        raise CheckpointError(f"{folder} has no {' or '.join(TOKENIZERS)}. Copy one into it.")
+    if not any(all((folder / name).exists() for name in files) for files in TOKENIZERS):
+        choices = ", or ".join(" with ".join(files) for files in TOKENIZERS)
+        raise CheckpointError(f"{folder} has no {choices}. Copy the model's tokenizer into it.")
     # By name, because a glob would pass over a dangling link.
     listed = [*folder.iterdir(), *folder.glob("additional_chat_templates/*.jinja")]
     files = sorted(path for path in listed if path.name in ASSETS or path.parent != folder)
@@ -86,7 +87,7 @@ def check_asset(path: Path) -> None:
     """Find a cut-off file now, and not when the checkpoint is first served."""
     if path.suffix == ".json":
         read_json(path)
-    elif path.suffix == ".jinja":
+    elif path.suffix in (".jinja", ".txt"):
         read_text(path)
     elif not path.with_name("tokenizer.json").exists():  # which is read in its place
         import sentencepiece
