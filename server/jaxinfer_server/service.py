@@ -17,6 +17,7 @@ from jaxinfer_server import wire
 from jaxinfer_server.admission import Admission
 from jaxinfer_server.errors import ApiError
 from jaxinfer_server.metrics import RequestTracker
+from jaxinfer_server.response_store import ResponseStore
 
 T = TypeVar("T")
 
@@ -68,6 +69,7 @@ class Service:
         self.source = source
         self.client_timeout = client_timeout
         self.started = int(time.time())
+        self.responses = ResponseStore()
         self._ordinary = ThreadPoolExecutor(4, "input")
         self.max_body_bytes = (
             wire.MAX_BODY_BYTES_WITH_IMAGES
