@@ -1,5 +1,6 @@
 """From a model's name and the engine's options to a running engine."""
 
+import gc
 import hashlib
 import logging
 import multiprocessing
@@ -32,7 +33,8 @@ from jaxinfer.frontend.input_processor import InputProcessor
 from jaxinfer.frontend.tokenizers.base import Tokenizer
 from jaxinfer.platform import cluster, devices
 from jaxinfer.platform.profiling import Profiler
-from jaxinfer_convert.locate import open_model
+from jaxinfer_convert.errors import DamagedCheckpoint
+from jaxinfer_convert.locate import discard, open_model
 from jaxinfer_convert.store import Checkpoint
 
 logger = logging.getLogger(__name__)
@@ -76,12 +78,27 @@ def load_model(
     num_devices = tp_size and tp_size * options.data_parallel_size
     devices.configure_jax(options.gpu_memory_utilization, num_devices)
     opener = _open_in_subprocess if hosts else open_model
-    checkpoints = [opener(model, options.revision, options.download_path)]
+    models = [(model, options.revision)]
     if (speculative := options.speculative) and speculative.model:
-        checkpoints.append(opener(speculative.model, speculative.revision, options.download_path))
+        models.append((speculative.model, speculative.revision))
+    checkpoints = [opener(*each, options.download_path) for each in models]
     if hosts:
         hosts.join()
-    return load_checkpoints(checkpoints, options)
+    rebuilt = set()
+    while True:  # a damaged cache entry is converted again, once
+        try:
+            return load_checkpoints(checkpoints, options)
+        except DamagedCheckpoint as damage:
+            index = [each.path for each in checkpoints].index(damage.path)
+            if index in rebuilt or not discard(models[index][0], damage):
+                raise
+            if hosts and not damage.found_by_all_hosts:  # the others cannot begin again
+                raise StartupError(
+                    f"{damage.path} is damaged: {damage.cause}. The next start converts it again."
+                ) from None
+            rebuilt.add(index)
+        gc.collect()  # the weights that were loaded
+        checkpoints = [opener(*each, options.download_path) for each in models]
 
 
 def load_checkpoints(checkpoints: list[Checkpoint], options: EngineOptions) -> LoadedModel:

@@ -2,7 +2,9 @@
 
 import hashlib
 import os
+import re
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from jaxinfer_convert import source
@@ -23,6 +25,26 @@ def cache_root() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "jaxinfer"
 
 
+def root_for(download_dir: Path | None) -> Path:
+    return download_dir.absolute() if download_dir else cache_root()
+
+
+class LastUse:
+    """The commit that was last converted for a hub id and a revision."""
+
+    def __init__(self, root: Path, repo: str, revision: str | None) -> None:
+        name = hashlib.sha256(f"{repo}@{revision or 'main'}".encode()).hexdigest()
+        self._file = root / "revisions" / name
+        match = re.fullmatch(r"([0-9a-f]{40}) (whole|partial)", _recall(self._file))
+        self.commit, self._state = match.groups() if match else (None, None)
+
+    def had_all_assets(self, commit: str) -> bool:
+        return (self.commit, self._state) == (commit, "whole")
+
+    def write(self, commit: str, has_all_assets: bool) -> None:
+        _note(self._file, f"{commit} {'whole' if has_all_assets else 'partial'}")
+
+
 def cached_path(root: Path, name: str, key: str) -> Path:
     """The newest usable conversion, or else the place for a new one."""
     stem = f"{name.replace('/', '--'):.100}-{key:.24}"
@@ -34,7 +56,7 @@ def cached_path(root: Path, name: str, key: str) -> Path:
 def folder_key(folder: Path, root: Path) -> str:
     """A hash of the contents of every file that conversion reads."""
     digest = hashlib.sha256()
-    for file in source.asset_files(folder) + source.weight_files(folder):
+    for file in source.input_files(folder):
         digest.update(f"{file.relative_to(folder)}\0{_file_hash(file, root / 'hashes')}\0".encode())
     return digest.hexdigest()
 
@@ -45,12 +67,26 @@ def _file_hash(file: Path, memos: Path) -> str:
     stat = file.stat()
     identity = (file.resolve(), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
     memo = memos / hashlib.sha256(repr(identity).encode()).hexdigest()
-    if memo.exists() and len(known := memo.read_text()) == 64:
+    if len(known := _recall(memo)) == 64:
         return known
     settled = time.time() - stat.st_ctime > SETTLED_SECONDS
     with file.open("rb") as stream:
         content = hashlib.file_digest(stream, "sha256").hexdigest()
-    if settled and os.access(memos.parent, os.W_OK):
-        memos.mkdir(exist_ok=True)
-        memo.write_text(content)
+    if settled:
+        _note(memo, content)
     return content
+
+
+def _recall(file: Path) -> str:
+    try:
+        return file.read_text(errors="replace")
+    except OSError:
+        return ""
+
+
+def _note(file: Path, text: str) -> None:
+    """A cache that is read-only or full still serves what it has."""
+    if _recall(file) != text:
+        with suppress(OSError):
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_text(text)

@@ -1,17 +1,18 @@
 """From the name that a user gives to a checkpoint on disk."""
 
+import dataclasses
 import logging
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from etils import epath
 from msgspec.structs import replace
 
-from jaxinfer_convert import cache, source, store
+from jaxinfer_convert import cache, finding, generation, source, store
 from jaxinfer_convert.convert import convert_folder
-from jaxinfer_convert.errors import CheckpointError
+from jaxinfer_convert.errors import CheckpointError, DamagedCheckpoint, WriteError
 from jaxinfer_convert.families import find_family
 from jaxinfer_convert.quantization import PublishedFp8
 from jaxinfer_convert.spec import ModelSpec, QuantizationSpec
@@ -19,14 +20,12 @@ from jaxinfer_convert.spec import ModelSpec, QuantizationSpec
 logger = logging.getLogger(__name__)
 
 BUCKETS = ("gs://", "s3://")
-
-
-@dataclass(frozen=True)
-class _Model:
-    name: str
-    config_folder: Path
-    key: Callable[[], str]  # changes whenever the contents do
-    folder: Callable[[], Path]  # may download
+# In a cache entry whose weights failed to load. It says why.
+_DAMAGE_NOTE = "damaged.txt"
+_CACHE_CURE = (
+    "Converted models go under JAXINFER_CACHE and downloads under HF_HOME, by default in ~/.cache. "
+    "Set them, or --download-dir, to a folder with room and write access."
+)
 
 
 def open_model(
@@ -34,18 +33,30 @@ def open_model(
 ) -> store.Checkpoint:
     """Open a checkpoint, or convert a hub id or a Hugging Face folder into the cache first."""
     if _is_converted(model):
-        _refuse_revision(model, revision)
-        return store.Checkpoint.open(
-            epath.Path(model) if model.startswith(BUCKETS) else Path(model).expanduser()
-        )
-    found = _find(model, revision, download_dir)
-    out = cache.cached_path(_root(download_dir), found.name, found.key())
-    if not store.is_checkpoint(out):
-        with store.locked(out):
-            if not store.is_checkpoint(out):
-                logger.info("Converting %s into %s", model, out)
-                convert_folder(found.folder(), out, found.name)
-    return store.Checkpoint.open(out)
+        finding.refuse_revision(model, revision)
+        path = epath.Path(model) if model.startswith(BUCKETS) else Path(model).expanduser()
+        return _with_current_defaults(store.Checkpoint.open(path))
+    with _with_cure(_CACHE_CURE):
+        try:
+            checkpoint = _open_cached(model, revision, download_dir)
+        except CheckpointError:
+            # Reading a newer config, as `plan` does, moves the hub's cache to a commit whose
+            # weights it lacks.
+            if not (commit := finding.commit_for_offline_use(model, revision, download_dir)):
+                raise
+            logger.warning("The hub is out of reach, so %s is served at commit %s", model, commit)
+            checkpoint = _open_cached(model, commit, download_dir)
+    return _with_current_defaults(checkpoint)
+
+
+def discard(model: str, damage: DamagedCheckpoint) -> bool:
+    """Have `open_model` convert it again. False for a checkpoint that the user named."""
+    if _is_converted(model):
+        return False
+    with _with_cure(_CACHE_CURE), store.locked(damage.path):
+        if damage.path.exists():
+            (damage.path / _DAMAGE_NOTE).write_text(damage.cause)
+    return True
 
 
 def convert_model(
@@ -60,18 +71,22 @@ def convert_model(
         raise CheckpointError(f"{model} is already converted. Run `jaxinfer serve {model}`.")
     out = out.resolve()
     _refuse_overwrite(out)
-    found = _find(model, revision, download_dir)
-    folder = found.folder()
-    with store.locked(out):
+    with _with_cure(_CACHE_CURE):
+        found = finding.find_model(model, revision, download_dir)
+        found.fetch_weights()
+    with _with_cure("Choose a place with room and write access."), store.locked(out):
         _refuse_overwrite(out)
-        convert_folder(folder, out, found.name, dtype, quantization)
+        spec = convert_folder(found.folders, out, found.own.name, dtype, quantization)
+    found.remember()
+    generation.warn_of_unused(out / "assets", spec)
 
 
 def read_architecture(model: str, revision: str | None, download_dir: Path | None) -> ModelSpec:
     """The spec, from the config alone."""
     if _is_converted(model):
         return open_model(model, revision).spec
-    config = source.read_config(_find(model, revision, download_dir).config_folder)
+    with _with_cure(_CACHE_CURE):
+        config = source.read_config(finding.find_config(model, revision, download_dir))
     is_float32 = config.get("dtype", config.get("torch_dtype")) == "float32"
     spec = find_family(config).read_spec(config)
     if fp8 := PublishedFp8.of(config):  # only the files say which tensors; this is the usual set
@@ -80,37 +95,70 @@ def read_architecture(model: str, revision: str | None, download_dir: Path | Non
     return replace(spec, dtype="float32" if is_float32 else "bfloat16")
 
 
+def _open_cached(model: str, revision: str | None, download_dir: Path | None) -> store.Checkpoint:
+    found = finding.find_model(model, revision, download_dir)
+    out = cache.cached_path(cache.root_for(download_dir), found.own.name, found.key())
+    entry = _open_entry(out, found.folders)
+    if isinstance(entry, str):
+        with store.locked(out):
+            entry = _open_entry(out, found.folders)  # another process may have converted it
+            if isinstance(entry, str):
+                if out.exists():
+                    logger.warning("%s is converted again: %s", out, entry)
+                found.fetch_weights()
+                shutil.rmtree(out, ignore_errors=True)
+                logger.info("Converting %s into %s", model, out)
+                convert_folder(found.folders, out, found.own.name)
+                entry = store.Checkpoint.open(out)
+    found.remember()
+    return entry
+
+
+def _open_entry(path: Path, folders: source.Folders) -> store.Checkpoint | str:
+    """The checkpoint, or why it cannot be used."""
+    if (path / _DAMAGE_NOTE).exists():
+        return (path / _DAMAGE_NOTE).read_text(errors="replace")
+    try:
+        entry = store.Checkpoint.open(path)
+    except CheckpointError as error:
+        return error.cause if isinstance(error, DamagedCheckpoint) else str(error)
+    for name, file in folders.assets().items():
+        if not (entry.assets / name).exists():
+            return f"it lacks the model's {name}"
+        # An early entry has no checksums, but its source is at hand. The spec replaces the config.
+        is_unchecked = not entry.has_checksums and name != Path("config.json")
+        if is_unchecked and (entry.assets / name).read_bytes() != file.read_bytes():
+            return f"its {name} differs from the model's"
+    return entry
+
+
+def _with_current_defaults(checkpoint: store.Checkpoint) -> store.Checkpoint:
+    """From the assets, because the release that converted them may have read fewer fields."""
+    assets, manifest = checkpoint.assets, checkpoint.manifest
+    eos_ids = *manifest.eos_token_ids, *generation.read_eos_ids(assets, manifest.spec.vocab_size)
+    manifest = replace(
+        manifest,
+        eos_token_ids=tuple(dict.fromkeys(eos_ids)),
+        generation=manifest.generation | generation.read_defaults(assets),
+    )
+    generation.warn_of_unused(assets, manifest.spec)
+    return dataclasses.replace(checkpoint, manifest=manifest)
+
+
 def _is_converted(model: str) -> bool:
     """Only a checkpoint can be read from a bucket."""
     return model.startswith(BUCKETS) or store.is_checkpoint(Path(model).expanduser())
 
 
-def _find(model: str, revision: str | None, download_dir: Path | None) -> _Model:
-    path = Path(model).expanduser()
-    if path.is_dir():
-        _refuse_revision(model, revision)
-        find_family(source.read_config(path))
-        key = partial(cache.folder_key, path, _root(download_dir))
-        return _Model(path.resolve().name, path, key, lambda: path)
-    if path.exists():
-        raise CheckpointError(
-            f"{model} is a file. Give the folder that holds config.json and the safetensors."
-        )
-    from jaxinfer_convert import hub  # slow to import, and local models do without it
-
-    path = hub.fetch_config(model, revision, download_dir)
-    return _Model(
-        model, path, lambda: path.name, partial(hub.download, model, path.name, download_dir)
-    )
-
-
-def _root(download_dir: Path | None) -> Path:
-    return download_dir.absolute() if download_dir else cache.cache_root()
-
-
-def _refuse_revision(model: str, revision: str | None) -> None:
-    if revision is not None:
-        raise CheckpointError(f"--revision is for hub ids, and {model} is a folder. Leave it out.")
+@contextmanager
+def _with_cure(cure: str) -> Iterator[None]:
+    """For a folder that cannot be written, or even be searched."""
+    try:
+        yield
+    except WriteError as error:
+        raise CheckpointError(f"{error} {cure}") from None
+    except PermissionError as error:
+        raise CheckpointError(f"{error}. {cure}") from None
 
 
 def _refuse_overwrite(out: Path) -> None:

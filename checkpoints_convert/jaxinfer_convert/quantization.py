@@ -9,13 +9,13 @@ import numpy as np
 
 from jaxinfer_convert.config import Config
 from jaxinfer_convert.errors import CheckpointError
-from jaxinfer_convert.source import FP8, StoredTensor
+from jaxinfer_convert.source import FP8, MODELOPT_FP8, StoredTensor
 from jaxinfer_convert.spec import QUANTIZED_DTYPES
 
 LARGEST = {"int8": 127, "fp8": 448}
 # Stored scales for activations and the KV cache, which jaxinfer does not use.
 OTHER_SCALES = re.compile(
-    r".*\.(input_scale|input_scale_ub|activation_scale|k_scale|v_scale|kv_scale)"
+    r".*[._]((input|output|activation|q|k|v|kv|prob)_scale(_ub)?|(input|[qkv])_zero_point)"
 )
 
 
@@ -42,7 +42,7 @@ class PublishedFp8:
             return None
         section = config.section("quantization_config")
         method, key = section.get("quant_method"), "weight_block_size"
-        is_fp8 = method in ("fp8", "fbgemm_fp8") or section.get("quant_algo") == "FP8"
+        is_fp8 = method in ("fp8", "fbgemm_fp8") or section.get("quant_algo") in MODELOPT_FP8
         if method == "compressed-tensors":
             groups = section.section("config_groups")
             schemes = [groups.section(name).section("weights") for name in groups.names()]
@@ -86,5 +86,5 @@ class PublishedFp8:
 
     def read_scales(self, weight: StoredTensor, scale: StoredTensor) -> np.ndarray:
         """[outputs, blocks of inputs or 1], so that a fused weight's scales split as it does."""
-        values = scale.read().reshape(*scale.shape[:1] or [1], -1)
+        values = np.asarray(scale.read_scales(), np.float32).reshape(*scale.shape[:1] or [1], -1)
         return np.repeat(values, self.outputs_in_a_scale(weight, scale), 0)[: weight.shape[0]]

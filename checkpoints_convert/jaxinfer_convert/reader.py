@@ -27,7 +27,7 @@ class ParameterReader:
             for name in tensors:
                 if scale := fp8.scale_name(tensors, name):
                     self._scales[name] = self.weights.pop(scale)
-                elif OTHER_SCALES.fullmatch(name):
+                elif OTHER_SCALES.fullmatch(name) or _is_zero_offset(name, tensors[name]):
                     del self.weights[name]
 
     def quantization(self, spec: ModelSpec, asked: Any) -> QuantizationSpec | None:
@@ -73,6 +73,11 @@ class ParameterReader:
                 arrays = tensor, values, scales[0]
                 _quantize_into(*(np.moveaxis(a, parameter.input_axis, -1) for a in arrays))
         return leaves
+
+
+def _is_zero_offset(name: str, tensor: StoredTensor) -> bool:
+    """Some writers store the zero points of symmetric quantization."""
+    return name.endswith(".weight_zero_point") and not tensor.read().astype(np.float32).any()
 
 
 def _quantize_into(matrix: np.ndarray, values: np.ndarray, scales: np.ndarray) -> None:

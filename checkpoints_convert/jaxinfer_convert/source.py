@@ -1,8 +1,10 @@
 """A Hugging Face folder: its checked, lazily read safetensors and the files around them."""
 
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -10,15 +12,20 @@ from safetensors import SafetensorError, safe_open
 
 from jaxinfer_convert.config import Config
 from jaxinfer_convert.errors import CheckpointError
-from jaxinfer_convert.files import read_json, read_text, refuse_placeholder
+from jaxinfer_convert.files import read_json, read_optional_json, read_text, refuse_placeholder
 from jaxinfer_convert.spec import Shape
 
 WEIGHTS = "model.safetensors"
 WEIGHT_INDEX = "model.safetensors.index.json"
-TOKENIZERS = (("tokenizer.json",), ("tokenizer.model",), ("vocab.json", "merges.txt"))
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+MODELOPT_CONFIG = "hf_quant_config.json"
+BPE_FILES = "vocab.json", "merges.txt"  # assets only where there is no tokenizer.json
+TOKENIZERS = ("tokenizer.json",), ("tokenizer.model",), BPE_FILES
 # Copied as they are into a checkpoint, so that a later release can read more from them.
 ASSETS = (
-    *(name for files in TOKENIZERS for name in files),
+    ADAPTER_CONFIG,
+    MODELOPT_CONFIG,
     "added_tokens.json",
     "additional_chat_templates/*.jinja",
     "chat_template.jinja",
@@ -28,15 +35,21 @@ ASSETS = (
     "preprocessor_config.json",
     "processor_config.json",
     "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer.model",
     "tokenizer_config.json",
 )
+MODELOPT_FP8 = "FP8", "FP8_PER_CHANNEL_PER_TOKEN"
 FP8 = "F8_E4M3"
 DTYPES = {
     "BF16": ml_dtypes.bfloat16,
     "F16": np.float16,
     "F32": np.float32,
+    "F64": np.float64,
     FP8: ml_dtypes.float8_e4m3fn,
 }
+# Scales that are powers of two may be stored as just their exponents.
+EXPONENTS = "F8_E8M0", "U8"
 
 
 @dataclass(frozen=True)
@@ -56,9 +69,44 @@ class StoredTensor:
             )
         return np.dtype(DTYPES[self.stored_dtype])
 
+    @property
+    def itemsize(self) -> int:
+        return 1 if self.stored_dtype in EXPONENTS else self.dtype.itemsize
+
     def read(self) -> np.ndarray:
         """Memory-mapped, so that the OS can drop its pages and conversion stays small."""
         return np.memmap(self.file, self.dtype, "r", self.offset, self.shape)
+
+    def read_scales(self) -> np.ndarray:
+        if self.stored_dtype not in EXPONENTS:
+            return self.read()
+        return np.memmap(self.file, ml_dtypes.float8_e8m0fnu, "r", self.offset, self.shape)
+
+
+Tensors = dict[str, StoredTensor]  # by name
+
+
+@dataclass(frozen=True)
+class Folders:
+    """What one conversion reads. An adapter may be in the folder of the weights."""
+
+    weights: Path
+    adapter: Path | None = None
+
+    def assets(self) -> dict[Path, Path]:
+        """By their names in a checkpoint. An adapter's files replace those of its base."""
+        assets = {file.relative_to(self.weights): file for file in asset_files(self.weights)}
+        if not self.adapter:
+            return assets
+        own = {file.relative_to(self.adapter): file for file in asset_files(self.adapter)}
+        own.pop(Path("config.json"), None)
+        if has_tokenizer(self.adapter):  # parts of two tokenizers would not agree
+            assets = {name: file for name, file in assets.items() if not _is_of_tokenizer(name)}
+        return assets | own
+
+
+def _is_of_tokenizer(asset: Path) -> bool:
+    return "token" in asset.name or asset.name in BPE_FILES
 
 
 def read_config(folder: Path) -> Config:
@@ -68,19 +116,62 @@ def read_config(folder: Path) -> Config:
             f"{folder} has no config.json. Give a hub id, a Hugging Face model's folder "
             "or a converted checkpoint."
         )
-    return Config(read_json(path), path)
+    config = Config(read_json(path), path)
+    if config.get("quantization_config"):
+        return config
+    return config.with_values(quantization_config=_quantization_elsewhere(folder, config))
+
+
+def _quantization_elsewhere(folder: Path, config: Config) -> dict[str, Any] | None:
+    """Where llm-compressor and ModelOpt used to write it, or under a text model."""
+    compression = config.section("compression_config")
+    if compression.get("config_groups") and compression.get("format") not in ("dense", "fakequant"):
+        return config.get("compression_config")
+    path = folder / MODELOPT_CONFIG
+    modelopt = Config(read_optional_json(path), path).section("quantization")
+    if modelopt.get("quant_algo"):
+        modelopt.require("quant_algo", *MODELOPT_FP8)
+        return {"quant_algo": modelopt.get("quant_algo")}
+    return config.section("text_config").get("quantization_config")
+
+
+def has_adapter(folder: Path) -> bool:
+    return _is_listed(folder / ADAPTER_CONFIG)
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any(all((folder / name).exists() for name in files) for files in TOKENIZERS)
+
+
+def _is_listed(path: Path) -> bool:
+    """A dangling link is a broken download, not an absent file."""
+    return path.exists() or path.is_symlink()
+
+
+def input_files(folder: Path) -> list[Path]:
+    """Every file of the folder that a conversion reads."""
+    if not has_adapter(folder):
+        return asset_files(folder) + weight_files(folder)
+    weights = weight_files(folder) if find_weights(folder) else []
+    return [*asset_files(folder), *weights, adapter_file(folder)]
 
 
 def asset_files(folder: Path) -> list[Path]:
-    if not any(all((folder / name).exists() for name in files) for files in TOKENIZERS):
-        choices = ", or ".join(" with ".join(files) for files in TOKENIZERS)
-        raise CheckpointError(f"{folder} has no {choices}. Copy the model's tokenizer into it.")
+    names = ASSETS if (folder / "tokenizer.json").exists() else ASSETS + BPE_FILES
     # By name, because a glob would pass over a dangling link.
     listed = [*folder.iterdir(), *folder.glob("additional_chat_templates/*.jinja")]
-    files = sorted(path for path in listed if path.name in ASSETS or path.parent != folder)
+    files = sorted(path for path in listed if path.name in names or path.parent != folder)
     for path in files:
         refuse_placeholder(path)
     return files
+
+
+def require_tokenizer(folders: Folders) -> None:
+    if not any(map(has_tokenizer, filter(None, (folders.weights, folders.adapter)))):
+        choices = ", or ".join(" with ".join(files) for files in TOKENIZERS)
+        raise CheckpointError(
+            f"{folders.weights} has no {choices}. Copy the model's tokenizer into it."
+        )
 
 
 def check_asset(path: Path) -> None:
@@ -101,16 +192,39 @@ def check_asset(path: Path) -> None:
             ) from None
 
 
+def weight_names(folder: Path) -> tuple[str, ...]:
+    """What transformers looks for, in its order of preference."""
+    path = folder / "config.json"
+    config = Config(read_optional_json(path), path)
+    if (name := config.get("transformers_weights")) is None:
+        return WEIGHTS, WEIGHT_INDEX
+    if not re.fullmatch(r"[^/]+\.safetensors(\.index\.json)?", str(name)):
+        config.refuse("transformers_weights", "it must name safetensors in the model's folder")
+    return (name,)
+
+
+def find_weights(folder: Path) -> Path | None:
+    """A file of weights, or the index of several."""
+    return next(filter(_is_listed, (folder / name for name in weight_names(folder))), None)
+
+
 def weight_files(folder: Path) -> list[Path]:
-    """The files that transformers would load, in its order of preference."""
-    if (folder / WEIGHTS).exists() or (folder / WEIGHTS).is_symlink():
-        return [folder / WEIGHTS]
-    if (folder / WEIGHT_INDEX).exists():
-        return [folder / name for name in shard_names(folder / WEIGHT_INDEX)]
-    raise CheckpointError(
-        f"{folder} has no {WEIGHTS} or {WEIGHT_INDEX}. jaxinfer reads no pickles and no GGUF: "
-        "load the model with transformers and call `save_pretrained`, which writes safetensors."
-    )
+    if not (found := find_weights(folder)):
+        raise CheckpointError(
+            f"{folder} has no {' or '.join(weight_names(folder))}. jaxinfer reads no pickles and "
+            "no GGUF: load the model with transformers and call `save_pretrained`, which writes "
+            "safetensors."
+        )
+    return [folder / name for name in shard_names(found)] if found.suffix == ".json" else [found]
+
+
+def adapter_file(folder: Path) -> Path:
+    if not _is_listed(folder / ADAPTER_WEIGHTS):
+        raise CheckpointError(
+            f"{folder} has {ADAPTER_CONFIG} but no {ADAPTER_WEIGHTS}. Save the adapter as "
+            f"safetensors, or remove {ADAPTER_CONFIG} if it is merged into the weights already."
+        )
+    return folder / ADAPTER_WEIGHTS
 
 
 def shard_names(index: Path) -> list[str]:
@@ -124,11 +238,11 @@ def shard_names(index: Path) -> list[str]:
     return sorted(set(weight_map.values()))
 
 
-def stored_tensors(folder: Path) -> dict[str, StoredTensor]:
+def stored_tensors(folder: Path) -> Tensors:
     """Every tensor by name, from the file headers alone."""
-    tensors: dict[str, StoredTensor] = {}
+    tensors: Tensors = {}
     for path in weight_files(folder):
-        for tensor in _read_header(path):
+        for tensor in read_header(path):
             if tensor.name in tensors:
                 raise CheckpointError(
                     f"{tensor.name} is in both {tensors[tensor.name].file} and {path}. "
@@ -138,7 +252,7 @@ def stored_tensors(folder: Path) -> dict[str, StoredTensor]:
     return tensors
 
 
-def _read_header(path: Path) -> list[StoredTensor]:
+def read_header(path: Path) -> list[StoredTensor]:
     refuse_placeholder(path)
     try:
         with safe_open(path, framework="numpy"), path.open("rb") as file:  # which checks the header

@@ -1,6 +1,7 @@
 """The versioned checkpoint on disk. docs/checkpoints.md describes the format."""
 
 import atexit
+import json
 import os
 import shutil
 import tempfile
@@ -19,8 +20,9 @@ import numpy as np
 from flax import traverse_util
 from orbax.checkpoint import v1 as ocp
 
-from jaxinfer_convert import migration
-from jaxinfer_convert.errors import CheckpointError
+from jaxinfer_convert import checksums, migration
+from jaxinfer_convert.digest import format_digest
+from jaxinfer_convert.errors import CheckpointError, DamagedCheckpoint, WriteError
 from jaxinfer_convert.files import read_json
 from jaxinfer_convert.spec import ModelSpec
 
@@ -35,7 +37,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
 
     format_version: int = FORMAT_VERSION
     source: str
-    digest: str = ""  # of the parameters' bytes, so that hosts can compare their copies
+    digest: str = ""  # of the parameters' bytes
     eos_token_ids: tuple[int, ...]
     generation: dict[str, Any]  # sampling defaults
     spec: ModelSpec
@@ -45,6 +47,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
 class Checkpoint:
     path: Any  # a Path, or an epath.Path in a bucket
     manifest: Manifest
+    has_checksums: bool = False  # of its files; early checkpoints have only the digest
 
     @property
     def spec(self) -> ModelSpec:
@@ -57,22 +60,27 @@ class Checkpoint:
 
     @classmethod
     def open(cls, path: Any) -> "Checkpoint":
-        fields = read_json(_local_copy(path / MANIFEST))
-        version = fields.get("format_version")
-        if version not in (1, FORMAT_VERSION):
-            raise CheckpointError(
-                f"{path} has format version {version}, and this release reads 1 to "
-                f"{FORMAT_VERSION}. Upgrade jaxinfer, or convert the model again."
-            )
+        """Checks every file but the weights, whose digest is checked as they load."""
+        fields = _read_manifest(path)
         try:
-            current = migration.from_version_1(fields) if version == 1 else fields
+            is_first = fields["format_version"] == 1
+            current = migration.from_version_1(fields) if is_first else fields
             manifest = msgspec.convert(current, Manifest)
-        except (KeyError, TypeError, ValueError) as error:
-            raise CheckpointError(
-                f"{path / MANIFEST} is damaged or from a newer release ({error!r}). "
-                "Upgrade jaxinfer, or convert the model again."
-            ) from None
-        return cls(path.resolve() if isinstance(path, Path) else path, manifest)
+            manifest.spec.parameters()
+        except (AssertionError, KeyError, TypeError, ValueError) as error:
+            cause = f"{MANIFEST} is damaged or from a newer release of jaxinfer ({error!r})"
+            raise DamagedCheckpoint(path, cause) from None
+        path = path.resolve() if isinstance(path, Path) else path
+        checkpoint = cls(path, manifest, has_checksums="files" in fields)
+        checkpoint._check_files(fields.get("files", {}))
+        return checkpoint
+
+    def _check_files(self, records: dict[str, Any]) -> None:
+        damage = checksums.find_damage(records, "assets/", self.assets)
+        if isinstance(self.path, Path):  # in a bucket, each file would cost a request
+            damage = damage or checksums.find_damage(records, "params/", self.path / "params")
+        if damage:
+            raise DamagedCheckpoint(self.path, damage)
 
     def restore(self, shardings: dict[str, jax.sharding.Sharding]) -> dict[str, jax.Array]:
         """Read the named parameters, each straight into its sharding."""
@@ -90,16 +98,42 @@ class Checkpoint:
             with context:
                 tree = ocp.load(self.path / "params", traverse_util.unflatten_dict(wanted, sep="/"))
         except Exception as error:  # Orbax and TensorStore raise plain Exception
-            reason = str(error.__cause__ or error).partition("\n")[0]
-            raise CheckpointError(
-                f"{self.path / 'params'} cannot be read ({reason:.200}). "
-                "Copy it again, or delete the checkpoint and convert the model again."
-            ) from None
+            cause = f"params/ cannot be read ({_reason(error)})"
+            if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in cause:
+                raise CheckpointError(f"{self.path}: {cause}. Free some memory.") from None
+            raise DamagedCheckpoint(self.path, cause) from None
         return traverse_util.flatten_dict(tree, sep="/")
 
 
 def is_checkpoint(path: Path) -> bool:
-    return (path / MANIFEST).is_file()
+    """Even if it has lost its manifest."""
+    is_laid_out = (path / "params/state").is_dir() and not (path / "config.json").exists()
+    return (path / MANIFEST).is_file() or is_laid_out
+
+
+def _read_manifest(path: Any) -> dict[str, Any]:
+    file = _local_copy(path / MANIFEST)
+    if not file.exists():
+        raise DamagedCheckpoint(path, f"{MANIFEST} is missing")
+    try:
+        fields = read_json(file)
+    except CheckpointError as error:
+        cause = str(error).replace(str(file), MANIFEST).rpartition(". ")[0]
+        raise DamagedCheckpoint(path, cause) from None
+    version = fields.get("format_version")
+    is_intact = checksums.is_intact(fields)
+    if is_intact and version in (1, FORMAT_VERSION):
+        return fields
+    if type(version) is int and version > FORMAT_VERSION:
+        raise CheckpointError(
+            f"{path} has format version {version}, and this release reads 1 to "
+            f"{FORMAT_VERSION}. Upgrade jaxinfer, or convert the model again."
+        )
+    raise DamagedCheckpoint(path, f"{MANIFEST} has changed since it was written")
+
+
+def _reason(error: Exception) -> str:
+    return str(error.__cause__ or error).partition("\n")[0][:300]
 
 
 def _local_copy(path: Any, into: Path | None = None) -> Path:
@@ -131,7 +165,7 @@ def write(
 ) -> None:
     """Write a whole checkpoint, or nothing. `assets` maps a name inside it to a file to copy.
 
-    The caller holds `locked(checkpoint.path)`.
+    `parameters` come in `digest_order`. The caller holds `locked(checkpoint.path)`.
     """
     staging = _beside(checkpoint.path, "partial")
     shutil.rmtree(staging, ignore_errors=True)  # left by a conversion that was killed
@@ -140,7 +174,9 @@ def write(
             (staging / "assets" / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, staging / "assets" / name)
         digest = _write_parameters(staging / "params", parameters)
-        manifest = msgspec.json.encode(msgspec.structs.replace(checkpoint.manifest, digest=digest))
+        # Through JSON, so that the checksum is of the values that a reader will find.
+        fields = json.loads(msgspec.json.encode(checkpoint.manifest)) | {"digest": digest}
+        manifest = msgspec.json.encode(checksums.with_checksums(fields, staging))
         (staging / MANIFEST).write_bytes(msgspec.json.format(manifest, indent=1) + b"\n")
         for file in staging.rglob("*"):
             _flush_to_disk(file)
@@ -160,9 +196,7 @@ def locked(path: Path) -> Iterator[None]:
             finally:  # filelock makes a waiter whose file has gone try again
                 _beside(path, "lock").unlink(missing_ok=True)
     except OSError as error:
-        raise CheckpointError(
-            f"{path} cannot be written ({error}). Choose a place with room and write access."
-        ) from None
+        raise WriteError(f"{path} cannot be written ({error}).") from None
 
 
 def _beside(path: Path, suffix: str) -> Path:
@@ -188,7 +222,8 @@ def _write_parameters(path: Path, parameters: Iterable[tuple[str, np.ndarray]]) 
 
     def save_batch() -> None:
         if batch:
-            ocp.partial.save(path, traverse_util.unflatten_dict(batch, sep="/"))
+            with _as_os_error():
+                ocp.partial.save(path, traverse_util.unflatten_dict(batch, sep="/"))
             batch.clear()
 
     with context:
@@ -199,5 +234,15 @@ def _write_parameters(path: Path, parameters: Iterable[tuple[str, np.ndarray]]) 
             if sum(leaf.nbytes for leaf in batch.values()) >= BATCH_BYTES:
                 save_batch()
         save_batch()
-        ocp.partial.finalize(path)
-    return f"crc32:{checksum:08x}"
+        with _as_os_error():
+            ocp.partial.finalize(path)
+    return format_digest(checksum)
+
+
+@contextmanager
+def _as_os_error() -> Iterator[None]:
+    """TensorStore reports a full disk as a ValueError, which Orbax may wrap."""
+    try:
+        yield
+    except Exception as error:
+        raise OSError(_reason(error)) from error

@@ -2,13 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 from jax.sharding import Mesh, NamedSharding
 
+from jaxinfer.model.integrity import DigestCheck
 from jaxinfer.model.params import ArraySource, MatrixSource
 from jaxinfer.model.sharding import SHARDED, stored_partition
+from jaxinfer.platform import host
 from jaxinfer.platform.compile_cache import compiled
 from jaxinfer_convert.spec import Parameters
 from jaxinfer_convert.store import BATCH_BYTES, Checkpoint
@@ -39,7 +42,14 @@ class WeightLoader:
         """Each weight with its name. The devices arrange one batch while the next is read.
 
         One thread launches both, so several hosts meet their collectives in the same order.
+        After the last weight, it raises if they do not match the checkpoint's digest.
         """
+        with ThreadPoolExecutor(host.cpu_threads()) as threads:
+            check = DigestCheck(checkpoint, threads)
+            yield from self._weights(checkpoint, check)
+            check.finish()
+
+    def _weights(self, checkpoint: Checkpoint, check: DigestCheck) -> Iterator[tuple[str, Any]]:
         arranging: dict[str, Any] = {}
         for units in self._batches():
             stored = checkpoint.restore(
@@ -49,6 +59,7 @@ class WeightLoader:
                     for path, leaf in self._inputs[unit].items()
                 }
             )
+            check.add(stored)
             yield from jax.block_until_ready(arranging).items()
             arranging = {}
             for unit in units:

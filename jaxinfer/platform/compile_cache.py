@@ -8,6 +8,7 @@ import hashlib
 import logging
 import os
 import pickle
+import secrets
 import tempfile
 import threading
 import time
@@ -62,14 +63,13 @@ def compiled(
     def named(*values: Any) -> Any:
         return function(*values)
 
-    # A program from JAX's cache cannot run after being serialized again, so it is not written.
-    # With our key in its name, JAX's cache seldom has a program that ours lacks.
-    suffix = key[:8] if is_kept else ""
+    # A program from JAX's cache cannot run after being serialized again, so it could not replace
+    # a damaged one here. Under a new name, it is never found there.
+    suffix = secrets.token_hex(4) if is_kept else ""
     named.__name__ = f"{getattr(function, '__name__', 'program')}_{suffix}"
     lowered = jax.jit(named, **jit_options).lower(*arguments)
-    hits = _events[threading.get_ident(), "cache_hits"]
     program = lowered.compile(compiler_options)
-    if is_kept and hits == _events[threading.get_ident(), "cache_hits"]:
+    if is_kept:
         _write(path, program)
     return program
 
@@ -95,10 +95,11 @@ def log_compilation() -> Iterator[None]:
 
 
 def _read(path: Path, devices: Sequence[Any]) -> Any:
-    if not path.exists():
-        return None
     try:
         data = path.read_bytes()
+    except OSError:
+        return None
+    try:
         if hashlib.sha256(data[32:]).digest() != data[:32]:
             raise ValueError("its checksum is wrong")
         serialized, in_tree, out_tree = pickle.loads(data[32:])
@@ -114,11 +115,22 @@ def _write(path: Path, program: Any) -> None:
     try:
         data = pickle.dumps(serialize_executable.serialize(program))
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(hashlib.sha256(data).digest() + data)
-        Path(file.name).replace(path)
+        with tempfile.TemporaryDirectory(dir=path.parent) as work:
+            written = Path(work) / path.name
+            written.write_bytes(hashlib.sha256(data).digest() + data)
+            written.replace(path)
     except Exception as error:  # a full disk, or a backend that cannot serialize
-        logger.warning("A program cannot be kept, so the next start is slower: %.200s", error)
+        _warn_not_kept(error.strerror if isinstance(error, OSError) else f"{error!s:.200}")
+
+
+@functools.cache  # once for each reason
+def _warn_not_kept(reason: str) -> None:
+    logger.warning(
+        "Compiled programs cannot be kept in %s (%s), so the next start is slower. "
+        "JAXINFER_CACHE chooses the folder",
+        cache_root(),
+        reason,
+    )
 
 
 @functools.cache

@@ -25,6 +25,7 @@ FAMILIES = {
     "internlm2": internlm2.INTERNLM2,
     "llama": llama.LLAMA,
     "llava": llava.LLAVA,
+    "ministral": llama.MISTRAL,
     "mistral": llama.MISTRAL,
     "mixtral": mixtral.MIXTRAL,
     "mpt": mpt.MPT,
@@ -40,4 +41,15 @@ def find_family(config: Config) -> Family:
     if config.get("architectures"):
         config.require("architectures", *([name] for name in family.architectures))
     PublishedFp8.of(config)  # which refuses any other quantization
+    for section in (config, config.section("text_config"), config.section("vision_config")):
+        _refuse_layer_overrides(section)
     return family
+
+
+def _refuse_layer_overrides(config: Config) -> None:
+    """Those that only repeat the model's own values change nothing."""
+    layers = config.section("per_layer_config")
+    for overrides in map(layers.section, layers.names()):
+        for key in overrides.names():
+            if (overrides.get(key) or None) != (config.get(key) or None):
+                config.refuse("per_layer_config", f"jaxinfer needs one `{key}` for all layers")

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -59,9 +59,27 @@ class Family:
     modules: dict[str, str]
     unused: str = r".*\.rotary_emb\.inv_freq"  # stored tensors that are not needed
     usual_name: Callable[[str], str] = str  # for a tensor published under several names
+    base_prefix: str = "model"  # of all but the head
     inputs_first: tuple[str, ...] = ()  # modules stored as [in, out], unlike torch's Linear
     interleaves: Callable[[ModelSpec], int] = lambda _: 1  # how often that order repeats
     tower: str = ""  # the module of a vision tower, whose parts CLIP and SigLIP name alike
+
+    @property
+    def has_experts(self) -> bool:
+        return "layers/{layer}/router" in self.modules
+
+    def name_of(self, stored: str) -> str:
+        """The name in `modules`. A model that was saved without its head lacks the first part."""
+        name, whole = self.usual_name(stored), self.usual_name(f"{self.base_prefix}.{stored}")
+        return whole if _root(whole) in self._roots else name
+
+    @cached_property
+    def _roots(self) -> set[str]:
+        return set(map(_root, (*self.modules.values(), self.tower)))
+
+    def is_inputs_first(self, name: str) -> bool:
+        module = name.rpartition(".")[0]
+        return re.sub(r"\.\d+\.", ".{layer}.", module) in self.inputs_first
 
     def unused_tensors(self, spec: ModelSpec) -> str:
         """A pattern. A tower's layers after the one whose output is used are never run."""
@@ -117,6 +135,10 @@ class Family:
                 partial(_cut, flip=flip, groups=groups, start=start, width=shape[-1]),
             )
         return origins
+
+
+def _root(name: str) -> str:
+    return ".".join(name.split(".")[:2])
 
 
 def _cut(tensor: np.ndarray, flip: bool, groups: int, start: int, width: int) -> np.ndarray:

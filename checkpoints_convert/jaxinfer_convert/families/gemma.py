@@ -71,9 +71,9 @@ def _read_gemma3(config: Config) -> ModelSpec:
     return with_attention(replace(spec, layers=layers), qk_norm=spec.final_norm)
 
 
-GEMMA2 = Family(("Gemma2ForCausalLM",), _read_gemma2, MODULES)
+GEMMA2 = Family(("Gemma2ForCausalLM", "Gemma2Model"), _read_gemma2, MODULES)
 GEMMA3 = Family(
-    ("Gemma3ForCausalLM", "Gemma3ForConditionalGeneration"),
+    ("Gemma3ForCausalLM", "Gemma3ForConditionalGeneration", "Gemma3TextModel", "Gemma3Model"),
     _read_gemma3,
     MODULES,
     unused=r"(model\.)?(vision_tower|multi_modal_projector)\..*",

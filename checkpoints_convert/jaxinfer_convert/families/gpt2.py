@@ -43,7 +43,7 @@ def _read_spec(config: Config) -> ModelSpec:
 
 
 GPT2 = Family(
-    ("GPT2LMHeadModel",),
+    ("GPT2LMHeadModel", "GPT2Model"),
     _read_spec,
     MODULES,
     unused=r"h\.\d+\.attn\.(masked_)?bias",  # the causal mask

@@ -11,7 +11,7 @@ def _read_spec(config: Config) -> ModelSpec:
 
 
 INTERNLM2 = Family(
-    ("InternLM2ForCausalLM",),
+    ("InternLM2ForCausalLM", "InternLM2Model"),
     _read_spec,
     {
         "embed": "model.tok_embeddings",

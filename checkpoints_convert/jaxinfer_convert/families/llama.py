@@ -85,5 +85,10 @@ def read_mistral(config: Config) -> ModelSpec:
     return read_decoder(config.with_defaults(**defaults), lambda _: True)
 
 
-LLAMA = Family(("LlamaForCausalLM", "LLaMAForCausalLM"), _read_llama, MODULES)
-MISTRAL = Family(("MistralForCausalLM",), read_mistral, MODULES)
+LLAMA = Family(("LlamaForCausalLM", "LLaMAForCausalLM", "LlamaModel"), _read_llama, MODULES)
+# transformers saves a Mistral that has `layer_types` as a Ministral.
+MISTRAL = Family(
+    ("MistralForCausalLM", "MinistralForCausalLM", "MistralModel", "MinistralModel"),
+    read_mistral,
+    MODULES,
+)

@@ -21,7 +21,7 @@ def _read_spec(config: Config) -> ModelSpec:
 
 
 MIXTRAL = Family(
-    ("MixtralForCausalLM",),
+    ("MixtralForCausalLM", "MixtralModel"),
     _read_spec,
     MODULES
     | {
@@ -30,4 +30,5 @@ MIXTRAL = Family(
         "layers/{layer}/experts/up": f"{_MOE}.experts.{{expert}}.w3",
         "layers/{layer}/experts/down": f"{_MOE}.experts.{{expert}}.w2",
     },
+    usual_name=lambda name: name.replace(".mlp.", ".block_sparse_moe."),
 )

@@ -48,7 +48,7 @@ def _slopes(heads: int, steepness: float) -> tuple[float, ...]:
 
 
 MPT = Family(
-    ("MPTForCausalLM", "MptForCausalLM"),
+    ("MPTForCausalLM", "MptForCausalLM", "MPTModel", "MptModel"),
     _read_spec,
     {
         "embed": "transformer.wte",
@@ -63,4 +63,5 @@ MPT = Family(
         "final_norm": "transformer.norm_f",
         "head": "lm_head",
     },
+    base_prefix="transformer",
 )

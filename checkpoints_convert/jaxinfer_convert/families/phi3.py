@@ -17,7 +17,7 @@ def _read_spec(config: Config) -> ModelSpec:
 
 
 PHI3 = Family(
-    ("Phi3ForCausalLM",),
+    ("Phi3ForCausalLM", "Phi3Model"),
     _read_spec,
     MODULES
     | {

@@ -41,10 +41,10 @@ def _read_qwen3_moe(config: Config) -> ModelSpec:
     return with_attention(replace(spec, layers=layers), qk_norm=spec.final_norm)
 
 
-QWEN2 = Family(("Qwen2ForCausalLM",), _read_qwen2, MODULES)
-QWEN3 = Family(("Qwen3ForCausalLM",), _read_qwen3, MODULES)
+QWEN2 = Family(("Qwen2ForCausalLM", "Qwen2Model"), _read_qwen2, MODULES)
+QWEN3 = Family(("Qwen3ForCausalLM", "Qwen3Model"), _read_qwen3, MODULES)
 QWEN3_MOE = Family(
-    ("Qwen3MoeForCausalLM",),
+    ("Qwen3MoeForCausalLM", "Qwen3MoeModel"),
     _read_qwen3_moe,
     MODULES
     | {"layers/{layer}/router": f"{LAYER}.mlp.gate"}

@@ -5,7 +5,12 @@ from jaxinfer_convert.families import llama, qwen
 from jaxinfer_convert.families.base import ACTIVATIONS, even_head_dim
 from jaxinfer_convert.spec import ModelSpec, VisionSpec
 
-_TEXT_FAMILIES = {"llama": llama.LLAMA, "mistral": llama.MISTRAL, "qwen2": qwen.QWEN2}
+_TEXT_FAMILIES = {
+    "llama": llama.LLAMA,
+    "ministral": llama.MISTRAL,
+    "mistral": llama.MISTRAL,
+    "qwen2": qwen.QWEN2,
+}
 # A nested config lists only what differs from these.
 _LLAMA_7B = {
     "vocab_size": 32000,
@@ -18,7 +23,9 @@ _LLAMA_7B = {
 def read_text_model(config: Config) -> ModelSpec:
     text = config.section("text_config").with_defaults(model_type="llama")
     family = text.choice("model_type", _TEXT_FAMILIES)
-    inner = {"mistral": 14336, "qwen2": 22016}.get(text.get("model_type"), 11008)
+    inner = {"ministral": 14336, "mistral": 14336, "qwen2": 22016}.get(
+        text.get("model_type"), 11008
+    )
     tied = config.flag("tie_word_embeddings", False) or text.flag("tie_word_embeddings", False)
     text = text.with_defaults(**_LLAMA_7B | {"intermediate_size": inner})
     return family.read_spec(text.with_values(tie_word_embeddings=tied))

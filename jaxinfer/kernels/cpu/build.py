@@ -1,6 +1,7 @@
 """Compiling the C++ kernels, caching the library and registering it with JAX."""
 
 import ctypes
+import errno
 import functools
 import hashlib
 import logging
@@ -24,6 +25,7 @@ logger = logging.getLogger(__name__)
 SOURCES = Path(__file__).parent
 FLAGS = ["-std=c++17", "-O3", "-fno-strict-aliasing", "-ffp-contract=off", "-pthread", "-w"]
 LIBRARY_FLAGS = ["-shared", "-fPIC", "-fvisibility=hidden"]
+_CACHE_CURE = "set JAXINFER_CACHE to a folder with room and write access"
 
 
 @functools.cache
@@ -52,23 +54,28 @@ def _library(folder: Path) -> Path:
         file.read_text() for file in sorted(SOURCES.iterdir()) if file.suffix in (".h", ".cc")
     ]
     identity = repr((compiler, sorted(macros.splitlines()), jaxlib.version.__version__, sources))
-    path = folder / f"{hashlib.sha256(identity.encode()).hexdigest()[:24]}.so"
-    if path.exists():
-        return path
-    logger.info("Compiling the CPU kernels for this machine")
+    key = hashlib.sha256(identity.encode()).hexdigest()[:24]
     try:
+        for path in folder.glob(f"{key}-*.so"):
+            if path.name == _name(key, path):
+                return path
+            logger.warning("%s is damaged, so it is compiled again", path)
+            path.unlink(missing_ok=True)
+        logger.info("Compiling the CPU kernels for this machine")
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as work:
-            built = Path(work) / path.name
+            built = Path(work) / "kernels.so"
             _run(
                 [*compiler, "-I", jax.ffi.include_dir(), f"{SOURCES}/bindings.cc", "-o", str(built)]
             )
-            built.replace(path)
+            return built.replace(folder / _name(key, built))
     except OSError as error:
-        raise BackendUnavailable(
-            f"{error}; set JAXINFER_CACHE to a folder with write access"
-        ) from None
-    return path
+        raise BackendUnavailable(f"{error}; {_CACHE_CURE}") from None
+
+
+def _name(key: str, library: Path) -> str:
+    """It holds a hash of the contents, because loading a damaged library can kill the process."""
+    return f"{key}-{hashlib.sha256(library.read_bytes()).hexdigest()[:16]}.so"
 
 
 def _compiler() -> list[str]:
@@ -87,6 +94,8 @@ def _run(command: list[str]) -> str:
         raise BackendUnavailable(
             f"{command[0]}: {error.strerror}; set CXX to a C++ compiler"
         ) from None
+    if result.returncode and (full := os.strerror(errno.ENOSPC)) in result.stderr:
+        raise BackendUnavailable(f"{command[0]} failed ({full}); {_CACHE_CURE}")
     if result.returncode:
         cause = next((line for line in result.stderr.splitlines() if "error" in line), "no message")
         raise BackendUnavailable(f"{command[0]} failed ({cause:.200}); set CXX to a C++17 compiler")

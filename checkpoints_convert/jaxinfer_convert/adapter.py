@@ -1,0 +1,151 @@
+"""A PEFT LoRA adapter, merged into the weights of its base model as they are read."""
+
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from jaxinfer_convert import source
+from jaxinfer_convert.config import Config
+from jaxinfer_convert.errors import CheckpointError
+from jaxinfer_convert.files import read_json
+from jaxinfer_convert.source import FP8, StoredTensor, Tensors
+from jaxinfer_convert.spec import Shape
+
+MERGE_IT = "merge the adapter with peft's `merge_and_unload` and save the result"
+# Followed here, or shown by the adapter's tensors, or of use only in training. Any other setting
+# that is on may change the mathematics, and is refused.
+_UNDERSTOOD = """alpha_pattern auto_mapping base_model_name_or_path bias corda_config
+ensure_weight_tying eva_config exclude_modules fan_in_fan_out inference_mode init_lora_weights
+layers_pattern layers_to_transform loftq_config lora_alpha lora_dropout megatron_core
+modules_to_save modules_to_tie peft_type peft_version qalora_group_size r rank_pattern revision
+runtime_config target_modules target_modules_to_tie task_type use_dora use_rslora"""
+_PARTS = {
+    "lora_A.weight": "down",
+    "lora_B.weight": "up",
+    "lora_embedding_A": "down",
+    "lora_embedding_B": "up",
+    "lora_magnitude_vector": "magnitude",
+    "lora_magnitude_vector.weight": "magnitude",
+}
+
+
+@dataclass(frozen=True)
+class _Update:
+    """The weight, as [outputs, inputs], gains `scale * up @ down`."""
+
+    down: StoredTensor
+    up: StoredTensor
+    scale: float
+    is_transposed: bool  # the weight is stored as [inputs, outputs]
+    magnitude: StoredTensor | None  # DoRA: the length that each output's row is then given
+
+
+@dataclass(frozen=True)
+class _MergedTensor(StoredTensor):
+    update: _Update
+
+    def read(self) -> np.ndarray:
+        """In float32, so that the sum is rounded only once, to the checkpoint's dtype."""
+        update, merged = self.update, np.array(super().read(), np.float32)
+        weight = merged.T if update.is_transposed else merged
+        weight += (update.scale * _floats(update.up)) @ _floats(update.down)
+        if update.magnitude:
+            weight *= (_floats(update.magnitude) / np.linalg.norm(weight, axis=1))[:, None]
+        return merged
+
+
+def _floats(tensor: StoredTensor) -> np.ndarray:
+    return np.asarray(tensor.read(), np.float32)
+
+
+def read_config(folder: Path) -> Config:
+    path = folder / source.ADAPTER_CONFIG
+    config = Config(read_json(path), path)
+    if config.get("peft_type") != "LORA":
+        config.refuse("peft_type", f"jaxinfer reads only PEFT's LORA, so {MERGE_IT}")
+    config.require("task_type", "CAUSAL_LM", "IMAGE_TEXT_TO_TEXT")
+    for key in config.names():
+        if config.get(key) and key not in _UNDERSTOOD.split():
+            config.refuse(key, f"jaxinfer does not follow it, so {MERGE_IT}")
+    start = config.get("init_lora_weights", True)
+    if str(start).lower() not in ("true", "false", "gaussian", "eva", "orthogonal"):
+        config.refuse("init_lora_weights", f"that also changes the base weights, so {MERGE_IT}")
+    return config
+
+
+class Adapter:
+    def __init__(self, folder: Path, usual_name: Callable[[str], str]) -> None:
+        self._config = read_config(folder)
+        self.base_weights: Tensors = {}  # saved again beside the adapter, as after a resize
+        self._trained: Tensors = {}  # whole tensors: `modules_to_save`
+        self._modules: dict[str, dict[str, StoredTensor]] = {}  # by PEFT's name, then by part
+        self._usual_name = usual_name
+        for tensor in source.read_header(source.adapter_file(folder)):
+            name = tensor.name.removeprefix("base_model.model.")
+            module, is_lora, part = name.partition(".lora_")
+            if is_lora and f"lora_{part}" in _PARTS:
+                self._modules.setdefault(module, {})[_PARTS[f"lora_{part}"]] = tensor
+            elif ".base_layer." in name:
+                self.base_weights[usual_name(name.replace(".base_layer.", "."))] = tensor
+            else:
+                self._trained[usual_name(name)] = tensor
+        if not (self._modules or self._trained):
+            raise CheckpointError(
+                f"{source.adapter_file(folder)} is empty. Save the adapter again."
+            )
+
+    def merged_into(self, tensors: Tensors, is_inputs_first: Callable[[str], bool]) -> Tensors:
+        """As in peft, a layer's own type says how it is stored, and not `fan_in_fan_out`."""
+        tensors = tensors | self._trained
+        for module, parts in self._modules.items():
+            name, some = self._usual_name(f"{module}.weight"), next(iter(parts.values()))
+            if name not in tensors:
+                raise CheckpointError(
+                    f"{some.file} adapts {module}, which the base model lacks. "
+                    "Check that the adapter was trained on this model."
+                )
+            is_transposed = is_inputs_first(name) or "lora_embedding" in some.name
+            update = self._update(module, parts, tensors[name], is_transposed)
+            tensors[name] = _MergedTensor(**vars(tensors[name]), update=update)
+        return tensors
+
+    def _update(
+        self, module: str, parts: dict[str, StoredTensor], base: StoredTensor, is_transposed: bool
+    ) -> _Update:
+        config, file = self._config, next(iter(parts.values())).file
+        if base.stored_dtype == FP8:
+            raise CheckpointError(
+                f"{file} cannot be merged into FP8 weights. Use the unquantized base model."
+            )
+        rank = config.count("r", 8)
+        if key := self._pattern("rank_pattern", module):
+            rank = config.section("rank_pattern").count(key)
+        alpha = config.number("lora_alpha", 8)
+        if key := self._pattern("alpha_pattern", module):
+            alpha = config.section("alpha_pattern").number(key)
+        if len(base.shape) != 2:
+            raise CheckpointError(f"{file} adapts {module}, which is no matrix, so {MERGE_IT}.")
+        outputs, inputs = base.shape[::-1] if is_transposed else base.shape
+        expected: dict[str, Shape] = {"down": (rank, inputs), "up": (outputs, rank)}
+        if config.flag("use_dora", False):
+            expected["magnitude"] = (outputs,)
+        found = {part: tensor.shape for part, tensor in parts.items()}
+        if found != expected:
+            raise CheckpointError(
+                f"{file}: the tensors for {module} have the shapes {found}, and the base model "
+                f"and {source.ADAPTER_CONFIG} imply {expected}. Check that they belong together."
+            )
+        scale = alpha / (math.sqrt(rank) if config.flag("use_rslora", False) else rank)
+        return _Update(parts["down"], parts["up"], scale, is_transposed, parts.get("magnitude"))
+
+    def _pattern(self, key: str, module: str) -> str | None:
+        """The first that matches whole names at the end of the module's path."""
+        patterns = self._config.section(key).names()
+        try:
+            return next((p for p in patterns if re.fullmatch(rf"(.*\.)?({p})", module)), None)
+        except re.error as error:
+            self._config.refuse(key, f"its keys must be regular expressions ({error})")
