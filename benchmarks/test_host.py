@@ -105,7 +105,7 @@ class StubEngine(SimpleNamespace):
     def abort(self, request):
         pass
 
-    def add(self, request):
+    def add(self, request, owner):
         self.requests.append(request)
 
     def step(self):

@@ -6,6 +6,7 @@ import logging
 import multiprocessing
 import operator
 import random
+import secrets
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict
@@ -20,6 +21,7 @@ from jaxinfer.config.resolved import EngineConfig, FrontendConfig, resolve
 from jaxinfer.config.sampling_params import SamplingParams
 from jaxinfer.engine.client import EngineClient
 from jaxinfer.engine.factory import create_engine
+from jaxinfer.engine.mask_gate import PATIENCE_SECONDS
 from jaxinfer.engine.router import DataParallelRouter
 from jaxinfer.engine.tasks import TaskFactory
 from jaxinfer.errors import RequestError, StartupError
@@ -58,11 +60,16 @@ class LoadedModel(NamedTuple):
         config, replicas = self.config, self.executors
         if followers:  # several hosts have one replica
             replicas = [followers.lead(replicas[0])]
+        # With no leader, each host runs the engine, and all must draw and plan alike.
+        is_mirrored = jax.process_count() > 1 and not followers
+        seed = secrets.randbits(64) if config.seed is None else config.seed
+        seed = cluster.gather(seed)[0] if is_mirrored else seed
         tasks = TaskFactory(
             tokenizer=self.processor.tokenizer,
             vocab_size=self.processor.vocab_size,
             padded_vocab=replicas[0][0].info.padded_vocab,
-            seeds=random.Random(config.seed),  # shared, so that replicas do not repeat each other
+            seeds=random.Random(seed),  # shared, so that replicas do not repeat each other
+            mask_patience=None if is_mirrored else PATIENCE_SECONDS,
         )
         engines = [
             create_engine(config.scheduler, config.speculative, tasks, *executors)
@@ -127,6 +134,7 @@ def load_checkpoints(checkpoints: list[Checkpoint], options: EngineOptions) -> L
         max_model_len=executors[0][0].info.max_model_len,
         eos_ids=frozenset(token for token in eos_ids if token < vocab_size),
         defaults=defaults,
+        takes_priorities=config.frontend.takes_priorities,
     )
     return LoadedModel(config, processor, executors, profiler)
 

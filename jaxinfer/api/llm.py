@@ -49,6 +49,7 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
+        priority: Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         """Complete each prompt: a text, token ids, or {"prompt_token_ids": ids}."""
         batch: Any = prompts
@@ -56,10 +57,16 @@ class LLM:
             batch = [prompts]
         unwrapped = [_unwrap(prompt) for prompt in batch]
         all_params = self._params_for(len(unwrapped), sampling_params)
-        requests = [
-            self._processor.request(prompt, params, salt=salt)
-            for (prompt, salt), params in zip(unwrapped, all_params, strict=True)
-        ]
+        priorities = [0] * len(unwrapped) if priority is None else priority
+        if [isinstance(rank, Integral) for rank in priorities] != [True] * len(unwrapped):
+            raise RequestError("priority must have a whole number for each prompt.", "priority")
+        requests: list[Request] = []
+        for (salt, _, rank), places in itertools.groupby(
+            range(len(unwrapped)), key=lambda i: (unwrapped[i][1], id(all_params[i]), priorities[i])
+        ):
+            alike = list(places)  # these share what is prepared from their options
+            contents, params = [unwrapped[i][0] for i in alike], all_params[alike[0]]
+            requests += self._processor.requests(contents, params, salt=salt, priority=rank)
         texts = [prompt if isinstance(prompt, str) else None for prompt, _ in unwrapped]
         return self._run(requests, texts, use_tqdm)
 

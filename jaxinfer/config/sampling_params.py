@@ -14,6 +14,7 @@ MAX_LOGIT_BIASES = 1024
 MAX_WORDS = 1024  # in `stop`, and in `bad_words`
 MAX_WORD_LENGTH = 1024
 MAX_PATTERN_SIZE = 4096
+MAX_TOKEN_IDS = 1 << 19  # in a list of them; more than any vocabulary has
 
 
 @dataclass(frozen=True)
@@ -79,10 +80,11 @@ class SamplingParams:
     structured_outputs: StructuredOutputsParams | None = None
     max_tokens: int | None = 16
     min_tokens: int = 0
+    thinking_token_budget: int | None = None
     stop: str | Sequence[str] | None = None
     stop_token_ids: Sequence[int] | None = None
     ignore_eos: bool = False
-    repetition_detection: RepetitionDetectionParams | None = None
+    repetition_detection: RepetitionDetectionParams | bool | None = None
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     spaces_between_special_tokens: bool = False
@@ -108,6 +110,17 @@ class SamplingParams:
             )
         if self.allowed_token_ids is not None and not len(self.allowed_token_ids):
             raise RequestError("allowed_token_ids must not be empty.", "allowed_token_ids")
+        for name in ("allowed_token_ids", "stop_token_ids"):
+            if (ids := getattr(self, name)) is not None and len(ids) > MAX_TOKEN_IDS:
+                raise RequestError(f"{name} takes at most {MAX_TOKEN_IDS:,} ids.", name)
+        if isinstance(self.repetition_detection, bool):
+            is_on = self.repetition_detection
+            self.repetition_detection = DEFAULT_DETECTION if is_on else NO_DETECTION
+        if not isinstance(self.repetition_detection, RepetitionDetectionParams | None):
+            raise RequestError(
+                "repetition_detection must be True, False or a RepetitionDetectionParams.",
+                "repetition_detection",
+            )
         if not isinstance(self.structured_outputs, StructuredOutputsParams | None):
             raise RequestError(
                 "structured_outputs must be a StructuredOutputsParams.", "structured_outputs"
@@ -142,11 +155,19 @@ _RANGES = [
     ("repetition_penalty", Real, 1e-6, 1e6),
     ("max_tokens", Integral, 0, math.inf),
     ("min_tokens", Integral, 0, math.inf),
+    ("thinking_token_budget", Integral, -1, math.inf),
     ("truncate_prompt_tokens", Integral, -1, math.inf),
     ("logprobs", Integral, 0, MAX_TOP_LOGPROBS),
     ("prompt_logprobs", Integral, 0, MAX_TOP_LOGPROBS),
 ]
-_OPTIONAL = {"seed", "max_tokens", "truncate_prompt_tokens", "logprobs", "prompt_logprobs"}
+_OPTIONAL = {
+    "seed",
+    "max_tokens",
+    "thinking_token_budget",
+    "truncate_prompt_tokens",
+    "logprobs",
+    "prompt_logprobs",
+}
 
 
 def _check(name: str, value: Any, kind: type[Any], low: float, high: float) -> None:
@@ -167,3 +188,7 @@ def _words(name: str, value: str | Iterable[str] | None) -> list[str]:
             name,
         )
     return words
+
+
+DEFAULT_DETECTION = RepetitionDetectionParams(min_count=4, min_span=256)
+NO_DETECTION = RepetitionDetectionParams(max_pattern_size=0)

@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 from jaxinfer.engine.router import DataParallelRouter
 from jaxinfer.errors import EngineError
 from jaxinfer.frontend.request import Output, Request
+from jaxinfer.scheduling.sequence import Owner
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +45,10 @@ class EngineClient:
         self._thread.start()
 
     def submit(self, requests: list[Request], listener: Listener) -> None:
-        """They enter the same step. Call `abort` afterwards, whether or not they have finished."""
+        """They enter the same step, and have one share of the slots between them.
+
+        Call `abort` afterwards, whether or not they have finished.
+        """
         self._control.put(partial(self._add, requests, listener))
 
     def abort(self, requests: list[Request]) -> None:
@@ -124,10 +128,11 @@ class EngineClient:
         return True
 
     def _add(self, requests: list[Request], listener: Listener) -> None:
+        owners = {priority: Owner(priority) for priority in {r.priority for r in requests}}
         for request in requests:
             self._listeners[request] = listener
             try:
-                self._router.add(request)
+                self._router.add(request, owners[request.priority])
             except Exception:  # the device was not touched, so only this request is lost
                 logger.exception("A request could not be added")
                 self._router.abort(request)

@@ -1,16 +1,20 @@
 """The step loop: schedule, execute, and hand the results to the tasks. One thread drives it."""
 
+from concurrent.futures import Future
 from typing import NamedTuple
 
 import numpy as np
 
+from jaxinfer.engine.constraint import Constraint
+from jaxinfer.engine.mask_gate import MaskGate
 from jaxinfer.engine.tasks import Task, TaskFactory
 from jaxinfer.executor.interface import Executor, Forward, Pending, Sample
 from jaxinfer.executor.sampling_inputs import ROW, sampler_rows
+from jaxinfer.frontend.grammar.messages import Answer
 from jaxinfer.frontend.request import Output, Request
 from jaxinfer.scheduling.plan import Step
 from jaxinfer.scheduling.scheduler import Scheduler
-from jaxinfer.scheduling.sequence import Sequence
+from jaxinfer.scheduling.sequence import Owner, Sequence
 
 
 class SchedulerStats(NamedTuple):
@@ -28,6 +32,14 @@ class InFlight(NamedTuple):
     results: Pending  # one for each of the step's logits indices
 
 
+class _Unverified(NamedTuple):
+    """A finished reply's last output, which waits for the check against its grammar."""
+
+    constraint: Constraint
+    output: Output
+    verdict: Future[Answer]
+
+
 class EngineCore:
     def __init__(self, executor: Executor, scheduler: Scheduler, factory: TaskFactory) -> None:
         self.executor = executor
@@ -35,6 +47,9 @@ class EngineCore:
         self._factory = factory
         self._tasks: dict[Sequence, Task] = {}
         self._open: dict[Request, set[Task]] = {}
+        self._constraints: dict[Sequence, Constraint] = {}
+        self._gate = MaskGate(factory.mask_patience)
+        self._unverified: dict[Task, _Unverified] = {}
         self._settings = np.zeros(executor.info.num_slots, ROW)  # by slot
         self._has_launched = False
         self._launched: Step | None = None  # its forward pass is submitted, and its sampling not
@@ -50,12 +65,13 @@ class EngineCore:
         outputs = self._process(self._in_flight) if self._in_flight else []
         self._in_flight = self._sample(self._launched) if self._launched else None
         self._has_launched = False
-        return outputs
+        return outputs + self._verified() if self._unverified else outputs
 
     def launch(self) -> None:
         """Schedule the next step and submit its forward pass, once for each call of `step`."""
         if self._has_launched:
             return
+        self._gate.hold_slow()
         self._has_launched, self._launched = True, self._schedule()
         if self._launched:
             self.executor.submit(Forward(self._launched.plan))
@@ -73,13 +89,50 @@ class EngineCore:
         for index, result in zip(in_flight.step.logits_indices, results, strict=True):
             task = self._tasks.get(index.sequence)  # None if it has ended since the step began
             if task and (output := task.update(index, result)):
-                outputs.append(output)
-                if output.finish_reason:
-                    self._remove(task)
+                if task.followers:
+                    outputs += self._release_followers(task, output)
+                if not output.finish_reason or self._finish(task, output):
+                    outputs.append(output)
+        return outputs
+
+    def _release_followers(self, task: Task, first: Output) -> list[Output]:
+        """They share the prompt's scores, and so also a failure to compute them."""
+        followers, task.followers = task.followers, []
+        if first.finish_reason == "error":
+            return [Output.error(task.request, f.index, str(first.stop_reason)) for f in followers]
+        self._start(followers)
+        return []
+
+    def _finish(self, task: Task, output: Output) -> bool:
+        """Returns whether its last output can be delivered now."""
+        verdict = None
+        if (constraint := task.constraint) and output.finish_reason == "stop":
+            verdict = constraint.verify(output, self._factory.tokenizer.token_bytes)
+        self._remove(task)
+        if constraint and verdict:
+            self._unverified[task] = _Unverified(constraint, output, verdict)
+        else:
+            self._forget(task)
+        return verdict is None
+
+    def _verified(self) -> list[Output]:
+        outputs = []
+        for task, (constraint, output, verdict) in list(self._unverified.items()):
+            if verdict.done() or self._factory.mask_patience is None:
+                outputs.append(constraint.conclude(output, verdict))
+                del self._unverified[task]
+                self._forget(task)
         return outputs
 
     def _sample(self, step: Step) -> InFlight:
         indices = [index for index in step.logits_indices if index.sequence in self._tasks]
+        if self._constraints and (late := self._gate.collect(indices, self._constraints)):
+            # Their hidden states are lost with this step, so they resume from the prefix cache.
+            for sequence in late:
+                sequence.pending -= 1
+                self.scheduler.preempt(sequence)
+            indices = [index for index in indices if index.sequence.slot >= 0]
+            step = step._replace(drafts={s: d for s, d in step.drafts.items() if s.slot >= 0})
         masks = {
             row: mask
             for row, index in enumerate(indices)
@@ -88,26 +141,45 @@ class EngineCore:
         results = self.executor.submit(Sample(sampler_rows(indices, self._settings), masks))
         return InFlight(step._replace(logits_indices=indices), results)
 
-    def add(self, request: Request) -> None:
-        for task in self._factory.create(request):
+    def add(self, request: Request, owner: Owner | None = None) -> None:
+        self._start(self._factory.create(request, owner or Owner(request.priority)))
+
+    def _start(self, tasks: list[Task]) -> None:
+        for task in tasks:
             self.scheduler.add(task.sequence)
             self._tasks[task.sequence] = task
-            self._open.setdefault(request, set()).add(task)
+            self._open.setdefault(task.request, set()).add(task)
+            if task.constraint:
+                self._constraints[task.sequence] = task.constraint
 
     def abort(self, request: Request) -> None:
         for task in sorted(self._open.get(request, ()), key=lambda task: task.index):
-            self._remove(task)
+            if task in self._unverified:
+                self._unverified.pop(task).verdict.cancel()
+            else:
+                self._remove(task)
+            self._forget(task)
 
     def _remove(self, task: Task) -> None:
         self.scheduler.remove(task.sequence, task.is_corrupt)
         del self._tasks[task.sequence]
+        if task.constraint:
+            self._constraints.pop(task.sequence).close()
+            self._gate.forget(task.sequence)
+
+    def _forget(self, task: Task) -> None:
         self._open[task.request].remove(task)
         if not self._open[task.request]:
             del self._open[task.request]
 
     @property
     def has_requests(self) -> bool:
-        return bool(self._tasks)
+        return bool(self._open)
+
+    @property
+    def is_stalled(self) -> bool:
+        """Whether all that it has waits for a grammar's worker."""
+        return self.has_requests and self._in_flight is None and not self._has_launched
 
     @property
     def busy(self) -> bool:

@@ -1,26 +1,23 @@
 """Turns one sequence's tokens into Outputs, and decides when it ends."""
 
+from jaxinfer.config.sampling_params import RepetitionDetectionParams
+from jaxinfer.engine.reasoning import ReasoningTracker
 from jaxinfer.engine.repetition import LoopDetector
-from jaxinfer.engine.stops import StopMatcher, StopStrings
+from jaxinfer.engine.stops import StopMatcher
 from jaxinfer.frontend.request import Output, Request, TokenLogprobs
 from jaxinfer.frontend.tokenizers.base import Tokenizer
 from jaxinfer.frontend.tokenizers.detokenizer import Detokenizer
 
 
 class OutputProcessor:
-    def __init__(
-        self, request: Request, index: int, tokenizer: Tokenizer, stops: StopStrings
-    ) -> None:
-        params = request.params
+    def __init__(self, request: Request, index: int, tokenizer: Tokenizer) -> None:
+        params, stops = request.params, request.stops
         self.request = request
         self.index = index
+        self.reasoning = ReasoningTracker(request.reasoning) if request.reasoning else None
         self._count = 0
         self._detokenizer = Detokenizer.for_reply(tokenizer, request)
-        self._stand_ins = {
-            t: s
-            for t, s in stops.stand_ins.items()
-            if params.skip_special_tokens and t not in request.shown_ids
-        }
+        self._stand_ins = stops.stand_ins if params.skip_special_tokens else {}
         self._matcher = StopMatcher(stops, params.include_stop_str_in_output)
         self._loops: LoopDetector | None = None
 
@@ -30,8 +27,11 @@ class OutputProcessor:
         self._count += 1
 
         text = ""
+        if self.reasoning and token == self.reasoning.forced_token:
+            self._detokenizer.finish()  # the budget may have ended inside a character
         if token not in request.stop_ids or params.include_stop_str_in_output:
-            text = self._stand_ins.get(token) or self._detokenizer.add(token)
+            is_hidden = token in self._stand_ins and token not in request.shown_ids
+            text = self._stand_ins[token] if is_hidden else self._detokenizer.add(token)
         may_end = self._count > params.min_tokens
         looping = params.repetition_detection and self._is_looping(token)
         if token in request.stop_ids:
@@ -43,16 +43,34 @@ class OutputProcessor:
             output.finish_reason, output.stop_reason = "length", "repetition"
         if output.finish_reason:
             text += self._detokenizer.finish()
-        output.text, stop = self._matcher.add(text, may_end)
+        if self.reasoning:
+            parts = self.reasoning.add(token, text, is_last=bool(output.finish_reason))
+            output.text, stop = self._match_parts(*parts, may_end)
+        else:
+            output.text, stop = self._matcher.add(text, may_end)
         if stop is not None:
             output.finish_reason, output.stop_reason = "stop", stop
         elif output.finish_reason:
             output.text += self._matcher.finish()
         return output
 
+    def _match_parts(self, thought: str, answer: str, may_end: bool) -> tuple[str, str | None]:
+        """In the reasoning, only the stop strings that name its closing marker apply."""
+        matcher, stops, shown = self._matcher, self.request.stops, ""
+        if thought:
+            matcher.forms = stops.forms_in_reasoning
+            shown, stop = matcher.add(thought, may_end)
+            if stop is not None or not answer:
+                return shown, stop
+        if matcher.forms is not stops.forms and answer:
+            shown += matcher.finish()
+            matcher.forms = stops.forms
+        text, stop = matcher.add(answer, may_end)
+        return shown + text, stop
+
     def _is_looping(self, token: int) -> bool:
         detection = self.request.params.repetition_detection
-        if detection is None or not detection.max_pattern_size:
+        if not isinstance(detection, RepetitionDetectionParams) or not detection.max_pattern_size:
             return False
         if self._loops is None:  # made on first use, so a waiting sequence stays small
             self._loops = LoopDetector(detection)

@@ -7,8 +7,10 @@ from typing import Protocol
 from jaxinfer.engine.core import EngineCore, SchedulerStats
 from jaxinfer.frontend.request import Output, Request
 from jaxinfer.scheduling.block_pool import block_key, root_key
+from jaxinfer.scheduling.sequence import Owner
 
 POLL_SECONDS = 1e-4
+STALL_SECONDS = 5e-4
 PREFIX_STEP = 64  # tokens; shorter shared prefixes are not worth an uneven load
 REMEMBERED_PREFIXES = 1 << 16
 # A request goes to the replica with its prefix, unless that has this many more sequences.
@@ -39,8 +41,8 @@ class DataParallelRouter:
         by_field = zip(*(engine.stats() for engine in self.engines), strict=True)
         return SchedulerStats(*map(sum, by_field))
 
-    def add(self, request: Request) -> None:
-        self.engines[self._route(request) if len(self.engines) > 1 else 0].add(request)
+    def add(self, request: Request, owner: Owner | None = None) -> None:
+        self.engines[self._route(request) if len(self.engines) > 1 else 0].add(request, owner)
 
     def abort(self, request: Request) -> None:
         for engine in self.engines:
@@ -58,6 +60,8 @@ class DataParallelRouter:
                 time.sleep(POLL_SECONDS)
             busy = ready
         outputs = [output for engine in busy for output in engine.step()]
+        if not outputs and busy and all(engine.is_stalled for engine in busy):
+            time.sleep(STALL_SECONDS)
         if self._observer:
             self._observer.after_step(self._has_requests())
         return outputs

@@ -8,15 +8,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from jaxinfer.config.sampling_params import SamplingParams
+from jaxinfer.engine.constraint import Constraint
+from jaxinfer.engine.mask_gate import PATIENCE_SECONDS
 from jaxinfer.engine.output_processor import OutputProcessor
-from jaxinfer.engine.stops import StopStrings
-from jaxinfer.engine.token_mask import TokenMask
 from jaxinfer.executor.interface import Command, RowResult, SetPenalties
 from jaxinfer.executor.sampling_inputs import PenaltyState, settings_row
 from jaxinfer.frontend.request import Output, Request, TokenLogprobs
+from jaxinfer.frontend.token_mask import packed
 from jaxinfer.frontend.tokenizers.base import Tokenizer
 from jaxinfer.scheduling.plan import LogitsIndex
-from jaxinfer.scheduling.sequence import Sequence
+from jaxinfer.scheduling.sequence import Owner, Sequence
 
 NOT_FINITE = (
     "The model produced logits that are not finite for this request. "
@@ -34,36 +35,57 @@ class TaskFactory:
     vocab_size: int  # the ids that both the tokenizer and the model know
     padded_vocab: int
     seeds: random.Random  # for requests that bring no seed
+    # How long a step waits for grammars. None is for hosts that must all plan the same steps.
+    mask_patience: float | None = PATIENCE_SECONDS
 
-    def create(self, request: Request) -> list["Task"]:
-        """One for each choice. They share their prompt through the prefix cache."""
-        params, choices = request.params, range(request.params.candidates)
+    def create(self, request: Request, owner: Owner) -> list["Task"]:
+        """One for each choice. They share their prompt through the prefix cache.
+
+        Only the first scores the prompt. If it does, the others are its `followers`.
+        """
+        params = request.params
         seed = self.seeds.getrandbits(64) if params.seed in (None, -1) else params.seed
-        if request.max_tokens == 0:
-            return [Score(request, index, self) for index in choices]
-        stops = StopStrings(params.stop or (), self.tokenizer)
-        mask = TokenMask(request, self.padded_vocab) if TokenMask.is_needed(request) else None
-        return [Generate(request, index, self, seed or 0, stops, mask) for index in choices]
+        settings = settings_row(params, seed or 0, 0, self.vocab_size)
+        scores: list[TokenLogprobs] | None = None if params.prompt_logprobs is None else []
+        first, *others = (
+            Generate(request, index, self, owner, scores, settings)
+            if request.max_tokens
+            else Score(request, index, self, owner, scores)
+            for index in range(params.candidates)
+        )
+        if scores is None:
+            return [first, *others]
+        first.followers += others
+        return [first]
 
 
 class Task(ABC):
     settings: np.ndarray  # the sampler's `settings_row`
+    constraint: Constraint | None = None
 
-    def __init__(self, request: Request, index: int, factory: TaskFactory) -> None:
+    def __init__(
+        self,
+        request: Request,
+        index: int,
+        factory: TaskFactory,
+        owner: Owner,
+        prompt_logprobs: list[TokenLogprobs] | None,
+    ) -> None:
         self.request = request
         self.index = index
         self.is_corrupt = False  # its KV must not be reused
-        wants_prompt_logprobs = request.params.prompt_logprobs is not None
+        self.followers: list[Task] = []  # these start after its first output
         self.sequence = Sequence(
             tokens=list(request.prompt_ids),
             max_length=len(request.prompt_ids) + max(request.max_tokens, 1),
             cache_salt=request.cache_salt,
-            next_scored=0 if wants_prompt_logprobs else None,
+            next_scored=None if prompt_logprobs is None or index else 0,
             tiles=request.tiles,
+            owner=owner,
         )
         self._factory = factory
         self._admitted_at = 0.0
-        self._prompt_logprobs: list[TokenLogprobs] | None = [] if wants_prompt_logprobs else None
+        self._prompt_logprobs = prompt_logprobs
 
     def on_admitted(self) -> list[Command]:
         """The commands that set up its slot. After a preemption, this is called again."""
@@ -126,16 +148,22 @@ class Generate(Task):
         request: Request,
         index: int,
         factory: TaskFactory,
-        seed: int,
-        stops: StopStrings,
-        mask: TokenMask | None,
+        owner: Owner,
+        prompt_logprobs: list[TokenLogprobs] | None,
+        settings: np.ndarray,
     ) -> None:
-        super().__init__(request, index, factory)
-        self.settings = settings_row(request.params, seed, index, factory.vocab_size)
-        self._output = OutputProcessor(request, index, factory.tokenizer, stops)
-        self._mask = mask
-        self._matcher = request.grammar.matcher() if request.grammar else None
+        super().__init__(request, index, factory, owner, prompt_logprobs)
+        self.settings = settings.copy()
+        self.settings["choice"] = index
+        self.constraint = Constraint(request.grammar) if request.grammar else None
+        self._output = OutputProcessor(request, index, factory.tokenizer)
+        self._is_masked = bool(request.mask or request.grammar or request.reasoning)
         self._grammar_masks: dict[int, np.ndarray] = {}  # by position, until its token is read
+
+    def on_admitted(self) -> list[Command]:
+        if self.constraint:
+            self.constraint.warm_up()
+        return super().on_admitted()
 
     def sync_slot(self) -> list[Command]:
         """The device counts the tokens that it samples, but not a prompt or accepted drafts."""
@@ -147,33 +175,49 @@ class Generate(Task):
         return [SetPenalties(sequence.slot, state)]
 
     def token_mask(self, index: LogitsIndex) -> np.ndarray | None:
-        if not (self._mask or self._matcher) or index.target >= 0:
+        if not self._is_masked or index.target >= 0:
             return None
-        tokens = [*self.sequence.tokens, *index.drafts] if index.drafts else self.sequence.tokens
-        by_options = self._mask.forbidden(tokens) if self._mask else None
-        if self._matcher is None:
-            return by_options
-        size = self._factory.padded_vocab // 8
-        mask = by_grammar = self._matcher.forbidden(index.drafts, size)
-        if by_options is not None:
-            mask = by_options | by_grammar
-            if mask.min() == 0xFF:  # a finished grammar may end the reply, even before min_tokens
-                mask = by_grammar | ~self._matcher.eos_mask(size)
+        size, mask = self._factory.padded_vocab // 8, None
+        if self.request.mask:
+            tokens = self.sequence.tokens
+            generated = index.position - self.sequence.prompt_length
+            tokens = [*tokens, *index.drafts] if index.drafts else tokens
+            mask = self.request.mask.forbidden(tokens, generated, size)
+        by_grammar = self.constraint.forbidden(index.drafts, size) if self.constraint else None
+        forced = self._output.reasoning.forced_token if self._output.reasoning else None
+        if forced is not None and (by_grammar is None or not _has(by_grammar, forced)):
+            mask = ~packed([forced], size)
+        if self.constraint is None or by_grammar is None:
+            return mask
+        mask = by_grammar if mask is None else mask | by_grammar
+        if mask.min() == 0xFF:  # a finished grammar may end the reply, even before min_tokens
+            mask = by_grammar | ~packed(self.constraint.grammar.eos_ids, size)
         self._grammar_masks[index.position] = mask
         return mask
 
     def usable_drafts(self, drafts: list[int]) -> list[int]:
-        stops = [place for place, token in enumerate(drafts) if token in self.request.stop_ids]
-        drafts = drafts[: min(stops, default=None)]
-        return self._matcher.valid_prefix(drafts) if self._matcher else drafts
+        if self.constraint and not self.constraint.grammar.start.rolls_back:
+            return []
+        ends = [place for place, token in enumerate(drafts) if token in self.request.stop_ids]
+        if (reasoning := self._output.reasoning) and reasoning.free_tokens is not None:
+            ends.append(max(reasoning.free_tokens - 1, 0))
+        return drafts[: min(ends, default=None)]
 
     def _advance(self, index: LogitsIndex, result: RowResult) -> Output:
-        token = result.token
+        token, constraint = result.token, self.constraint
         self.sequence.append(token, follows_draft=bool(index.drafts))
-        if self._matcher:
-            # The sampler returns a forbidden token only if the mask left none.
-            was_forbidden = self._grammar_masks.pop(index.position)[token // 8] >> token % 8 & 1
-            if was_forbidden or not self._matcher.advance(token):
-                return Output.error(self.request, self.index, self._matcher.error or DEAD_END)
+        if constraint and constraint.error:
+            message = f"The grammar could not be followed: {constraint.error:.300}. Simplify it."
+            return Output.error(self.request, self.index, message)
+        # The sampler returns a forbidden token only if the mask left none.
+        if constraint and _has(self._grammar_masks.pop(index.position), token):
+            return Output.error(self.request, self.index, DEAD_END)
         logprobs = self._logprobs(result, self.request.params.logprobs) if result.logprobs else None
-        return self._output.add(token, logprobs)
+        output = self._output.add(token, logprobs)
+        if constraint:
+            constraint.add(token, output.text)
+        return output
+
+
+def _has(mask: np.ndarray, token: int) -> bool:
+    return bool(mask[token // 8] >> token % 8 & 1)

@@ -4,9 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from jaxinfer.config.sampling_params import RepetitionDetectionParams, SamplingParams
-
-DEFAULT_DETECTION = RepetitionDetectionParams(min_count=4, min_span=256)
+from jaxinfer.config.sampling_params import DEFAULT_DETECTION, SamplingParams
 
 
 @dataclass(frozen=True)
@@ -21,7 +19,7 @@ class RequestDefaults:
 
     def for_chat(self, given: Mapping[str, Any]) -> SamplingParams:
         """A chat without a token limit could loop to the end of the context, so it is watched."""
-        if given.get("max_tokens") is None and not given.get("repetition_detection"):
+        if given.get("max_tokens") is None and given.get("repetition_detection") is None:
             given = {**given, "repetition_detection": DEFAULT_DETECTION}
         return _merged({"max_tokens": None, **self.model}, given)
 

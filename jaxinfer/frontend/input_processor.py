@@ -1,29 +1,31 @@
 """From a prompt and its options to a Request that the engine can always finish."""
 
-import threading
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
-from typing import TYPE_CHECKING
 
 from jaxinfer.config.sampling_params import SamplingParams
 from jaxinfer.errors import RequestError
-from jaxinfer.frontend.chat.parser import ReplyLayout
+from jaxinfer.frontend import pacing
+from jaxinfer.frontend.chat.parser import ReplyLayout, Thinking
 from jaxinfer.frontend.chat.renderer import Chat, ChatRenderer, Rendered
+from jaxinfer.frontend.chat.tools import ToolConfig
 from jaxinfer.frontend.defaults import RequestDefaults
-from jaxinfer.frontend.grammar.builder import GrammarBuilder
+from jaxinfer.frontend.grammar.compiler import Grammar, GrammarCompiler
 from jaxinfer.frontend.grammar.reply import reply_grammar
-from jaxinfer.frontend.request import Request
+from jaxinfer.frontend.request import TOKEN_BYTES, Reasoning, Request
+from jaxinfer.frontend.stop_strings import StopStrings
+from jaxinfer.frontend.token_mask import TokenMask
 from jaxinfer.frontend.tokenizers.base import Tokenizer
-
-if TYPE_CHECKING:
-    from jaxinfer.frontend.grammar.matcher import Grammar, GrammarCompiler
+from jaxinfer.frontend.tokenizers.detokenizer import decode
 
 # Texts up to this many characters are always tokenized whole, so their counts are exact.
 WHOLE_TEXT = 1 << 19
 # A tail's first tokens may differ from the whole text's, so this many are dropped.
 SEAM_TOKENS = 64
 MAX_BAD_WORD_CHARACTERS = 1 << 16
+MAX_SALT_CHARACTERS = 1 << 14
+TAIL_TOKENS = 32  # enough of a prompt's end to see whether it has opened the reasoning
 
 
 @dataclass
@@ -36,10 +38,10 @@ class InputProcessor:
     max_model_len: int
     eos_ids: frozenset[int]
     defaults: RequestDefaults
+    takes_priorities: bool = False
 
     def __post_init__(self) -> None:
-        self._compiler: GrammarCompiler | None = None
-        self._making_compiler = threading.Lock()
+        self._compiler = GrammarCompiler(self.tokenizer, self.vocab_size, self.eos_ids)
 
     def request(
         self,
@@ -48,13 +50,35 @@ class InputProcessor:
         add_special_tokens: bool = True,
         salt: str = "",
         format_param: str = "structured_outputs",
+        priority: int = 0,
     ) -> Request:
         """`format_param` is the client's name for the response format, for error messages."""
-        request = self._checked(self._prompt_ids(prompt, params, add_special_tokens), params, salt)
-        builder = reply_grammar(
-            self.tokenizer, ReplyLayout(), None, params.structured_outputs, format_param
-        )
-        return replace(request, grammar=self._compile(builder)) if builder else request
+        return self.requests([prompt], params, add_special_tokens, salt, format_param, priority)[0]
+
+    def requests(
+        self,
+        prompts: Iterable[str | Sequence[int]],
+        params: SamplingParams,
+        add_special_tokens: bool = True,
+        salt: str = "",
+        format_param: str = "structured_outputs",
+        priority: int = 0,
+    ) -> list[Request]:
+        """What the options need is prepared once, and shared."""
+        shared: dict[Thinking | None, Request] = {}
+        requests = []
+        for prompt in prompts:
+            pacing.checkpoint()
+            ids = self._prompt_ids(prompt, params, add_special_tokens)
+            pacing.memory_holder()(TOKEN_BYTES * len(ids))
+            # A completion is plain text, unless a budget says that it has reasoning.
+            thinking = None if _budget(params) is None else self._thinking_after(ids)
+            if thinking not in shared:
+                layout = ReplyLayout(thinking)
+                grammar = self._grammar(layout, None, params, format_param)
+                shared[thinking] = self._prepared(params, layout, grammar, salt, priority)
+            requests.append(self._with_prompt(shared[thinking], ids))
+        return requests
 
     def chat_request(
         self,
@@ -62,10 +86,12 @@ class InputProcessor:
         params: SamplingParams,
         salt: str = "",
         format_param: str = "structured_outputs",
+        priority: int = 0,
     ) -> tuple[Request, Rendered]:
         """The cheap checks come first: no image is decoded for a request that is refused."""
         prompt: str | Sequence[int]
         prompt, add_special_tokens, images, layout = rendered = self.renderer.render(chat)
+        pacing.checkpoint()
         multimodal = self.renderer.multimodal
         if multimodal and images:
             prompt, whole = self._encode(rendered.text, add_special_tokens)
@@ -76,33 +102,66 @@ class InputProcessor:
                     "truncate_prompt_tokens could cut an image. Leave it out.",
                     "truncate_prompt_tokens",
                 )
-        request = self._checked(self._prompt_ids(prompt, params, add_special_tokens), params, salt)
-        builder = reply_grammar(
-            self.tokenizer, layout, chat.tool_config, params.structured_outputs, format_param
-        )
-        controls = self.tokenizer.control_ids
-        request = replace(
-            request,
-            grammar=self._compile(builder) if builder else None,
-            tiles=multimodal.tiles(images, request.prompt_ids) if multimodal and images else (),
-            shown_ids=frozenset(controls[text] for text in layout.markers if text in controls),
-        )
+        ids = self._prompt_ids(prompt, params, add_special_tokens)
+        grammar = self._grammar(layout, chat.tool_config, params, format_param)
+        request = self._with_prompt(self._prepared(params, layout, grammar, salt, priority), ids)
+        if multimodal and images:
+            request = replace(request, tiles=multimodal.tiles(images, ids))
         return request, rendered
 
-    def _compile(self, builder: GrammarBuilder) -> "Grammar":
-        from jaxinfer.frontend.grammar.matcher import GrammarCompiler
+    def _thinking_after(self, ids: list[int]) -> Thinking | None:
+        chat_format, tail = self.renderer.chat_format, decode(self.tokenizer, ids[-TAIL_TOKENS:])
+        return chat_format.thinking_after(tail) if chat_format else None
 
-        if not self.eos_ids:
-            raise builder.refusal("the model declares no EOS token with which to end the text")
-        with self._making_compiler:
-            self._compiler = self._compiler or GrammarCompiler(
-                self.tokenizer, self.vocab_size, self.eos_ids
-            )
-        return self._compiler.compile(builder)
+    def _grammar(
+        self, layout: ReplyLayout, tools: ToolConfig | None, params: SamplingParams, param: str
+    ) -> Grammar | None:
+        builder = reply_grammar(self.tokenizer, layout, tools, params.structured_outputs, param)
+        return self._compiler.compile(builder, layout) if builder else None
 
-    def _checked(self, ids: list[int], params: SamplingParams, salt: str) -> Request:
+    def _prepared(
+        self,
+        params: SamplingParams,
+        layout: ReplyLayout,
+        grammar: Grammar | None,
+        salt: str,
+        priority: int,
+    ) -> Request:
+        """All of a request but its prompt."""
         params = replace(params)  # a checked copy, which the caller cannot change later
-        room = self.max_model_len - len(ids)
+        if len(salt) > MAX_SALT_CHARACTERS:
+            message = f"cache_salt takes at most {MAX_SALT_CHARACTERS:,} characters."
+            raise RequestError(message, "cache_salt")
+        if priority and not self.takes_priorities:
+            raise RequestError(
+                "priority needs an engine started with --scheduling-policy priority. "
+                "Start it so, or leave priority out.",
+                "priority",
+                "unsupported_parameter",
+            )
+        for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
+            self.check_ids(getattr(params, name) or (), name)
+        stop_ids = frozenset(params.stop_token_ids or ())
+        stop_ids = stop_ids if params.ignore_eos else stop_ids | self.eos_ids
+        reasoning, controls = self._reasoning(params, layout.thinking), self.tokenizer.control_ids
+        return Request(
+            prompt_ids=[],
+            params=params,
+            max_tokens=0,
+            stop_ids=stop_ids,
+            stops=StopStrings(
+                params.stop or (), self.tokenizer, reasoning.closing if reasoning else ""
+            ),
+            mask=self._mask(params, stop_ids),
+            reasoning=reasoning,
+            priority=priority,
+            cache_salt=salt,
+            grammar=grammar,
+            shown_ids=frozenset(controls[text] for text in layout.markers if text in controls),
+        )
+
+    def _with_prompt(self, prepared: Request, ids: list[int]) -> Request:
+        params, room = prepared.params, self.max_model_len - len(ids)
         if params.min_tokens > room:
             raise RequestError(
                 f"The prompt is too long for min_tokens: its {len(ids)} tokens and "
@@ -110,19 +169,14 @@ class InputProcessor:
                 "min_tokens",
                 "context_length_exceeded",
             )
-        for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
-            self.check_ids(getattr(params, name) or (), name)
-        stop_ids = frozenset(params.stop_token_ids or ())
-        request = Request(
-            ids,
-            params,
-            room if params.max_tokens is None else min(params.max_tokens, room),
-            stop_ids if params.ignore_eos else stop_ids | self.eos_ids,
-            self._bad_sequences(params.bad_words or ()),
-            salt,
-        )
-        self._check_some_token_is_left(request)
-        return request
+        max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
+        return replace(prepared, prompt_ids=ids, max_tokens=max_tokens)
+
+    def _reasoning(self, params: SamplingParams, thinking: Thinking | None) -> Reasoning | None:
+        if thinking is None or (_budget(params) is None and not params.stop):
+            return None
+        closing_ids = self.tokenizer.encode_continuation(thinking.closing)
+        return Reasoning(thinking.opening, thinking.closing, closing_ids, _budget(params))
 
     def check_ids(self, ids: Collection[int], param: str) -> None:
         if not all(issubclass(kind, Integral) for kind in set(map(type, ids))):
@@ -185,13 +239,18 @@ class InputProcessor:
                 sequences.add(tuple(self.tokenizer.encode_continuation(line)))
         return tuple(ids for ids in sorted(sequences) if ids and max(ids) < self.vocab_size)
 
-    def _check_some_token_is_left(self, request: Request) -> None:
-        allowed = request.params.allowed_token_ids
-        banned = {sequence[-1] for sequence in request.bad_sequences}
-        if request.params.min_tokens:
-            banned |= request.stop_ids
+    def _mask(self, params: SamplingParams, stop_ids: frozenset[int]) -> TokenMask | None:
+        allowed, bad = params.allowed_token_ids, self._bad_sequences(params.bad_words or ())
+        if not (allowed or bad or params.min_tokens):
+            return None
+        banned = {sequence[-1] for sequence in bad} | (stop_ids if params.min_tokens else set())
         if banned.issuperset(allowed) if allowed else len(banned) >= self.vocab_size:
             raise RequestError(
                 "Together, allowed_token_ids, bad_words and min_tokens leave no token to choose.",
                 "allowed_token_ids",
             )
+        return TokenMask(self.vocab_size, allowed, bad, params.min_tokens, stop_ids)
+
+
+def _budget(params: SamplingParams) -> int | None:
+    return None if params.thinking_token_budget == -1 else params.thinking_token_budget

@@ -2,28 +2,42 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from jaxinfer.config.sampling_params import SamplingParams
+from jaxinfer.frontend.grammar.compiler import Grammar
+from jaxinfer.frontend.stop_strings import StopStrings
+from jaxinfer.frontend.token_mask import TokenMask
 from jaxinfer.scheduling.sequence import Tile
 
-if TYPE_CHECKING:
-    from jaxinfer.frontend.grammar.matcher import Grammar
-
 FinishReason = Literal["stop", "length", "error"]
+TOKEN_BYTES = 40  # of an id in a list
+
+
+class Reasoning(NamedTuple):
+    opening: str  # empty where the prompt has written it
+    closing: str
+    closing_ids: list[int]
+    budget: int | None  # in tokens
 
 
 @dataclass(frozen=True, eq=False)
 class Request:
-    """A prompt with options that have been checked against the model, so it can always finish."""
+    """A prompt with options that have been checked against the model, so it can always finish.
+
+    The prompts of one batch share the objects that were prepared from their options.
+    """
 
     prompt_ids: list[int]
     params: SamplingParams
     max_tokens: int  # the request's own limit, or the room left in the context
     stop_ids: frozenset[int]  # the tokens that end a reply
-    bad_sequences: tuple[tuple[int, ...], ...] = ()
+    stops: StopStrings
+    mask: TokenMask | None = None
+    reasoning: Reasoning | None = None  # if stop strings or a budget need to know of it
+    priority: int = 0
     cache_salt: str = ""
-    grammar: "Grammar | None" = None
+    grammar: Grammar | None = None
     tiles: tuple[Tile, ...] = ()
     shown_ids: frozenset[int] = frozenset()  # special tokens that the reply's parser must see
 

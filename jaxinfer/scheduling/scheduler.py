@@ -1,43 +1,45 @@
 """Continuous batching. There are no phases: a step computes some tokens of each sequence.
 
-Every admitted sequence finishes. The cache can hold one whole context, sequences are admitted in
-order of arrival, and only the newest is ever preempted, so the oldest always advances.
+Every admitted sequence finishes. The cache can hold one whole context, and only an owner's newest
+sequence is ever preempted, so the oldest of the best priority always advances.
 """
 
-from collections import OrderedDict
+from collections import Counter
 
 from jaxinfer.config.resolved import SchedulerConfig
 from jaxinfer.scheduling.cache_layout import CacheLayout
 from jaxinfer.scheduling.cache_manager import CacheManager
 from jaxinfer.scheduling.plan import Drafts, Step, build_step
-from jaxinfer.scheduling.sequence import Sequence
+from jaxinfer.scheduling.sequence import Owner, Sequence
+from jaxinfer.scheduling.waiting import WaitingQueue
 
 
 class Scheduler:
     def __init__(self, config: SchedulerConfig, layout: CacheLayout, num_blocks: int) -> None:
         self.cache = CacheManager(layout, num_blocks, config.max_step_tokens, config.prefix_caching)
-        self.waiting: OrderedDict[Sequence, None] = OrderedDict()  # oldest first
+        self.waiting = WaitingQueue()
         self.running: list[Sequence] = []  # in order of admission
         self.preemptions = 0
         self._max_step_tokens = config.max_step_tokens
+        self._shares: Counter[Owner] = Counter()  # running sequences
         self._free_slots = list(reversed(range(config.max_num_seqs)))
 
     def add(self, sequence: Sequence) -> None:
         if not self.cache.can_hold(sequence.max_length - 1):
             raise ValueError(f"{sequence.max_length} tokens can never fit in the KV cache")
-        self.waiting[sequence] = None
+        self.waiting.add(sequence)
 
     def remove(self, sequence: Sequence, is_corrupt: bool = False) -> None:
         """End a waiting or running sequence. A corrupt one's blocks leave the prefix cache."""
-        if sequence in self.waiting:
-            del self.waiting[sequence]
+        if sequence.slot < 0:
+            self.waiting.remove(sequence)
         else:
             self._evict(sequence, is_corrupt)
 
     def schedule(self, drafts: Drafts | None = None) -> Step | None:
         preemptions = self.preemptions
         self._extend_running()
-        admitted = self._admit() if preemptions == self.preemptions else []
+        admitted = self._admit() if self.waiting and preemptions == self.preemptions else []
         decodes, prefills = self._share_tokens()
         if not (counts := decodes | prefills):
             return None
@@ -47,48 +49,89 @@ class Scheduler:
         return step
 
     def _extend_running(self) -> None:
-        """Reserve each running sequence's next step, and preempt the newest until it fits."""
+        """Reserve each running sequence's next step, and preempt until it fits."""
         for sequence in self.cache.outgrown():
-            if sequence.slot < 0:  # preempted for an older one
+            if sequence.slot < 0:  # preempted for another
                 continue
             self.cache.commit(sequence)
             length = sequence.computed + sequence.uncomputed
             while sequence.slot >= 0 and not self.cache.reserve(sequence, length):
-                self._preempt(self.running[-1])
+                self.preempt(self._first_to_go())
 
-    def _preempt(self, sequence: Sequence) -> None:
+    def _first_to_go(self) -> Sequence:
+        """The newest sequence of the largest share among those of the worst priority."""
+        return max(reversed(self.running), key=lambda s: (s.owner.priority, self._shares[s.owner]))
+
+    def preempt(self, sequence: Sequence) -> None:
         self._evict(sequence)
-        self.waiting[sequence] = None
-        self.waiting.move_to_end(sequence, last=False)
+        self._requeue(sequence)
+
+    def _requeue(self, sequence: Sequence) -> None:
+        self.waiting.add(sequence, at_front=True)
         self.preemptions += 1
 
     def _evict(self, sequence: Sequence, is_corrupt: bool = False) -> None:
         self.running.remove(sequence)
+        self._shares[sequence.owner] -= 1
+        if not self._shares[sequence.owner]:
+            del self._shares[sequence.owner]
         self.cache.free(sequence, is_corrupt)
         self._free_slots.append(sequence.slot)
         sequence.slot, sequence.computed = -1, 0
 
     def _admit(self) -> list[Sequence]:
-        """Start the oldest waiting sequences, each after its longest cached prefix."""
-        admitted = []
+        """Start waiting sequences, each after its longest cached prefix."""
         places = len(self._free_slots)
-        for sequence in self.waiting:
-            if not places:
+        if not places and len(self._shares) == len(self.running):  # no share can shrink
+            return []
+        admitted: list[Sequence] = []
+        displaced: list[Sequence] = []  # these wait for a later step, when their tokens are read
+        for sequence in self.waiting.in_order(self._shares):
+            if not (places or self._displaceable(sequence, admitted)):
                 break
-            places -= 1  # also for one that is held back, so that later ones cannot take its slot
-            matched = self.cache.match(sequence)
-            if self.cache.will_match_more(sequence, matched):
-                continue  # waiting is cheaper than computing the same prefix twice
-            if not self.cache.admit(sequence, matched):
+            if self.cache.will_match_more(sequence, matched := self.cache.match(sequence)):
+                # Waiting is cheaper than computing the same prefix twice. Its slot is kept.
+                if not places:
+                    break
+                places -= 1
+                continue
+            while not (is_admitted := places and self.cache.admit(sequence, matched)) and (
+                victim := self._displaceable(sequence, admitted)
+            ):
+                self._evict(victim)
+                displaced.append(victim)
+                places, matched = places + 1, self.cache.match(sequence)
+            if not is_admitted:
                 break
-            sequence.slot, sequence.computed = self._free_slots.pop(), matched
-            if sequence.cached_tokens is None:
-                sequence.cached_tokens = matched
-            self.running.append(sequence)
+            places -= 1
+            self._start(sequence, matched)
             admitted.append(sequence)
         for sequence in admitted:
-            del self.waiting[sequence]
+            self.waiting.remove(sequence)
+        for sequence in displaced:
+            self._requeue(sequence)
         return admitted
+
+    def _displaceable(self, waiting: Sequence, admitted: list[Sequence]) -> Sequence | None:
+        """The sequence that must make room, if its owner would still have as large a share."""
+        least = self._shares[waiting.owner] + 2
+        larger = {
+            owner: share
+            for owner, share in self._shares.items()
+            if share >= least and owner.priority >= waiting.owner.priority
+        }
+        if not larger:
+            return None
+        owner = max(larger, key=larger.__getitem__)
+        newest = next(sequence for sequence in reversed(self.running) if sequence.owner is owner)
+        return None if newest in admitted else newest
+
+    def _start(self, sequence: Sequence, matched: int) -> None:
+        sequence.slot, sequence.computed = self._free_slots.pop(), matched
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = matched
+        self.running.append(sequence)
+        self._shares[sequence.owner] += 1
 
     def _share_tokens(self) -> tuple[dict[Sequence, int], dict[Sequence, int]]:
         """The step's token counts for decodes, and for prefills.
@@ -98,6 +141,8 @@ class Scheduler:
         """
         decodes, prefills = [], []
         for sequence in self.running:
+            if sequence.is_held:
+                continue
             if (wanted := sequence.uncomputed) == 1:
                 decodes.append(sequence)
             elif wanted:
@@ -110,7 +155,23 @@ class Scheduler:
             given = counts.get(sequence, 0)
             counts[sequence] = min(sequence.uncomputed, given + budget)
             budget -= counts[sequence] - given
+        self._budget_tiles(counts)
         return dict.fromkeys(decodes, 1), {s: count for s, count in counts.items() if count}
+
+    def _budget_tiles(self, counts: dict[Sequence, int]) -> None:
+        """End each chunk before the first tile for which the step's vision budget has no room.
+
+        That budget equals the token budget. A step's first tile always fits.
+        """
+        spent = 0
+        for sequence, count in counts.items():
+            for tile in sequence.tiles:
+                if not sequence.computed <= tile.start < sequence.computed + count:
+                    continue
+                if spent and spent + tile.cost > self._max_step_tokens:
+                    counts[sequence] = tile.start - sequence.computed
+                    break
+                spent += tile.cost
 
     def _fit(self, drafts: Drafts, counts: dict[Sequence, int]) -> Drafts:
         """Draft tokens get only the token budget and the blocks that are left over."""

@@ -14,6 +14,14 @@ class Tile(NamedTuple):
     key: bytes  # a hash of the pixels
     pixels: np.ndarray  # [size, size, 3] uint8
     normalization: np.ndarray  # [2, 3] float32: a gain and a bias for each colour
+    cost: int = 0  # of running the vision tower on it, in tokens of a step's budget
+
+
+@dataclass(frozen=True, eq=False)
+class Owner:
+    """Whoever submitted some sequences together. Owners get equal shares of the slots."""
+
+    priority: int = 0  # the lowest goes first
 
 
 @dataclass(eq=False, slots=True)
@@ -24,6 +32,8 @@ class Sequence:
     # For prompt logprobs: the first position whose logits are still needed.
     next_scored: int | None = None
     tiles: tuple[Tile, ...] = ()
+    owner: Owner = field(default_factory=Owner)
+    is_held: bool = False  # it is left out of steps for now
 
     prompt_length: int = field(init=False)
     pending: int = 0  # tokens sampled on the device that the host has not read

@@ -8,13 +8,15 @@ from contextlib import contextmanager
 
 from jaxinfer.engine.async_client import AsyncEngineClient, OutputStream
 from jaxinfer.engine.client import EngineClient
-from jaxinfer.frontend.request import Request
+from jaxinfer.frontend.request import Output, Request
+from jaxinfer_server.cost import AnswerMeter, expected_cost
 from jaxinfer_server.errors import ApiError
 from jaxinfer_server.metrics import Metrics, RequestTracker
 
 logger = logging.getLogger(__name__)
 
-MAX_IMAGE_BYTES = 1 << 30  # of the tiles of open requests: a small file can make large ones
+MAX_OPEN_BYTES = 1 << 30  # the expected cost of all admitted requests
+SPARED_BYTES = 1 << 20  # a request that costs less is never refused for its cost
 
 
 class Admission:
@@ -27,13 +29,12 @@ class Admission:
         self._client = client
         self._metrics = metrics
         self._max_queued = max_queued
-        self._unfinished = 0  # choices
-        self._image_bytes = 0
+        self._open_requests = self._open_bytes = 0
 
     def check_open(self) -> None:
         if self.refusal:
             raise ApiError(self.refusal.status, str(self.refusal), self.refusal.code)
-        if self._unfinished >= self._client.num_slots + self._max_queued:
+        if self._open_requests >= self._client.num_slots + self._max_queued:
             raise ApiError(
                 429,
                 f"The queue is full (--max-queued-requests {self._max_queued}). Try again shortly.",
@@ -42,26 +43,32 @@ class Admission:
 
     @contextmanager
     def generate(
-        self, requests: list[Request], arrived_at: float
+        self, requests: list[Request], arrived_at: float, is_streamed: bool = False, body: int = 0
     ) -> Iterator[tuple[OutputStream, RequestTracker]]:
-        """Leaving the block aborts whatever is unfinished."""
+        """Leaving the block aborts whatever is unfinished. `body` is the size of the request's."""
         self.check_open()
-        pixels = sum(tile.pixels.nbytes for request in requests for tile in request.tiles)
-        if pixels and self._image_bytes > MAX_IMAGE_BYTES:
-            raise ApiError(429, "Too many images are waiting. Try again shortly.", "queue_full")
-        tracker = RequestTracker(self._metrics, arrived_at, self._on_finished)
-        with self.engine.generate(requests, tracker.observe) as stream:
-            self._unfinished += stream.unfinished
-            self._image_bytes += pixels
+        cost = expected_cost(requests, is_streamed)
+        memory = cost.memory + body
+        if memory > SPARED_BYTES and self._open_bytes > max(MAX_OPEN_BYTES - memory, 0):
+            raise ApiError(
+                429, "Too many large requests are open. Try again shortly.", "queue_full"
+            )
+        tracker, meter = RequestTracker(self._metrics, arrived_at), AnswerMeter(cost)
+
+        def observe_whole(output: Output, now: float) -> None:
+            tracker.observe(output, now)
+            meter.add(output)
+
+        observer = tracker.observe if is_streamed else observe_whole
+        with self.engine.generate(requests, observer) as stream:
+            self._open_requests += 1
+            self._open_bytes += memory
             try:
                 yield stream, tracker
             finally:
-                self._unfinished -= stream.unfinished
-                self._image_bytes -= pixels
+                self._open_requests -= 1
+                self._open_bytes -= memory
                 tracker.close(stream)
-
-    def _on_finished(self) -> None:
-        self._unfinished -= 1
 
     async def watch(self, step_timeout: float) -> None:
         """A hung step cannot be interrupted, only noticed."""

@@ -4,6 +4,7 @@ import asyncio
 import hmac
 import logging
 import time
+import traceback
 from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
@@ -13,6 +14,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from jaxinfer import __version__
 from jaxinfer_server import wire
+from jaxinfer_server.connections import Connections
 from jaxinfer_server.dialects import EXCHANGES, anthropic, openai, tokenization, triton
 from jaxinfer_server.errors import ApiError
 from jaxinfer_server.metrics import Metrics
@@ -33,6 +35,7 @@ class Gate:
     """Every request passes through here. Health, metrics and the page are open and unlogged."""
 
     def __init__(self, api_keys: list[str], client_timeout: float) -> None:
+        self.connections = Connections(client_timeout)
         self.idle = asyncio.Event()
         self.idle.set()
         self._open_requests = 0
@@ -87,6 +90,7 @@ class Gate:
             raise
         except Exception as exception:
             error = ApiError.of(exception)
+            traceback.clear_frames(exception.__traceback__)  # a cycle in them may hold the body
             if request.writer.output_size:  # a stream has begun, so break it visibly
                 if request.transport:
                     request.transport.abort()
@@ -97,7 +101,11 @@ class Gate:
 def create_app(service: Service, metrics: Metrics, gate: Gate) -> web.Application:
     @web.middleware
     async def through_gate(request: web.Request, handler: Handler) -> web.StreamResponse:
-        return await gate.handle(request, handler)
+        gate.connections.began(request)
+        try:
+            return await gate.handle(request, handler)
+        finally:
+            gate.connections.ended(request)
 
     async def generate(request: web.Request) -> web.StreamResponse:
         return await service.answer(request, partial(EXCHANGES[request.path], service))
@@ -117,7 +125,7 @@ def create_app(service: Service, metrics: Metrics, gate: Gate) -> web.Applicatio
     async def prometheus(_: web.Request) -> web.Response:
         return web.Response(body=metrics.render(), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
-    app = web.Application(middlewares=[through_gate], client_max_size=service.max_body_bytes + 1)
+    app = web.Application(middlewares=[through_gate])
     app.add_routes(
         [
             *(web.post(path, generate) for path in EXCHANGES),

@@ -6,6 +6,7 @@ import gc
 import os
 import re
 import socket
+import sys
 
 from jaxinfer.config import vllm_options
 from jaxinfer.config.options import MODEL_HELP, EngineOptions
@@ -13,6 +14,8 @@ from jaxinfer.errors import StartupError
 
 KEY_VARIABLES = ("JAXINFER_API_KEY", "VLLM_API_KEY")
 STEP_TIMEOUT = 300
+# A step takes the GIL many times, and may wait this long each time for a busy thread.
+SWITCH_SECONDS = 0.001
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,12 +33,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--max-queued-requests",
         type=int,
         default=1024,
-        help="replies that may wait for a slot before a 429 (default: %(default)s)",
+        help="requests that may wait for a slot before a 429 (default: %(default)s)",
     )
     for name, default, meaning in [
         ("--step-timeout", STEP_TIMEOUT, "after which a step counts as hung"),
         ("--shutdown-timeout", 25, "that open requests get after SIGTERM"),
-        ("--client-timeout", 60, "that a client may take to send its body or to accept a write"),
+        ("--client-timeout", 60, "that a client may take to send its request or to accept a write"),
     ]:
         description = f"seconds {meaning} (default: %(default)s)"
         group.add_argument(name, type=float, default=default, metavar="SECONDS", help=description)
@@ -89,6 +92,7 @@ def run(args: argparse.Namespace) -> int:
             followers = multihost.Followers()
         client = loaded.start(followers)
         gc.freeze()  # a full collection would otherwise pause every stream to scan JAX's objects
+        sys.setswitchinterval(SWITCH_SECONDS)
         options = ServerOptions(
             source=args.model,
             names=args.served_model_name or [args.model],
@@ -113,4 +117,6 @@ def _bind(host: str, port: int) -> socket.socket:
         raise StartupError(
             f"Cannot listen on {host}:{port} ({error}). Choose another --host or --port."
         ) from None
+    # Sockets that all allow reuse can share a port until one listens. This keeps others off it.
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
     return listener

@@ -11,6 +11,7 @@ from functools import partial
 from aiohttp import web
 
 from jaxinfer.engine.client import EngineClient
+from jaxinfer.errors import StartupError
 from jaxinfer.executor.multihost import Followers
 from jaxinfer.frontend.input_processor import InputProcessor
 from jaxinfer_server.admission import Admission
@@ -23,6 +24,7 @@ logger = logging.getLogger(__name__)
 
 # How long errors get to reach their clients, and a failed server's 503 to reach a probe.
 GRACE_SECONDS = 3
+BACKLOG = 2048
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,17 @@ async def serve(
     if followers:
         _watch_followers(followers, admission, follower_signalled)
     await runner.setup()
-    await web.SockSite(runner, listener, backlog=2048).start()
+    assert runner.server is not None
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        listener.listen(BACKLOG)
+    except OSError as error:
+        raise StartupError(
+            f"The port was taken while the model loaded ({error}). Choose another --port."
+        ) from None
+    accepting = await asyncio.get_running_loop().create_server(
+        gate.connections.watching(runner.server), sock=listener, backlog=BACKLOG
+    )
     chores = [admission.watch(options.step_timeout), metrics.log_throughput()]
     tasks = list(map(asyncio.create_task, chores))
     host, port = listener.getsockname()[:2]
@@ -89,6 +101,7 @@ async def serve(
         await _until_any(GRACE_SECONDS, gate.idle)
     for task in tasks:
         task.cancel()
+    accepting.close()
     await runner.cleanup()
     code = int(admission.failed.is_set())
     if code or not admission.engine.close(GRACE_SECONDS):

@@ -4,7 +4,7 @@ import asyncio
 import collections
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -198,10 +198,7 @@ class _Progress:
 class RequestTracker:
     """Times the choices of one HTTP request, for the metrics and for its line in the log."""
 
-    def __init__(
-        self, metrics: Metrics, arrived_at: float, on_finished: Callable[[], None]
-    ) -> None:
-        self._on_finished = on_finished  # of each choice
+    def __init__(self, metrics: Metrics, arrived_at: float) -> None:
         self.summary = ""  # set by `close`
         self._metrics = metrics
         self._arrived_at = arrived_at
@@ -219,7 +216,6 @@ class RequestTracker:
         progress.last_at = now
         progress.tokens += tokens
         if output.finish_reason:
-            self._on_finished()
             self._endings[output.finish_reason] += 1
             metrics.ended(output, progress.tokens, self._arrived_at, progress.first_at, now)
 

@@ -1,11 +1,10 @@
 """The one path from an HTTP request to its answer, which every dialect shares."""
 
-import asyncio
 import re
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, TypeVar
 
 from aiohttp import web
@@ -16,19 +15,20 @@ from jaxinfer.frontend.request import Output, Request
 from jaxinfer_server import wire
 from jaxinfer_server.admission import Admission
 from jaxinfer_server.errors import ApiError
+from jaxinfer_server.intake import Intake
 from jaxinfer_server.metrics import RequestTracker
 from jaxinfer_server.response_store import ResponseStore
 
 T = TypeVar("T")
 
 TRACKER = web.RequestKey("tracker", RequestTracker)
+BODY_BYTES = web.RequestKey("body_bytes", int)
 # Less than this is handled on the event loop: a change of thread would cost more.
 SMALL_BYTES = 2 << 10
-# More than this is handled on one thread, which bounds the memory and delays no small request.
-HUGE_BYTES = 1 << 20
-BYTES_FOR_A_LOGPROB = 50
-# A small body with one of these may still take long, to compile a grammar.
-SLOW_FIELDS = re.compile("tools|format|structured|guided|output_config|^text$|parameters")
+# A small body with one of these may still take long, to compile a grammar or to recall a response.
+SLOW_FIELDS = re.compile(
+    "tools|functions|format|structured|guided|output_config|^text$|parameters|^input|^previous"
+)
 
 
 class Exchange(ABC):
@@ -70,14 +70,12 @@ class Service:
         self.client_timeout = client_timeout
         self.started = int(time.time())
         self.responses = ResponseStore()
-        self._ordinary = ThreadPoolExecutor(4, "input")
         self.max_body_bytes = (
             wire.MAX_BODY_BYTES_WITH_IMAGES
             if processor.renderer.multimodal
             else wire.MAX_BODY_BYTES
         )
-        self._slow = ThreadPoolExecutor(32, "input-slow")  # which also wait for remote images
-        self._huge = ThreadPoolExecutor(1, "input-huge")
+        self._intake = Intake(self.max_body_bytes, client_timeout)
 
     def model_name(self, asked: Any, also: tuple[str, ...] = ()) -> str:
         if asked in (None, ""):
@@ -93,22 +91,18 @@ class Service:
 
     async def read(self, request: web.Request, interpret: Callable[[dict[str, Any]], T]) -> T:
         """`interpret` gets the JSON body, and may run on another thread."""
-        if (request.content_length or 0) > self.max_body_bytes:
-            raise web.HTTPRequestEntityTooLarge(self.max_body_bytes, request.content_length or 0)
-        async with wire.client_deadline(request, self.client_timeout):
-            body = await request.read()
-        fields = await self._compute(len(body), wire.parse_object, body)
-        return await self.interpret(fields, len(body), interpret)
+        with self._intake.holding() as holding:
+            body = await self._intake.body(request, holding)
+            request[BODY_BYTES] = len(body)
+            if len(body) < SMALL_BYTES and self._is_quick(fields := wire.parse_object(body)):
+                return interpret(fields)
+            return await self._intake.run(
+                lambda: interpret(wire.parse_object(body)), len(body), holding
+            )
 
-    async def interpret(
-        self, fields: dict[str, Any], size: int, interpret: Callable[[dict[str, Any]], T]
-    ) -> T:
-        has_images = self.processor.renderer.multimodal and not {"messages", "input"}.isdisjoint(
-            fields
-        )
-        if has_images or (size <= HUGE_BYTES and any(map(SLOW_FIELDS.search, fields))):
-            return await asyncio.get_running_loop().run_in_executor(self._slow, interpret, fields)
-        return await self._compute(size, interpret, fields)
+    def _is_quick(self, fields: dict[str, Any]) -> bool:
+        may_have_images = self.processor.renderer.multimodal and "messages" in fields
+        return not (may_have_images or any(map(SLOW_FIELDS.search, fields)))
 
     async def answer(
         self, request: web.Request, interpret: Callable[[dict[str, Any]], Exchange]
@@ -116,14 +110,16 @@ class Service:
         arrived_at = time.monotonic()
         self.admission.check_open()
         exchange = await self.read(request, interpret)
-        with self.admission.generate(exchange.requests, arrived_at) as (stream, tracker):
+        with self.admission.generate(
+            exchange.requests, arrived_at, exchange.streamed, request[BODY_BYTES]
+        ) as (stream, tracker):
             request[TRACKER] = tracker
             if exchange.streamed:
                 return await self._stream(request, exchange, stream)
             choices = await stream.whole()
-        return await self._compute(
-            _size(choices), lambda: wire.json_response(exchange.whole(choices, stream))
-        )
+            return await self._compute(
+                _size(choices), lambda: wire.json_response(exchange.whole(choices, stream))
+            )
 
     async def _stream(
         self, request: web.Request, exchange: Exchange, stream: OutputStream
@@ -151,7 +147,7 @@ class Service:
 
         try:
             while outputs := await stream.take():
-                if data := await self._compute(_size(outputs), encode, outputs):
+                if data := await self._compute(_size(outputs), partial(encode, outputs)):
                     await send(data)
                     stream.fast_path = send_at_once
             await send(exchange.closing(stream))
@@ -161,13 +157,18 @@ class Service:
             await send(exchange.failure(ApiError.of(error), request.path))
         return response
 
-    async def _compute(self, size: int, work: Callable[..., T], *arguments: Any) -> T:
+    async def _compute(self, size: int, work: Callable[[], T]) -> T:
         if size < SMALL_BYTES:
-            return work(*arguments)
-        executor = self._huge if size > HUGE_BYTES else self._ordinary
-        return await asyncio.get_running_loop().run_in_executor(executor, work, *arguments)
+            return work()
+        with self._intake.holding() as holding:
+            return await self._intake.run(work, size, holding)
 
 
 def _size(outputs: list[Output]) -> int:
-    scores = sum(len(output.logprobs) + len(output.prompt_logprobs or ()) for output in outputs)
-    return scores * BYTES_FOR_A_LOGPROB
+    """About how many bytes their JSON has."""
+    size = 0
+    for output in outputs:
+        size += len(output.text)
+        for scores in (output.logprobs, output.prompt_logprobs):
+            size += 50 * len(scores) * (1 + len(scores[0].top)) if scores else 0
+    return size

@@ -11,20 +11,25 @@ import numpy as np
 from aiohttp import web
 
 from jaxinfer.errors import RequestError
+from jaxinfer.frontend import pacing
 
 MAX_BODY_BYTES = 16 << 20
 MAX_BODY_BYTES_WITH_IMAGES = 64 << 20
 MAX_NESTING = 64
+# Parsing holds the GIL, and `{},` takes 25 times its size in memory.
+MAX_OBJECTS = 1 << 20  # strings, arrays and objects
+MAX_VALUES = 1 << 22
+OBJECT_BYTES, VALUE_BYTES = 80, 32
 
 T = TypeVar("T")
 
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 
 
 def parse_object(body: bytes) -> dict[str, Any]:
     """A JSON object without its null fields, which mean the same as absent ones."""
-    if body.count(b"[") + body.count(b"{") > MAX_NESTING and _nesting(body) > MAX_NESTING:
-        raise RequestError(f"The body is nested more than {MAX_NESTING} deep. Flatten it.")
+    if len(body) > MAX_OBJECTS or body.count(b"[") + body.count(b"{") > MAX_NESTING:
+        pacing.memory_holder()(len(body) + _check_structure(body))
     try:
         value = msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"))
     except (msgspec.MsgspecError, UnicodeDecodeError) as error:
@@ -38,13 +43,24 @@ def without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def _nesting(body: bytes) -> int:
+def _check_structure(body: bytes) -> int:
+    """Returns about how many bytes the parsed values take, besides their text."""
     unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
     quotes = marks == ord('"')
-    brackets = marks[~(np.logical_xor.accumulate(quotes) | quotes)]
+    marks = marks[~(np.logical_xor.accumulate(quotes) | quotes)]
+    brackets = marks[marks != ord(",")]
+    objects, values = (int(quotes.sum()) + len(brackets)) // 2, len(marks) - len(brackets)
+    if objects > MAX_OBJECTS or values > MAX_VALUES:
+        raise RequestError(
+            f"A body holds at most {MAX_VALUES:,} values, of which {MAX_OBJECTS:,} may be strings, "
+            "arrays and objects. Send less at once.",
+            code="request_too_large",
+        )
     steps = np.where((brackets == ord("[")) | (brackets == ord("{")), np.int8(1), np.int8(-1))
-    return int(np.cumsum(steps, dtype=np.int32).max(initial=0))
+    if np.cumsum(steps, dtype=np.int32).max(initial=0) > MAX_NESTING:
+        raise RequestError(f"The body is nested more than {MAX_NESTING} deep. Flatten it.")
+    return OBJECT_BYTES * objects + VALUE_BYTES * values
 
 
 def typed(fields: dict[str, Any], kind: type[T]) -> T:
@@ -55,6 +71,12 @@ def typed(fields: dict[str, Any], kind: type[T]) -> T:
         named = re.search(r"(?:`\$\.|required field `)(\w+)", str(error))
         param = named[1] if named else None
         raise RequestError(f"Invalid {param or 'request'}: {error}.", param) from None
+
+
+def encoded(value: Any) -> msgspec.Raw:
+    """A part of a large answer. As JSON, it takes a fraction of the memory."""
+    pacing.checkpoint()
+    return msgspec.Raw(msgspec.json.encode(value))
 
 
 def json_response(value: Any, status: int = 200, headers: Any = None) -> web.Response:
@@ -83,11 +105,11 @@ def event_stream() -> web.StreamResponse:
 
 
 @asynccontextmanager
-async def client_deadline(request: web.Request, seconds: float) -> AsyncIterator[None]:
+async def client_deadline(request: web.Request, seconds: float) -> AsyncIterator[asyncio.Timeout]:
     """Drop a client that stalls. Its transfer is left visibly unfinished."""
     try:
-        async with asyncio.timeout(seconds):
-            yield
+        async with asyncio.timeout(seconds) as deadline:
+            yield deadline
     except TimeoutError:
         if request.transport:
             request.transport.abort()

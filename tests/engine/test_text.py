@@ -11,12 +11,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxinfer import RepetitionDetectionParams, SamplingParams
+from jaxinfer.config.sampling_params import DEFAULT_DETECTION
 from jaxinfer.engine.output_processor import OutputProcessor
 from jaxinfer.engine.repetition import LoopDetector
-from jaxinfer.engine.stops import StopMatcher, StopStrings
+from jaxinfer.engine.stops import StopMatcher
 from jaxinfer.frontend.assets import load_tokenizer
-from jaxinfer.frontend.defaults import DEFAULT_DETECTION
 from jaxinfer.frontend.request import Request
+from jaxinfer.frontend.stop_strings import StopStrings
 from jaxinfer.frontend.tokenizers.detokenizer import Detokenizer, decode
 
 
@@ -102,8 +103,8 @@ def test_stop_matcher_equals_a_search_of_the_whole_text(byte_level, stops, chunk
 def scripted(tokenizer, text, **options):
     """The reply of a model that writes `text`."""
     params, ids = SamplingParams(**options), tokenizer.encode(text)
-    request = Request([100], params, len(ids), frozenset())
-    reply = OutputProcessor(request, 0, tokenizer, StopStrings(params.stop, tokenizer))
+    request = Request([100], params, len(ids), frozenset(), StopStrings(params.stop, tokenizer))
+    reply = OutputProcessor(request, 0, tokenizer)
     whole = reply.add(ids[0], None)
     for token in ids[1:]:
         if not whole.finish_reason:

@@ -3,7 +3,8 @@
 import pytest
 
 from jaxinfer import RepetitionDetectionParams
-from jaxinfer.frontend.defaults import DEFAULT_DETECTION, RequestDefaults
+from jaxinfer.config.sampling_params import DEFAULT_DETECTION
+from jaxinfer.frontend.defaults import RequestDefaults
 
 OFF = RepetitionDetectionParams(max_pattern_size=0)
 MODEL = RequestDefaults({"temperature": 0.3, "max_tokens": 900})

@@ -13,7 +13,7 @@ from jaxinfer.frontend.chat.formats.llama3 import LLAMA3
 from jaxinfer.frontend.chat.formats.mistral import MISTRAL, MISTRAL_NAMED
 from jaxinfer.frontend.chat.parser import ReplyLayout, Thinking
 from jaxinfer.frontend.chat.tools import ToolConfig
-from jaxinfer.frontend.grammar.matcher import GrammarCompiler
+from jaxinfer.frontend.grammar.compiler import GrammarCompiler
 from jaxinfer.frontend.grammar.reply import reply_grammar
 
 
@@ -115,11 +115,6 @@ def test_other_options_never_break_the_form(tiny_llm):
 @pytest.mark.parametrize(
     ("form", "words"),
     [
-        ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
-        (
-            {"json": {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}},
-            "uniqueItems",
-        ),
         ({"json": {"type": "wish"}}, "wish"),
         ({"json": {"$ref": "#/$defs/absent"}}, "absent"),
         ({"json": "{"}, "not a JSON object"),
@@ -141,10 +136,8 @@ def accepts(sentencepiece_folder):
     compiler = GrammarCompiler(tokenizer, len(tokenizer.token_bytes), frozenset([2]))
 
     def check(text, layout, tool_config=None, form=None):
-        matcher = compiler.compile(
-            reply_grammar(tokenizer, layout, tool_config, form, "x")
-        ).matcher()
-        return all(map(matcher.advance, [*tokenizer.encode_continuation(text), 2]))
+        grammar = compiler.compile(reply_grammar(tokenizer, layout, tool_config, form, "x"), layout)
+        return not grammar.verify(text, was_cut=True).result().error
 
     return check
 

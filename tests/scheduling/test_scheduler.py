@@ -10,6 +10,7 @@ from jaxinfer.engine.router import DataParallelRouter
 from jaxinfer.frontend.request import Deltas
 from jaxinfer.scheduling.cache_layout import CacheLayout
 from jaxinfer.scheduling.cache_specs import FullKV, WindowedKV
+from jaxinfer.scheduling.sequence import Sequence, Tile
 
 NGRAM = SpeculativeConfig.parse({"method": "ngram", "prompt_lookup_min": 1})
 DRAFT = SpeculativeConfig.parse({"model": "draft"})
@@ -78,8 +79,9 @@ def test_blocks_are_conserved_and_every_request_ends_with_its_own_tokens(seed):
             length = draw.randint(1, context - 1)
             prompt = stem[: draw.randint(0, length)] + draw.choices(range(VOCAB), k=length)
             options = {
-                "n": draw.choice([1, 1, 3]),
+                "n": draw.choice([1, 1, 3, 5]),
                 "prompt_logprobs": draw.choice([None, None, None, 0]),
+                "priority": draw.choice([0, 0, 0, -1, 1]),
                 "presence_penalty": draw.choice([0, 0, 1]),
                 "allowed_token_ids": draw.choice([None, None, [0, 2]]),
             }
@@ -117,6 +119,67 @@ def test_a_short_prompt_does_not_wait_for_long_ones():
     run.step()
     run.step()
     assert run.has_ended(short)
+
+
+@pytest.mark.parametrize(("slots", "blocks"), [(8, 400), (64, 40)], ids=["slots", "blocks"])
+def test_a_request_with_many_choices_makes_room_for_others(slots, blocks):
+    run = Run(fake_engine(blocks, slots=slots, step_tokens=64))
+    many = run.add([1, 2], 40, n=100)
+    for _ in range(10):
+        run.step()
+    late = run.add([2] * 30, 3, n=2)
+    for _ in range(8):
+        run.step()
+    assert [choice.token_ids for choice in run.deltas.choices(late)] == [expected_reply(late)] * 2
+    assert not run.has_ended(many)
+    run.finish()
+    assert all(choice.token_ids == expected_reply(many) for choice in run.deltas.choices(many))
+
+
+def test_requests_take_turns_at_a_single_slot():
+    run = Run(fake_engine(100, slots=1))
+    requests = [run.add([first], 2, n=3) for first in range(2)]
+    run.finish()
+    assert [requests.index(added) for added, _ in run.deltas] == [0, 1, 0, 1, 0, 1]
+
+
+def test_the_lowest_priority_goes_first_and_is_preempted_last():
+    run = Run(fake_engine(100, slots=1))
+    for priority in (0, 5, -3, 0, 1):
+        run.add([1], 2, priority=priority)
+    run.finish()
+    assert [added.priority for added, _ in run.deltas] == [-3, 0, 0, 1, 5]
+    run = Run(fake_engine(8))
+    older = run.add([1], 30, priority=1)
+    run.step()
+    urgent = run.add([2], 30)
+    while not run.has_ended(urgent):
+        run.step()
+    assert run.engine.stats().preemptions and not run.has_ended(older)
+
+
+def test_choices_share_one_scoring_of_their_prompt():
+    run = Run(fake_engine(100))
+    added = run.add([0, 1] * 20 + [2], 2, n=4, prompt_logprobs=0)
+    run.finish()
+    first, *others = run.deltas.choices(added)
+    assert len(first.prompt_logprobs) == 40
+    assert all(c.prompt_logprobs is first.prompt_logprobs and c.cached_tokens == 40 for c in others)
+    spoiled = run.add([1, POISON, 1], 2, n=3, prompt_logprobs=0)
+    run.finish()
+    assert [choice.finish_reason for choice in run.deltas.choices(spoiled)] == ["error"] * 3
+
+
+def test_tiles_are_spread_over_steps_while_others_decode():
+    scheduler = fake_engine(100, step_tokens=64).scheduler
+    tiles = tuple(
+        Tile(start, start + 4, b"%d" % start, None, None, 30) for start in range(2, 22, 4)
+    )
+    scheduler.add(Sequence([1] * 24, 25, tiles=tiles))
+    scheduler.add(Sequence([2], 9))
+    steps = [scheduler.schedule() for _ in range(2)]
+    assert [len(step.plan.placements) for step in steps] == [2, 2]
+    assert [len(step.logits_indices) for step in steps] == [1, 1]
 
 
 @pytest.mark.parametrize("specs", [[FullKV("page")], GEMMA_LIKE, [WindowedKV("page", 6)]])

@@ -28,6 +28,8 @@ from jaxinfer.executor.interface import (
 from jaxinfer.executor.packing import InputPacker
 from jaxinfer.frontend.assets import load_tokenizer
 from jaxinfer.frontend.request import Request
+from jaxinfer.frontend.stop_strings import StopStrings
+from jaxinfer.frontend.token_mask import TokenMask
 from jaxinfer.scheduling.cache_layout import CacheLayout
 from jaxinfer.scheduling.cache_specs import FullKV
 from jaxinfer.scheduling.plan import LAST_SAMPLED, SAMPLE
@@ -59,9 +61,9 @@ class Results(NamedTuple):
 
 
 class FakeExecutor:
-    def __init__(self, config, specs, block_size, num_blocks, model=next_token):
+    def __init__(self, config, specs, block_size, num_blocks, model=next_token, vocab=PADDED_VOCAB):
         layout = CacheLayout.of(specs, block_size)
-        self.info = ExecutorInfo(config.max_num_seqs, 1 << 20, PADDED_VOCAB, layout, num_blocks)
+        self.info = ExecutorInfo(config.max_num_seqs, 1 << 20, vocab, layout, num_blocks)
         self._config, self._specs, self._model = config, specs, model
         self._memory, self._table, self._last, self._penalized = {}, {}, {}, {}
         self._contexts = []  # of each token of the last forward pass
@@ -161,9 +163,13 @@ def _mostly_right(context, *settings):
     return next_token(context, *settings) if hash(context) % 4 else 0
 
 
-def request(prompt, max_tokens, salt="", **params):
+def request(prompt, max_tokens, salt="", priority=0, **params):
     params = SamplingParams(max_tokens=max_tokens, **params)
-    return Request(list(prompt), params, max_tokens, frozenset(), cache_salt=salt)
+    allowed, stops = params.allowed_token_ids, StopStrings((), tokenizer())
+    mask = TokenMask(VOCAB, allowed, (), 0, ()) if allowed else None
+    return Request(
+        list(prompt), params, max_tokens, frozenset(), stops, mask, None, priority, cache_salt=salt
+    )
 
 
 def expected_reply(request):

@@ -8,8 +8,8 @@ from jaxinfer.frontend.request import Output
 
 
 class ScriptedOutput(tasks.OutputProcessor):
-    def __init__(self, request, index, tokenizer, stops):
-        super().__init__(request, index, tokenizer, stops)
+    def __init__(self, request, index, tokenizer):
+        super().__init__(request, index, tokenizer)
         self.script = iter([*tokenizer.encode(request.cache_salt), *request.stop_ids])
         self.token_bytes = tokenizer.token_bytes
 

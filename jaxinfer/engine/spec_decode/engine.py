@@ -95,7 +95,8 @@ class SpeculativeEngine(EngineCore):
             backoff, known = self._backoffs[sequence], len(sequence.tokens)
             room = sequence.max_length - 1 - known
             is_due = known > max(sequence.prompt_length, backoff.resume_at) and room > 0
-            if is_due and sequence.uncomputed == 1 and self._proposer.can_propose(sequence):
+            is_decoding = sequence.uncomputed == 1 and not self._gate.is_slow(sequence)
+            if is_due and is_decoding and self._proposer.can_propose(sequence):
                 wanted[sequence] = min(backoff.depth, room, self._config.num_speculative_tokens)
         return wanted
 

@@ -9,6 +9,7 @@ from jaxinfer.errors import RequestError
 from jaxinfer.frontend.chat.formats.base import CallFormat
 from jaxinfer.frontend.grammar.builder import ANY_TEXT, GrammarBuilder
 
+MAX_TOOLS = 4096
 _NAME = re.compile(r"[\w.:/-]{1,128}")
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 
@@ -24,6 +25,8 @@ class ToolConfig:
     def of(
         cls, tools: Sequence[Any], choice: Any = None, parallel: bool = True
     ) -> "ToolConfig | None":
+        if len(tools) > MAX_TOOLS:
+            _refuse(f"A request takes at most {MAX_TOOLS} tools. Offer fewer at once", "tools")
         functions: dict[str, dict[str, Any]] = {}
         for index, tool in enumerate(tools):
             function = _function(tool, f"tools[{index}]", "tools")
@@ -67,8 +70,8 @@ class ToolConfig:
         literal, marker = builder.literal, call_format.marker
         call = builder.rule(
             " | ".join(
-                f"{literal(call_format.head % name)} {builder.schema(self._schema(function))} "
-                + literal(call_format.tail)
+                f"{literal(call_format.head % name)} "
+                f"{builder.schema(self._schema(function), name)} {literal(call_format.tail)}"
                 for name, function in self.callable.items()
             )
         )

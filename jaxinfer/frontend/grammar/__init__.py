@@ -1,1 +1,1 @@
-"""Structured output, through llguidance."""
+"""Structured output, through llguidance. A user's grammar only ever runs in a worker process."""

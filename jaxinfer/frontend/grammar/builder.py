@@ -7,11 +7,11 @@ from typing import Any
 
 from jaxinfer.config.sampling_params import StructuredOutputsParams
 from jaxinfer.errors import RequestError
+from jaxinfer.frontend.grammar.messages import Part, Source
 from jaxinfer.frontend.tokenizers.base import Tokenizer
 
 ANY_TEXT = "/(?s:.*)/"
-# Allows indentation, but not endless whitespace. It replaces a schema's own x-guidance.
-_JSON_OPTIONS = {"whitespace_pattern": r"( |\n[ \t]{0,20})"}
+MAX_CHARACTERS = 2 << 20  # of all the schemas, patterns and grammars of one request
 
 
 class GrammarBuilder:
@@ -24,7 +24,8 @@ class GrammarBuilder:
         self.param = param
         self._tokenizer = tokenizer
         self._lines: list[str] = []
-        self._parts: list[dict[str, Any]] = []
+        self._parts: list[Part] = []
+        self._characters = 0
 
     def rule(self, expression: str, attributes: str = "") -> str:
         name = f"rule{len(self._lines)}"
@@ -34,14 +35,14 @@ class GrammarBuilder:
     def start(self, expression: str) -> None:
         self._lines.append(f"start: {expression}")
 
-    def source(self) -> str:
-        return json.dumps({"grammars": [{"lark_grammar": "\n".join(self._lines)}, *self._parts]})
+    def source(self) -> Source:
+        return Source("\n".join(self._lines), tuple(self._parts))
 
     def literal(self, text: str) -> str:
         """A control token in `text` matches only that token, never its spelling."""
         ids = self._tokenizer.control_ids
         pieces = filter(None, re.split(f"({self._tokenizer.controls.pattern})", text))
-        return " ".join(f"<[{ids[piece]}]>" if piece in ids else _quoted(piece) for piece in pieces)
+        return " ".join(f"<[{ids[piece]}]>" if piece in ids else quoted(piece) for piece in pieces)
 
     def text_through(self, marker: str, opening: str = "") -> str:
         """Any text from `opening` to the first `marker`, both included."""
@@ -52,32 +53,21 @@ class GrammarBuilder:
             return f"{first} {self.text_through(marker)}"
         return self.rule(f"{first} {ANY_TEXT} {last}", "[lazy]")
 
-    def schema(self, schema: Mapping[str, Any] | str) -> str:
+    def schema(self, schema: Mapping[str, Any] | str, tool: str | None = None) -> str:
         try:
-            parsed = json.loads(schema) if isinstance(schema, str) else schema
-            return self._part(json_schema={**parsed, "x-guidance": _JSON_OPTIONS})
+            text = schema if isinstance(schema, str) else json.dumps({**schema}, ensure_ascii=False)
         except (ValueError, TypeError, RecursionError):
             raise self.refusal("the schema is not a JSON object") from None
+        return self._part(Part("schema", text, tool))
 
-    def answer(self, response_format: StructuredOutputsParams) -> str:
-        from llguidance import LLMatcher, gbnf_to_lark
-
-        if response_format.choice is not None:
-            return self._part(
-                lark_grammar=f"start: {' | '.join(map(_quoted, response_format.choice))}"
-            )
-        if response_format.regex is not None:
-            return self._part(
-                **json.loads(LLMatcher.grammar_from_regex(response_format.regex))["grammars"][0]
-            )
-        if response_format.grammar is None:
-            return self.schema(
-                {"type": "object"} if response_format.json is None else response_format.json
-            )
-        try:
-            return self._part(lark_grammar=gbnf_to_lark.any_to_lark(response_format.grammar))
-        except Exception as error:  # its parser raises plain Exception
-            raise self.refusal(f"the grammar is neither Lark nor GBNF: {error}") from None
+    def answer(self, form: StructuredOutputsParams) -> str:
+        if form.choice is not None:
+            return self._part(Part("choice", json.dumps(list(form.choice), ensure_ascii=False)))
+        if form.regex is not None:
+            return self._part(Part("regex", form.regex))
+        if form.grammar is not None:
+            return self._part(Part("grammar", form.grammar))
+        return self.schema({"type": "object"} if form.json is None else form.json)
 
     def refusal(self, reason: str) -> RequestError:
         return RequestError(
@@ -86,10 +76,13 @@ class GrammarBuilder:
             "invalid_grammar",
         )
 
-    def _part(self, **part: Any) -> str:
-        self._parts.append(part | {"name": f"part{len(self._parts)}"})
-        return f"@{self._parts[-1]['name']}"
+    def _part(self, part: Part) -> str:
+        self._characters += len(part.text)
+        if self._characters > MAX_CHARACTERS:
+            raise self.refusal(f"it has more than {MAX_CHARACTERS:,} characters")
+        self._parts.append(part)
+        return f"@part{len(self._parts) - 1}"
 
 
-def _quoted(text: str) -> str:
+def quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)

@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import threading
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from jaxinfer.errors import RequestError
+from jaxinfer.frontend import pacing
 from jaxinfer.frontend.multimodal.image import InputImage
 from jaxinfer.frontend.multimodal.tiling import Centre, Grid, Tiling
 from jaxinfer.frontend.tokenizers.base import Tokenizer
@@ -21,7 +21,7 @@ from jaxinfer_convert.files import read_optional_json
 from jaxinfer_convert.spec import VisionSpec
 
 MAX_IMAGES = 64
-DECODED_AT_ONCE = 2  # the largest image takes some 700 MB on its way to RGB
+LARGE_PIXELS = 13_000_000  # more than a phone's photo. Such images are decoded one at a time
 
 
 class MultimodalProcessor:
@@ -43,7 +43,7 @@ class MultimodalProcessor:
         self._count = functools.lru_cache(256)(
             lambda text: len(tokenizer.encode_continuation(text))
         )
-        self._decoding = threading.Semaphore(DECODED_AT_ONCE)
+        self._ordinary, self._large = pacing.Lane(2), pacing.Lane(1)
 
     def collector(self, images: list[InputImage]) -> Callable[[Mapping[str, Any], str], str]:
         """For `normalize_messages`: adds each part to `images`."""
@@ -95,8 +95,13 @@ class MultimodalProcessor:
     def tiles(self, images: list[InputImage], prompt_ids: list[int]) -> tuple[Tile, ...]:
         count = self._spec.tile_tokens
         starts = np.flatnonzero(np.array(prompt_ids) == self._spec.image_token)[::count].tolist()
-        with self._decoding:
-            squares = [np.asarray(tile) for image in images for tile in self._tiling.cut(image)]
+        squares: list[np.ndarray] = []
+        for image in images:
+            is_large = image.size[0] * image.size[1] > LARGE_PIXELS
+            with pacing.in_lane(self._large if is_large else self._ordinary):
+                own = list(map(np.asarray, self._tiling.cut(image)))
+            pacing.memory_holder()(sum(square.nbytes for square in own))
+            squares += own
         return tuple(
             Tile(
                 start,
@@ -104,6 +109,7 @@ class MultimodalProcessor:
                 hashlib.sha256(pixels.data).digest(),
                 pixels,
                 self._normalization,
+                cost=self._spec.side**2,  # a patch costs about as much as a token
             )
             for start, pixels in zip(starts, squares, strict=True)
         )

@@ -2,10 +2,13 @@
 
 import asyncio
 import base64
+import functools
+import threading
 import urllib.parse
-from collections.abc import Collection
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Collection
 from typing import Any
+
+from jaxinfer.frontend import pacing
 
 MAX_BYTES = 20 << 20
 FETCH_SECONDS = 10  # for one image, with its redirects
@@ -20,9 +23,16 @@ class ImageError(Exception):
 def read_url(url: str, allowed_hosts: Collection[str]) -> bytes:
     if url[:5].lower() == "data:":
         return _read_data_url(url)
-    # On a thread of its own, because the caller's may already run an event loop.
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(asyncio.run, _fetch(url, allowed_hosts)).result()
+    fetch = _fetch(url, allowed_hosts, pacing.memory_holder())
+    return pacing.result_of(asyncio.run_coroutine_threadsafe(fetch, _fetch_loop()))
+
+
+@functools.cache
+def _fetch_loop() -> asyncio.AbstractEventLoop:
+    """On a thread of its own, because the caller's may already run an event loop."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="image-fetch", daemon=True).start()
+    return loop
 
 
 def _read_data_url(url: str) -> bytes:
@@ -39,7 +49,7 @@ def _read_data_url(url: str) -> bytes:
     return data
 
 
-async def _fetch(url: str, allowed_hosts: Collection[str]) -> bytes:
+async def _fetch(url: str, allowed_hosts: Collection[str], hold: Callable[[int], None]) -> bytes:
     import aiohttp
 
     async def check_host(request: aiohttp.ClientRequest, send: Any) -> aiohttp.ClientResponse:
@@ -67,6 +77,7 @@ async def _fetch(url: str, allowed_hosts: Collection[str]) -> bytes:
                 raise OSError(f"the host answered {response.status}")
             data = bytearray()
             async for chunk in response.content.iter_any():
+                hold(len(chunk))
                 data += chunk
                 if max(len(data), response.content_length or 0) > MAX_BYTES:
                     raise ImageError(_TOO_LARGE)

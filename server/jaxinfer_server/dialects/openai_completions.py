@@ -6,12 +6,18 @@ from typing import Any
 import msgspec
 
 from jaxinfer.errors import RequestError
+from jaxinfer.frontend import pacing
 from jaxinfer.frontend.request import Output, Request, TokenLogprobs
 from jaxinfer.frontend.tokenizers.detokenizer import Detokenizer, decode
 from jaxinfer_server import wire
 from jaxinfer_server.dialects.openai import LOWEST_LOGPROB, OpenAIExchange
 from jaxinfer_server.dialects.response_format import format_param
-from jaxinfer_server.dialects.sampling import NO_TOOLS, refuse_unsupported, sampling_fields
+from jaxinfer_server.dialects.sampling import (
+    NO_TOOLS,
+    priority_of,
+    refuse_unsupported,
+    sampling_fields,
+)
 from jaxinfer_server.service import Service
 
 DEFAULT_MAX_TOKENS = 16
@@ -65,27 +71,28 @@ class CompletionExchange(OpenAIExchange):
             )
         self._offsets: dict[int, _Offsets] = {}
         self._echoes: dict[Request, str] = {}
-        requests = []
-        for prompt in prompts:
-            salt = self.envelope.cache_salt
-            request = processor.request(
-                prompt, params, completion.add_special_tokens, salt, format_param(fields)
+        requests = processor.requests(
+            prompts,
+            params,
+            completion.add_special_tokens,
+            self.envelope.cache_salt,
+            format_param(fields),
+            priority_of(fields),
+        )
+        for prompt, request in zip(prompts, requests, strict=True) if completion.echo else ():
+            pacing.checkpoint()
+            as_sent = isinstance(prompt, str) and not params.truncate_prompt_tokens
+            self._echoes[request] = (
+                prompt if as_sent else decode(self.tokenizer, request.prompt_ids)
             )
-            requests.append(request)
-            if completion.echo:
-                as_sent = isinstance(prompt, str) and not params.truncate_prompt_tokens
-                self._echoes[request] = (
-                    prompt if as_sent else decode(self.tokenizer, request.prompt_ids)
-                )
         return requests
 
     def content(self, output: Output, index: int, first: bool) -> dict[str, Any]:
         echo = self._echoes.get(output.request) if first else None
-        wanted = output.request.params.logprobs is not None
-        return {
-            "text": (echo or "") + output.text,
-            "logprobs": self._logprobs(output, index, echo) if wanted else None,
-        }
+        logprobs = None
+        if output.request.params.logprobs is not None:
+            logprobs = wire.encoded(self._logprobs(output, index, echo))
+        return {"text": (echo or "") + output.text, "logprobs": logprobs}
 
     def _logprobs(self, output: Output, index: int, echo: str | None) -> dict[str, Any]:
         prompt_ids, params = output.request.prompt_ids, output.request.params
@@ -108,9 +115,9 @@ class CompletionExchange(OpenAIExchange):
         }
 
     def _top(self, score: TokenLogprobs, count: int | None) -> dict[str, float]:
-        """The likeliest tokens and the chosen one. If two share a label, the likelier stays."""
+        """The chosen token, then the likeliest. If two share a label, the earlier stays."""
         top: dict[str, float] = {}
-        for token, logprob in [*score.top[:count], (score.token, score.logprob)]:
+        for token, logprob in [(score.token, score.logprob), *score.top[:count]]:
             top.setdefault(self.label(token), max(logprob, LOWEST_LOGPROB))
         return top
 

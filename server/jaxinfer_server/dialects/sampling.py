@@ -1,13 +1,12 @@
 """The sampling fields that every route takes, and the options that every route refuses."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
 from jaxinfer.config.sampling_params import RepetitionDetectionParams
 from jaxinfer.errors import RequestError
-from jaxinfer.frontend.defaults import DEFAULT_DETECTION
 from jaxinfer_server.dialects.response_format import response_format
 from jaxinfer_server.wire import typed, without_nulls
 
@@ -35,6 +34,7 @@ class _Sampling(msgspec.Struct):
     bad_words: str | list[str] | None = None
     max_tokens: int | None = None
     min_tokens: int | None = None
+    thinking_token_budget: int | None = None
     stop: str | list[str] | None = None
     stop_token_ids: list[int] | None = None
     ignore_eos: bool | None = None
@@ -44,6 +44,10 @@ class _Sampling(msgspec.Struct):
     spaces_between_special_tokens: bool | None = None
     truncate_prompt_tokens: int | None = None
     prompt_logprobs: int | None = None
+
+
+class _Priority(msgspec.Struct):
+    priority: Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)] = 0
 
 
 _ONLY_TEXT = "This server writes only text"
@@ -67,12 +71,10 @@ UNSUPPORTED: Refusals = {
     "beam_width": ((1,), _NO_BEAMS),
     "length_penalty": ((1,), _NO_BEAMS),
     "chat_template": (("",), "Start the server with --chat-template"),
-    "thinking_token_budget": ((-1,), "Use max_tokens"),
     "truncation_side": (("left",), "truncate_prompt_tokens keeps the end of the prompt"),
     "mm_processor_kwargs": (({},), "Use an image's detail"),
     "logits_processors": (([],), "Use logit_bias, bad_words or allowed_token_ids"),
     "logprob_token_ids": (([],), "Ask for the top logprobs, or score with echo"),
-    "priority": ((0,), "Requests are admitted in order of arrival"),
     "kv_transfer_params": (({},), "Prefill and decode run in one server"),
 }
 
@@ -83,22 +85,21 @@ def refuse_unsupported(fields: Mapping[str, Any], unsupported: Refusals) -> None
         value = without_nulls(value) if isinstance(value, dict) else value
         if value is not None and value not in neutral:
             raise RequestError(
-                f"{name} is not supported. {advice}, and leave it out.",
+                f"{name} is not supported, so leave it out. {advice}.",
                 name,
                 "unsupported_parameter",
             )
+
+
+def priority_of(fields: dict[str, Any]) -> int:
+    return typed(fields, _Priority).priority
 
 
 def sampling_fields(fields: dict[str, Any], logprobs: int | None) -> dict[str, Any]:
     """The SamplingParams fields that a request's body sets."""
     refuse_unsupported(fields, UNSUPPORTED)
     given = without_nulls(msgspec.structs.asdict(typed(fields, _Sampling)))
-    match given.get("repetition_detection"):
-        case True:
-            given["repetition_detection"] = DEFAULT_DETECTION
-        case False:
-            given["repetition_detection"] = RepetitionDetectionParams(max_pattern_size=0)
-        case _Repetition() as tuned:
-            settings = without_nulls(msgspec.structs.asdict(tuned))
-            given["repetition_detection"] = RepetitionDetectionParams(**settings)
+    if isinstance(tuned := given.get("repetition_detection"), _Repetition):
+        settings = without_nulls(msgspec.structs.asdict(tuned))
+        given["repetition_detection"] = RepetitionDetectionParams(**settings)
     return given | {"logprobs": logprobs, "structured_outputs": response_format(fields)}
