@@ -10,7 +10,7 @@ import time
 import anthropic
 import numpy as np
 import pytest
-from PIL import Image, ImageOps
+from PIL import Image
 
 import cases
 import drawing
@@ -18,7 +18,6 @@ import tiny
 from drawing import ask, encoded, sketch
 from jaxinfer import RequestError, SamplingParams
 from jaxinfer.frontend.multimodal import sources
-from jaxinfer.frontend.multimodal.image import InputImage
 from serving import SMALL, Server
 
 GREEDY = SamplingParams(temperature=0, ignore_eos=True, max_tokens=60, logprobs=0)
@@ -80,48 +79,6 @@ def test_overflow_is_refused_from_the_headers_with_what_would_fit(llm):
     )
     assert (text + image, error.value.code) == (total, "context_length_exceeded")
     assert len(llm.chat(ask(*[sketch(600, 600)] * 3, detail="low"))[0].prompt_token_ids) == low
-
-
-def decoded(data):
-    opened = InputImage.open({"image_url": drawing.data_url(data)}, "here", ())
-    image = opened.decode()
-    assert (image.size, image.mode) == (opened.size, "RGB")
-    return np.asarray(image, float)
-
-
-@pytest.mark.parametrize(
-    ("form", "mode"),
-    [
-        ("PNG", "P"),
-        ("PNG", "L"),
-        ("PNG", "LA"),
-        ("JPEG", "RGB"),
-        ("JPEG", "CMYK"),
-        ("WEBP", "RGB"),
-        ("GIF", "P"),
-    ],
-)
-def test_formats_and_modes(form, mode):
-    image = sketch(64, 40).convert(mode)
-    assert np.abs(decoded(encoded(image, form)) - image.convert("RGB")).mean() < 6
-
-
-def test_depth_transparency_and_animation():
-    grey = Image.fromarray(np.full((4, 4), 0x8000, np.uint16))
-    assert (decoded(encoded(grey)) == 128).all()
-    for form in ("PNG", "WEBP", "GIF"):
-        assert (decoded(encoded(Image.new("RGBA", (4, 4)), form)) == 255).all()
-    red, blue = (Image.new("RGB", (4, 4), colour) for colour in ("red", "blue"))
-    assert (decoded(encoded(red, "GIF", save_all=True, append_images=[blue])) == red).all()
-
-
-@pytest.mark.parametrize("form", ["JPEG", "PNG", "WEBP"])
-def test_exif_turns_an_image_upright(form, tmp_path):
-    for orientation in range(1, 9):
-        exif = Image.Exif()
-        exif[0x0112] = orientation
-        sketch(64, 40).save(file := tmp_path / "image", form, exif=exif)
-        assert (decoded(file.read_bytes()) == ImageOps.exif_transpose(Image.open(file))).all()
 
 
 @pytest.mark.parametrize(

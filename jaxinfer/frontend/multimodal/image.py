@@ -7,15 +7,20 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, IcnsImagePlugin, IcoImagePlugin, Image
 
 from jaxinfer.errors import RequestError
+from jaxinfer.frontend.multimodal.pixels import SIDEWAYS, Box, UprightRgb
 from jaxinfer.frontend.multimodal.sources import ImageError, read_url
 
 MAX_PIXELS = 64_000_000
-FORMATS = "PNG", "JPEG", "WEBP", "GIF", "BMP"
-_TOO_MANY = f"is over the limit of {MAX_PIXELS:,} pixels. Send a smaller one"
+MAX_SIDE = 1_000_000  # a resize takes memory for each row and column too
+# Pillow runs Ghostscript for EPS, and an IPTC file can wrap an image of any format.
+UNREAD_FORMATS = "EPS", "IPTC"
+_ICO_START = b"\0\0\1\0"
+_TOO_MANY = (
+    f"is over the limit of {MAX_PIXELS:,} pixels, or {MAX_SIDE:,} on a side. Send a smaller one"
+)
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # our limit is lower
 
@@ -24,7 +29,7 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # ou
 class InputImage:
     place: str  # where the request has it, for error messages
     source: bytes | Image.Image
-    orientation: Any  # EXIF's
+    orientation: int  # EXIF's
     size: tuple[int, int]  # width and height, once it is upright
     is_low_detail: bool
 
@@ -44,32 +49,51 @@ class InputImage:
                 raise ImageError("has no URL. Send a data URL")
             source = read_url(source, allowed_hosts) if isinstance(source, str) else source
             pixels = _opened(source)
-            if not 0 < pixels.width * pixels.height <= MAX_PIXELS:
-                raise ImageError(f"has {pixels.width} x {pixels.height} pixels, and {_TOO_MANY}")
-            # Not PNG's own method, which decodes the pixels to look for EXIF after them.
-            orientation = Image.Image.getexif(pixels).get(ExifTags.Base.Orientation)
-        size = pixels.size[::-1] if orientation in (5, 6, 7, 8) else pixels.size
+            orientation = _orientation(pixels)
+        size = pixels.size[::-1] if orientation in SIDEWAYS else pixels.size
         return cls(place, source, orientation, size, detail == "low")
 
-    def decode(self) -> Image.Image:
-        """Upright RGB, with transparency over white. An animation gives its first frame."""
+    def decode(
+        self,
+        size: tuple[int, int] | None = None,
+        resample: Image.Resampling = Image.Resampling.BICUBIC,
+        box: Box | None = None,
+    ) -> Image.Image:
+        """Upright RGB, with transparency over white, cropped to `box` and resized to `size`.
+
+        An animation gives its first frame.
+        """
         with _explained(self.place):
-            pixels = _opened(self.source)
-            if pixels.mode.startswith("I"):  # 16 bits of grey, which Pillow would clip
-                pixels = Image.fromarray((np.asarray(pixels) >> 8).astype(np.uint8))
-            if pixels.has_transparency_data:
-                white = Image.new("RGBA", pixels.size, "white")
-                pixels = Image.alpha_composite(white, pixels.convert("RGBA"))
-            pixels = pixels.convert("RGB")
-        # Only the header's orientation counts, since the tokens were counted from it.
-        pixels.info.clear()
-        pixels.getexif()[ExifTags.Base.Orientation] = self.orientation
-        ImageOps.exif_transpose(pixels, in_place=True)
-        return pixels
+            upright = UprightRgb(_opened(self.source), self.orientation)
+            return upright.resized(size or self.size, resample, box)
 
 
 def _opened(source: bytes | Image.Image) -> Image.Image:
-    return Image.open(io.BytesIO(source), formats=FORMATS) if isinstance(source, bytes) else source
+    pixels = _read_header(source) if isinstance(source, bytes) else source
+    if not 0 < pixels.width * pixels.height <= MAX_PIXELS or max(pixels.size) > MAX_SIDE:
+        raise ImageError(f"has {pixels.width} x {pixels.height} pixels, and {_TOO_MANY}")
+    return pixels
+
+
+def _read_header(data: bytes) -> Image.Image:
+    """An icon gives its largest image, whose true size only that image's own header has."""
+    if data.startswith(_ICO_START):
+        return IcoImagePlugin.IcoFile(io.BytesIO(data)).frame(0)
+    Image.init()
+    formats = [name for name in Image.ID if name not in UNREAD_FORMATS]
+    pixels = Image.open(io.BytesIO(data), formats=formats)
+    return pixels.icns.getimage() if isinstance(pixels, IcnsImagePlugin.IcnsImageFile) else pixels
+
+
+def _orientation(pixels: Image.Image) -> int:
+    """Only the header's counts, since the tokens are counted from it."""
+    if pixels.format == "TIFF":  # Pillow turns these itself
+        return 1
+    try:
+        # Not PNG's own method, which decodes the pixels to look for EXIF after them.
+        return int(Image.Image.getexif(pixels).get(ExifTags.Base.Orientation, 1))
+    except Exception:  # damaged EXIF can raise anything, and viewers pass over it too
+        return 1
 
 
 @contextmanager
@@ -82,7 +106,7 @@ def _explained(place: str) -> Iterator[None]:
     except Image.DecompressionBombError:
         problem = _TOO_MANY
     except Image.UnidentifiedImageError:
-        problem = f"is corrupt, or is none of {', '.join(FORMATS)}. Save it as one of these"
+        problem = "is corrupt, or is none of PNG, JPEG and the other formats read. Save it as PNG"
     except Exception as error:  # a decoder can raise anything
         problem = f"is corrupt or cut off ({error!s:.100}). Save it again"
     raise RequestError(f"The image at {place} {problem}.", "messages", "invalid_image")

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from PIL import Image
 
-from jaxinfer.frontend.multimodal.image import MAX_PIXELS, InputImage
+from jaxinfer.frontend.multimodal.image import InputImage
 from jaxinfer_convert.config import Config
 
 LONGEST_EDGE = 4096
@@ -53,7 +53,7 @@ class Grid:
 
     def cut(self, image: InputImage) -> list[Image.Image]:
         side, (columns, rows) = self._tile, self._grid(image)
-        pixels = image.decode().resize(self._scaled(image), self._filter)
+        pixels = image.decode(self._scaled(image), self._filter)
         pixels = pixels.resize((columns * side, rows * side), self._filter)
         if columns * rows == 1:
             return [pixels]
@@ -99,15 +99,17 @@ class Centre:
         return tile
 
     def cut(self, image: InputImage) -> list[Image.Image]:
-        pixels, side, short = image.decode(), self._tile, min(image.size)
+        side, short = self._tile, min(image.size)
         width, height = (int(self._shortest * length / short) for length in image.size)
         left, top = (width - side) // 2, (height - side) // 2
         box = left, top, left + side, top + side
-        if width * height <= MAX_PIXELS:
-            return [pixels.resize((width, height), self._filter).crop(box)]
-        x0, y0, x1, y1 = (edge * short / self._shortest for edge in box)  # a long, thin image
-        within = max(x0, 0), max(y0, 0), min(x1, pixels.width), min(y1, pixels.height)
-        return [pixels.resize((side, side), self._filter, within)]
+        if width * height <= LONGEST_EDGE**2:
+            return [image.decode((width, height), self._filter).crop(box)]
+        # A long, thin image is cropped first.
+        x0, y0, x1, y1 = (edge * short / self._shortest for edge in box)
+        x1, y1 = min(math.ceil(x1), image.size[0]), min(math.ceil(y1), image.size[1])
+        within = max(int(x0), 0), max(int(y0), 0), x1, y1
+        return [image.decode((side, side), self._filter, within)]
 
 
 def _with_long_side(size: tuple[int, int], long: int) -> tuple[int, int]:
