@@ -1,19 +1,17 @@
-"""Reading text that is still arriving.
-
-A parser is a generator that yields whenever it needs more text. It is written as if it had the
-whole text, so its result cannot depend on how the text was split into deltas.
-"""
+"""The parts of a reply that all tool call formats share: text up to a marker, and call objects."""
 
 import json
-from collections.abc import Callable, Collection, Generator
-from typing import Any, Literal, NamedTuple, TypeVar
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import Any, Literal, NamedTuple
 
-T = TypeVar("T")
-Parse = Generator[None, None, T]
+from jaxinfer.frontend.chat.arguments import read_object
+from jaxinfer.frontend.chat.reader import Parse, Reader
+
 Kind = Literal["reasoning", "text", "call", "arguments"]
 
 _ARGUMENTS = "arguments", "parameters"
-_FIRST_KEYS = "name", "type", "id", *_ARGUMENTS
+_FIRST_KEYS = "name", "type", "id", "function", *_ARGUMENTS
 
 
 class Piece(NamedTuple):
@@ -23,46 +21,16 @@ class Piece(NamedTuple):
     text: str
 
 
-class Scanner:
+class Scanner(Reader):
     def __init__(self, tool_names: Collection[str]) -> None:
+        super().__init__()
         self.tool_names = tool_names
-        self.text = ""
-        self.at = 0  # the read position; a parser that fails restores it
-        self.is_closed = False
         self.pieces: list[Piece] = []
+        self.held: list[Piece] | None = None  # if set, it takes the pieces instead
 
     def emit(self, kind: Kind, text: str) -> None:
         if text:
-            self.pieces.append(Piece(kind, text))
-
-    def peek(self) -> Parse[str]:
-        """The next character, or "" at the end."""
-        while self.at == len(self.text) and not self.is_closed:
-            yield
-        return self.text[self.at : self.at + 1]
-
-    def skip_space(self) -> Parse[str]:
-        """Returns the character after it."""
-        while (character := (yield from self.peek())).isspace():
-            self.at += 1
-        return character
-
-    def take(self, literal: str) -> Parse[bool]:
-        """Consume whitespace and `literal`. If it is not next, consume nothing."""
-        start = self.at
-        yield from self.skip_space()
-        for character in literal:
-            if (yield from self.peek()) != character:
-                self.at = start
-                return False
-            self.at += 1
-        return True
-
-    def word(self, ends: str) -> Parse[str]:
-        start = self.at
-        while (character := (yield from self.peek())) and character not in ends:
-            self.at += 1
-        return self.text[start : self.at]
+            (self.pieces if self.held is None else self.held).append(Piece(kind, text))
 
     def pass_until(self, marker: str | None, kind: Kind) -> Parse[bool]:
         """Emit the text up to the space before `marker`, or all of it if there is no marker."""
@@ -94,6 +62,16 @@ class Scanner:
                 self.emit("text", self.text[:after])
                 self.at = after
 
+    def call_objects(self) -> Parse[bool]:
+        """Parse one or more call objects, bare or in a list."""
+        is_list, found = (yield from self.take("[")), False
+        while (yield from self.call_object()):
+            found = True
+            _ = (yield from self.take(";")) or (yield from self.take(","))
+        if is_list:
+            yield from self.take("]")
+        return found
+
     def call_object(self) -> Parse[bool]:
         """Parse {"name": ..., "arguments": {...}}. It is streamed if the name comes first."""
         start = self.at
@@ -104,7 +82,8 @@ class Scanner:
             if second in _ARGUMENTS and (yield from self.call(name)):
                 while (yield from self.take(",")) and (yield from self._key()):
                     yield from self._string()  # such as an id
-                yield from self.take("}")
+                while (yield from self.take("}")):  # models miscount them
+                    pass
                 return True
         self.at = start
         if first in _FIRST_KEYS and self._emit_whole((yield from self._object())):
@@ -117,14 +96,19 @@ class Scanner:
         if name is None or name not in self.tool_names or (yield from self.skip_space()) != "{":
             return False
         self.emit("call", name)
-        yield from self._object(streamed=True)
+        yield from read_object(self, partial(self.emit, "arguments"))
         return True
 
     def _emit_whole(self, text: str) -> bool:
         call: Any = parsed_object(text) or {}
-        arguments: Any = next((call[key] for key in _ARGUMENTS if key in call), {})
-        arguments = parsed_object(arguments) if isinstance(arguments, str) else arguments
-        name = call.get("name")
+        if isinstance(call.get("function"), dict):  # as OpenAI's API nests it
+            call = call["function"]
+        name = call.get("name", call.get("function"))
+        arguments: Any = next((call[key] for key in _ARGUMENTS if key in call), None)
+        if arguments in (None, ""):
+            arguments = {}
+        elif isinstance(arguments, str):
+            arguments = parsed_object(_mended(arguments))
         if not (isinstance(name, str) and name in self.tool_names and isinstance(arguments, dict)):
             return False
         self.emit("call", name)
@@ -136,30 +120,25 @@ class Scanner:
         return key if (yield from self.take(":")) else None
 
     def _string(self) -> Parse[str | None]:
-        """A JSON string with no escapes, as names and keys are."""
-        if not (yield from self.take('"')):
-            return None
-        text = yield from self.word('"\n')
-        return text if (yield from self.take('"')) else None
+        """A string with no escapes, as names and keys are."""
+        for quote in "\"'":
+            if (yield from self.take(quote)):
+                text = yield from self.word(quote + "\n")
+                return text if (yield from self.take(quote)) else None
+        return None
 
-    def _object(self, streamed: bool = False) -> Parse[str]:
-        """From an opening brace to the one that closes it, or to the end of the text."""
-        yield from self.skip_space()
-        start, depth, in_string, is_escaped = self.at, 0, False, False
-        while character := (yield from self.peek()):
-            self.at += 1
-            if in_string:
-                in_string = is_escaped or character != '"'
-                is_escaped = not is_escaped and character == "\\"
-            else:
-                in_string = character == '"'
-                depth += (character == "{") - (character == "}")
-            if streamed and (not depth or self.at == len(self.text)):
-                self.emit("arguments", self.text[start : self.at])
-                start = self.at
-            if not depth:
-                break
-        return self.text[start : self.at]
+    def _object(self) -> Parse[str]:
+        parts: list[str] = []
+        yield from read_object(self, parts.append)
+        return "".join(parts)
+
+
+def _mended(text: str) -> str:
+    """The whole of an object's text as JSON, or "" if more text follows the object."""
+    scanner = Scanner(())
+    scanner.text, scanner.is_closed = text, True
+    next(read_object(scanner, partial(scanner.emit, "arguments")), None)
+    return "" if text[scanner.at :].strip() else "".join(piece.text for piece in scanner.pieces)
 
 
 def parsed_object(text: str) -> dict[str, Any] | None:

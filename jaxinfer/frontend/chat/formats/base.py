@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from jaxinfer.frontend.chat.scanner import Parse, Scanner
+from jaxinfer.frontend.chat.reader import Parse
+from jaxinfer.frontend.chat.scanner import Scanner
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,9 @@ class CallFormat:
     tail: str
     separator: str
     closer: str
-    tokens: tuple[str, ...]  # markers that the parser must see, even if they are special tokens
+    # Markers that the parser must see, even if they are special tokens. The first begins calls.
+    tokens: tuple[str, ...]
+    parse_calls: Callable[[Scanner], Parse[bool]]  # parses what follows that first one
 
     def write(self, calls: Iterable[tuple[str, Any]]) -> str:
         written = (

@@ -1,20 +1,25 @@
 """Hermes and Qwen: each call is a JSON object between tags."""
 
 from jaxinfer.frontend.chat.formats.base import CallFormat
-from jaxinfer.frontend.chat.scanner import Parse, Scanner
+from jaxinfer.frontend.chat.reader import Parse
+from jaxinfer.frontend.chat.scanner import Scanner
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
 
 
-def _call(scanner: Scanner) -> Parse[bool]:
-    if found := (yield from scanner.call_object()):
+def _calls(scanner: Scanner) -> Parse[bool]:
+    if is_fenced := (yield from scanner.take("```")):
+        yield from scanner.take("json")
+    if found := (yield from scanner.call_objects()):
+        if is_fenced:
+            yield from scanner.take("```")
         yield from scanner.take(CLOSE)
     return found
 
 
 HERMES = CallFormat(
     name="hermes",
-    parse=lambda scanner: scanner.calls_among_text(OPEN, _call),
+    parse=lambda scanner: scanner.calls_among_text(OPEN, _calls),
     marker=OPEN,
     opener="\n",
     head='{"name": "%s", "arguments": ',
@@ -22,4 +27,5 @@ HERMES = CallFormat(
     separator=f"\n{CLOSE}\n{OPEN}\n",
     closer=f"\n{CLOSE}",
     tokens=(OPEN, CLOSE),
+    parse_calls=_calls,
 )

@@ -1,23 +1,19 @@
 """Llama 3: bare JSON objects, at the start of the answer or after a tag."""
 
 from jaxinfer.frontend.chat.formats.base import CallFormat
-from jaxinfer.frontend.chat.scanner import Parse, Scanner
+from jaxinfer.frontend.chat.reader import Parse
+from jaxinfer.frontend.chat.scanner import Scanner
 
 TAG = "<|python_tag|>"
 
 
-def _calls(scanner: Scanner) -> Parse[bool]:
-    found = False
-    while (yield from scanner.call_object()):
-        found = True
-        _ = (yield from scanner.take(";")) or (yield from scanner.take(","))
-    return found
-
-
 def _parse(scanner: Scanner) -> Parse[None]:
-    if (yield from _calls(scanner)):
+    start = scanner.at
+    if (yield from scanner.skip_space()) == "{" and (yield from scanner.call_objects()):
         yield from scanner.skip_space()
-    yield from scanner.calls_among_text(TAG, _calls)
+    else:
+        scanner.at = start
+    yield from scanner.calls_among_text(TAG, Scanner.call_objects)
 
 
 LLAMA3 = CallFormat(
@@ -30,4 +26,5 @@ LLAMA3 = CallFormat(
     separator="; ",
     closer="",
     tokens=(TAG,),
+    parse_calls=Scanner.call_objects,
 )

@@ -3,24 +3,20 @@
 from dataclasses import replace
 
 from jaxinfer.frontend.chat.formats.base import CallFormat
-from jaxinfer.frontend.chat.scanner import Parse, Scanner
+from jaxinfer.frontend.chat.reader import Parse
+from jaxinfer.frontend.chat.scanner import Scanner
 
 CALLS, CALL_ID, ARGUMENTS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
 
 
 def _calls(scanner: Scanner) -> Parse[bool]:
-    if not (yield from scanner.take("[")):
-        name = yield from scanner.word("[{\n")
-        if (yield from scanner.take(CALL_ID)):
-            yield from scanner.word("[{\n")
-        yield from scanner.take(ARGUMENTS)
-        return (yield from scanner.call(name.strip()))
-    found = False
-    while (yield from scanner.call_object()):
-        found = True
-        yield from scanner.take(",")
-    yield from scanner.take("]")
-    return found
+    if (yield from scanner.skip_space()) in ("[", "{"):
+        return (yield from scanner.call_objects())
+    name = yield from scanner.word("[{\n")
+    if (yield from scanner.take(CALL_ID)):
+        yield from scanner.word("[{\n")
+    yield from scanner.take(ARGUMENTS)
+    return (yield from scanner.call(name.strip()))
 
 
 MISTRAL = CallFormat(
@@ -33,6 +29,7 @@ MISTRAL = CallFormat(
     separator=", ",
     closer="]",
     tokens=(CALLS, CALL_ID, ARGUMENTS),
+    parse_calls=_calls,
 )
 MISTRAL_NAMED = replace(
     MISTRAL, opener="", head=f"%s{ARGUMENTS}", tail="", separator=CALLS, closer=""
