@@ -1,13 +1,17 @@
 """Opening the tokenizer and the chat template in a folder of Hugging Face files."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
 from jaxinfer.errors import StartupError
 from jaxinfer.frontend.chat.template import BUILT_IN, ChatTemplate
 from jaxinfer.frontend.tokenizers.base import Tokenizer
+from jaxinfer.frontend.tokenizers.settings import TokenizerSettings
 from jaxinfer_convert.errors import CheckpointError
 from jaxinfer_convert.files import read_optional_json, read_text
+
+logger = logging.getLogger(__name__)
 
 
 def load_tokenizer(folder: Path) -> Tokenizer:
@@ -21,43 +25,32 @@ def load_tokenizer(folder: Path) -> Tokenizer:
 
 
 def _load_tokenizer(folder: Path) -> Tokenizer:
-    config = read_optional_json(folder / "tokenizer_config.json")
-    declared = config
-    if "added_tokens_decoder" not in config:  # the older layout: the map file has priority
-        declared = config | read_optional_json(folder / "special_tokens_map.json")
-    named = {
-        name: content
-        for name, token in declared.items()
-        if name.endswith("_token") and (content := _content(token))
-    }
-    extra = list(named.values())
-    for key in ("additional_special_tokens", "extra_special_tokens"):
-        tokens = declared.get(key) or []
-        extra += filter(
-            None, map(_content, tokens.values() if isinstance(tokens, dict) else tokens)
-        )
-    if (folder / "tokenizer.json").exists():
+    settings = TokenizerSettings.read(folder)
+    names = "tokenizer.json", "tokenizer.model", "vocab.json"
+    path = next((folder / name for name in names if (folder / name).exists()), folder / names[0])
+    if path.suffix == ".json":
         from jaxinfer.frontend.tokenizers.json_tokenizer import JsonTokenizer
 
-        return JsonTokenizer(folder / "tokenizer.json", named, extra)
+        return JsonTokenizer(path, settings)
     from jaxinfer.frontend.tokenizers.sentencepiece_tokenizer import SentencePieceTokenizer
 
-    listed = read_optional_json(folder / "added_tokens.json")
-    added = {index: {"content": content} for content, index in listed.items()}
-    added |= {int(i): token for i, token in (config.get("added_tokens_decoder") or {}).items()}
-    return SentencePieceTokenizer(folder / "tokenizer.model", config, named, extra, added)
-
-
-def _content(token: Any) -> str | None:
-    content = token.get("content") if isinstance(token, dict) else token
-    return content if isinstance(content, str) else None
+    return SentencePieceTokenizer(path, settings)
 
 
 def load_chat_template(
     folder: Path, override: str | None, tokenizer: Tokenizer, image: str | None = None
 ) -> ChatTemplate | None:
-    source = _own_template(folder, bool(image)) if override is None else resolve_template(override)
-    return None if source is None else ChatTemplate(source, tokenizer, image)
+    """`override` may also be the name of one of the model's own templates."""
+    if override is not None:
+        named = _own_templates(folder, bool(image)) if override.isidentifier() else {}
+        return ChatTemplate(named.get(override) or resolve_template(override), tokenizer, image)
+    named = _own_templates(folder, bool(image))
+    tool_use = ChatTemplate(named["tool_use"], tokenizer, image) if "tool_use" in named else None
+    if "default" in named:
+        return ChatTemplate(named["default"], tokenizer, image, tool_use)
+    if named:
+        logger.warning("None of the model's chat templates (%s) is the default", ", ".join(named))
+    return tool_use
 
 
 def resolve_template(choice: str) -> str:
@@ -76,18 +69,28 @@ def resolve_template(choice: str) -> str:
     return source
 
 
-def _own_template(folder: Path, is_vision: bool) -> str | None:
+def _own_templates(folder: Path, is_vision: bool) -> dict[str, str]:
+    """By name. As in transformers, chat_template.jinja displaces all those in JSON files."""
+    files = {file.stem: file for file in sorted(folder.glob("additional_chat_templates/*.jinja"))}
     if (folder / "chat_template.jinja").exists():
-        return read_text(folder / "chat_template.jinja") or None
+        files = {"default": folder / "chat_template.jinja"} | files
+    sources = {name: source for name, file in files.items() if (source := read_text(file))}
+    if "default" in files:
+        return sources
+    # With no default among the files, transformers cannot chat at all. Here the JSON's serves.
+    return _templates_in_json(folder, is_vision) | sources
+
+
+def _templates_in_json(folder: Path, is_vision: bool) -> dict[str, str]:
     names = "tokenizer_config.json", "chat_template.json"
     for name in reversed(names) if is_vision else names:  # the second is the processor's
         found = read_optional_json(folder / name).get("chat_template")
         if isinstance(found, list):
             found = {e.get("name"): e.get("template") for e in found if isinstance(e, dict)}
-        if isinstance(found, dict):
-            found = found.get("default")
-        if found and not isinstance(found, str):
+        listed = found if isinstance(found, dict) else {"default": found}
+        named: dict[str, Any] = {str(key): source for key, source in listed.items() if source}
+        if not all(isinstance(source, str) for source in named.values()):
             raise CheckpointError(f"{folder / name}: `chat_template` is no text. Mend it.")
-        if found:
-            return found
-    return None
+        if named:
+            return named
+    return {}

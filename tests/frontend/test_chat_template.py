@@ -54,7 +54,7 @@ def test_null_content_and_several_system_turns(template):
             {"role": "developer", "content": "B"},
         ]
     )
-    turns = ["system: A\n\nB", "assistant: ", "assistant: ", "tool: 7"]
+    turns = ["system: A", "assistant: ", "assistant: ", "tool: 7", "system: B"]
     assert prompt == "<s>" + "".join(f"<turn>{turn}</s>" for turn in turns) + "<turn>assistant:"
 
 

@@ -1,10 +1,7 @@
 """Live comparisons with transformers."""
 
-import importlib.util
-import itertools
 import json
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,14 +9,11 @@ import sentencepiece
 
 import cases
 import drawing
-from jaxinfer import LLM, RequestError, SamplingParams
-from jaxinfer.config.resolved import FrontendConfig
+from jaxinfer import LLM, SamplingParams
 from jaxinfer.executor.sampler_launcher import SamplerLauncher
 from jaxinfer.executor.sampling_inputs import ROW
 from jaxinfer.frontend.assets import load_chat_template, load_tokenizer
-from jaxinfer.frontend.chat.messages import normalize_messages
-from jaxinfer.frontend.chat.renderer import Chat, load_renderer
-from jaxinfer.frontend.chat.tools import ToolConfig
+from jaxinfer.frontend.chat.renderer import Chat
 from jaxinfer.frontend.tokenizers.detokenizer import Detokenizer
 from serving import SMOLLM
 
@@ -166,100 +160,6 @@ def test_other_real_models_give_the_same_greedy_text(reference, model):
     for result in llm.generate(["The meaning of life is", cases.real_text()[:600]], params):
         tokens = reference.greedy(theirs, tokenizer.encode(result.prompt), 20)["tokens"]
         assert result.outputs[0].text == tokenizer.decode(tokens, skip_special_tokens=True)
-
-
-def test_real_chat_templates_render_as_in_transformers(tiny_folder):
-    from transformers import AutoTokenizer
-
-    theirs, tokenizer = AutoTokenizer.from_pretrained(tiny_folder), load_tokenizer(tiny_folder)
-    folder = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")
-    call = {
-        "type": "function",
-        "id": "call00001",
-        "function": {"name": "f", "arguments": {"é": "<"}},
-    }
-    user = {"role": "user", "content": "Hi <b> 你好"}
-    conversations = [
-        [user],
-        [
-            {"role": "system", "content": "Be brief."},
-            user,
-            {"role": "assistant", "content": "Yes"},
-            user,
-        ],
-        [
-            user,
-            {"role": "assistant", "content": "", "tool_calls": [call]},
-            {"role": "tool", "content": "7"},
-        ],
-    ]
-
-    def rendered(file, messages):
-        try:
-            return theirs.apply_chat_template(
-                messages, chat_template=file.read_text(), tokenize=False, add_generation_prompt=True
-            )
-        except Exception:
-            return ""
-
-    compared = set()
-    files = sorted(file for file in folder.glob("*.jinja") if "training" not in file.name)
-    for file, messages in itertools.product(files, conversations):
-        ours = load_chat_template(tiny_folder, str(file), tokenizer)
-        in_parts = [
-            turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in messages
-        ]
-        # Some templates of vision models pass over a plain string, and must be given parts.
-        reads_strings = "Hi" in rendered(file, [user])
-        if expected := rendered(file, messages if reads_strings else in_parts):
-            assert ours.render(normalize_messages(messages, str)) == expected, file.name
-            compared.add(file.stem)
-        else:
-            with pytest.raises(RequestError):
-                ours.render(normalize_messages(messages, str))
-    print(f"{len(compared)} templates")
-    assert {"gemma", "gemma3", "llama3", "llama3_1", "phi3", "qwen2_5", "qwen3"} <= compared
-
-
-def test_no_real_template_loses_a_tool_a_call_or_a_result(tiny_folder):
-    tokenizer = load_tokenizer(tiny_folder)
-    schema = {"type": "object", "properties": {"a": {"type": "string", "description": "a"}}}
-    tool_config = ToolConfig.of(
-        [{"function": {"name": "f", "description": "TOOL", "parameters": schema}}]
-    )
-    messages = [{"role": "user", "content": "QUESTION"}, {"role": "assistant", "tool_calls": []}]
-    for number in "12":
-        function = {"name": "f", "arguments": f'{{"a": "CALL{number}"}}'}
-        messages[1]["tool_calls"].append(
-            {"id": f"call_{number}", "type": "function", "function": function}
-        )
-        messages.append(
-            {"role": "tool", "tool_call_id": f"call_{number}", "content": f"RESULT{number}"}
-        )
-    found = {}
-    for file in Path(importlib.util.find_spec("trl").origin).parent.glob("chat_templates/*.jinja"):
-        renderer = load_renderer(
-            tiny_folder, None, tokenizer, FrontendConfig(chat_template=str(file))
-        )
-        prompt = renderer.render(Chat(messages, tool_config)).text
-        for word in ("TOOL", "QUESTION", "CALL1", "CALL2", "RESULT1", "RESULT2"):
-            assert word in prompt, file.name
-        chat_format = renderer.chat_format
-        found[file.stem] = (
-            chat_format.is_native and chat_format.calls.name,
-            bool(chat_format.thinking),
-        )
-    expected = {
-        "qwen2_5": ("hermes", False),
-        "qwen3": ("hermes", True),
-        "llama3_1": ("llama3_json", False),
-        "mistral_medium_3_5": ("mistral", True),
-        "deepseek_r1_distill": (False, True),
-        "qwen3_coder": (False, False),
-        "gemma": (False, False),
-        "smollm2": (False, False),
-    }
-    assert {name: found[name] for name in expected} == expected
 
 
 @pytest.mark.parametrize("name", drawing.CONFIGS)

@@ -14,6 +14,7 @@ from jaxinfer.frontend.chat.formats.mistral import ARGUMENTS, MISTRAL, MISTRAL_N
 from jaxinfer.frontend.chat.messages import Turn, turn_of
 from jaxinfer.frontend.chat.parser import Thinking
 from jaxinfer.frontend.chat.template import PROBE, ChatTemplate
+from jaxinfer.frontend.chat.turns import SAMPLE_ARGUMENT, TurnRules, sample
 
 GENERIC_PROMPT = """You can call these functions:
 {tools}
@@ -25,58 +26,53 @@ Each result comes back inside <tool_response></tool_response>."""
 
 _THINK, _MISTRAL_THINK = Thinking("<think>", "</think>"), Thinking("[THINK]", "[/THINK]")
 _THINKING = {"deepseek_r1": _THINK, "qwen3": _THINK, "mistral": _MISTRAL_THINK, "none": None}
-_SCHEMA = {"type": "object", "properties": {"a": {"type": "integer", "description": "a"}}}
+_SCHEMA = {"type": "object", "properties": {"a": {"type": "string", "description": "a"}}}
 _TOOLS = [
     {"type": "function", "function": {"name": PROBE, "description": "a", "parameters": _SCHEMA}}
 ]
-_CALL = {"id": "a" * 9, "type": "function", "function": {"name": PROBE, "arguments": {"a": 1}}}
 
 
 @dataclass(frozen=True)
 class ChatFormat:
     calls: CallFormat
-    is_native: bool  # the template writes tools and calls; otherwise the generic prompt does
-    has_system_turn: bool
+    is_native: bool  # the template shows the tools; otherwise the generic prompt does
     thinking: Thinking | None
+    rules: TurnRules  # where the template is given no tools
+    tool_rules: TurnRules
 
     @classmethod
     def of(cls, template: ChatTemplate, call_parser: str, reasoning_parser: str) -> "ChatFormat":
-        source = template.source
-        formats = HERMES, LLAMA3, MISTRAL_NAMED if ARGUMENTS in source else MISTRAL
-        history = [turn_of("a"), turn_of("", "assistant") | {"tool_calls": [_CALL]}]
-        history.append(turn_of("a", "tool") | {"tool_call_id": _CALL["id"], "name": PROBE})
-        rendered = _squeezed(template.try_render(history, tools=_TOOLS))
-        own = next((fmt for fmt in formats if _squeezed(_call_start(fmt)) in rendered), None)
+        tool_source = (template.tool_use or template).source
+        formats = HERMES, LLAMA3, MISTRAL_NAMED if ARGUMENTS in tool_source else MISTRAL
+        with_tools, without = (template.try_render(sample("uct"), tools=t) for t in (_TOOLS, None))
+        own = next((fmt for fmt in formats if _writes(fmt, with_tools)), None)
         named = next((fmt for fmt in formats if fmt.name == call_parser), None)
+        # A template made for tools is used, unless it writes calls in a format that has no parser.
+        is_readable = bool(
+            named or own or (template.tool_use and SAMPLE_ARGUMENT not in with_tools)
+        )
+        is_native = is_readable and template.shows(PROBE, [turn_of("a")], tools=_TOOLS)
+        calls = named or own or HERMES
+        rules = TurnRules.probe(
+            template, None, is_native and bool(named or _writes(calls, without))
+        )
+        source = template.source + tool_source
         marked = (pair for pair in (_THINK, _MISTRAL_THINK) if any(m in source for m in pair))
         return cls(
-            named or own or HERMES,
-            bool(named or own) and template.shows(PROBE, [turn_of("a")], tools=_TOOLS),
-            template.shows(PROBE, [turn_of(PROBE, "system"), turn_of("a")]),
+            calls,
+            is_native,
             _THINKING.get(reasoning_parser, next(marked, None)),
+            rules,
+            TurnRules.probe(template, _TOOLS, True) if is_native else rules,
         )
 
     def adapt(self, turns: list[Turn], tools: Sequence[Any]) -> list[Turn]:
-        """Rewrite the turns so that the template shows every tool, call and result."""
-        if self.is_native:
-            return [piece for turn in turns for piece in self._native(turn)]
-        plain: list[Turn] = []
-        for turn in turns:
-            if calls := turn.get("tool_calls"):
-                written = self.calls.write(
-                    (str(call["function"].get("name")), call["function"]["arguments"])
-                    for call in calls
-                )
-                plain.append(turn_of(f"{turn['content']}\n{written}".lstrip(), "assistant"))
-            elif turn["role"] == "tool":
-                plain.append(turn_of(f"<tool_response>\n{turn['content']}\n</tool_response>"))
-            else:
-                plain.append(turn)
-            # Many templates insist that the user and the assistant take turns.
-            follows_result = len(plain) > 1 and plain[-2]["content"].endswith("</tool_response>")
-            if follows_result and plain[-1]["role"] == "user":
-                plain[-2:] = [turn_of(f"{plain[-2]['content']}\n{plain[-1]['content']}")]
-        return self._with_tools(plain, tools) if tools else plain
+        """Rewrite the turns so that the template takes them, and shows all that they hold."""
+        if tools and not self.is_native:
+            turns = self._with_tools(turns, tools)
+        rules = self.tool_rules if tools and self.is_native else self.rules
+        turns = rules.adapt(turns, self.calls)
+        return [piece for turn in turns for piece in self._native(turn)]
 
     def thinking_after(self, prompt: str) -> Thinking | None:
         """The markers for a reply. The prompt may have opened the reasoning, or closed it."""
@@ -88,7 +84,8 @@ class ChatFormat:
     def _native(self, turn: Turn) -> list[Turn]:
         calls = turn.get("tool_calls", [])
         if self.calls is LLAMA3 and len(calls) > 1:  # its template takes one call in a turn
-            return [turn | {"tool_calls": [call]} for call in calls]
+            rest = (turn_of("", "assistant") | {"tool_calls": [call]} for call in calls[1:])
+            return [turn | {"tool_calls": calls[:1]}, *rest]
         if self.calls.name != MISTRAL.name:
             return [turn]
         if calls:
@@ -105,13 +102,13 @@ class ChatFormat:
         first, *rest = turns
         if first["role"] == "system":
             return [first | {"content": f"{first['content']}\n\n{prompt}"}, *rest]
-        if self.has_system_turn:
-            return [turn_of(prompt, "system"), *turns]
-        return [first | {"content": f"{prompt}\n\n{first['content']}"}, *rest]
+        return [turn_of(prompt, "system"), *turns]
 
 
-def _call_start(fmt: CallFormat) -> str:
-    return fmt.marker + fmt.opener + (fmt.head % PROBE).removesuffix(ARGUMENTS)
+def _writes(fmt: CallFormat, prompt: str) -> bool:
+    """Whether the prompt has the sample call in this format."""
+    start = fmt.marker + fmt.opener + (fmt.head % PROBE).removesuffix(ARGUMENTS)
+    return _squeezed(start) in _squeezed(prompt)
 
 
 def _squeezed(text: str) -> str:

@@ -2,15 +2,37 @@
 
 import contextlib
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NoReturn
 
 from jaxinfer.errors import RequestError
+from jaxinfer.frontend.tokenizers.base import Tokenizer
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 IMAGES = ("image_url", "image_pil", "image", "input_image")
+REASONING = ("reasoning_content", "thinking", "reasoning")  # the names that templates read it by
+MAX_MESSAGES = 20_000
+MAX_CALL_VALUES = 1_000_000
+MAX_SPELLED_CONTROLS = 250_000  # an escaped token is several times longer than its text
 
 Turn = dict[str, Any]
+
+
+class Escaper:
+    """Hides the control tokens in one request's text, but for the `allowed` ones."""
+
+    def __init__(self, tokenizer: Tokenizer, allowed: Collection[str] = ()) -> None:
+        self._tokenizer, self._allowed = tokenizer, allowed
+        self._count = 0
+
+    def __call__(self, text: str) -> str:
+        return self._tokenizer.control_phrases.sub(self._hidden, text)
+
+    def _hidden(self, control: str) -> str:
+        self._count += 1
+        if self._count > MAX_SPELLED_CONTROLS:
+            _refuse(f"The messages spell over {MAX_SPELLED_CONTROLS:,} special tokens. Send fewer")
+        return control if control in self._allowed else self._tokenizer.escape_control(control)
 
 
 def normalize_messages(
@@ -18,14 +40,16 @@ def normalize_messages(
     escape: Callable[[str], str],
     on_image: Callable[[Mapping[str, Any], str], str] | None = None,
 ) -> list[Turn]:
-    """Give each turn a string as content, and merge all system and developer turns into one.
+    """Give each turn a string as content. A developer turn becomes a system turn.
 
-    Many templates refuse or drop a system turn that is not the first. `on_image` gets each
-    image's part and its place, and returns its placeholder text.
+    Only user and tool turns are escaped. `on_image` gets each image's part and its place, and
+    returns its placeholder text.
     """
     if not messages:
         _refuse("messages must hold at least one message")
-    instructions, turns = [], []
+    if len(messages) > MAX_MESSAGES:
+        _refuse(f"messages holds {len(messages):,} messages. Send at most {MAX_MESSAGES:,}")
+    turns, values = [], 0
     for index, message in enumerate(messages):
         place = f"messages[{index}]"
         if not isinstance(message, Mapping) or message.get("role") not in ROLES:
@@ -35,18 +59,19 @@ def normalize_messages(
         if calls := turn.pop("tool_calls", None):
             if not isinstance(calls, list):
                 _refuse(f"{place}.tool_calls must be a list")
-            turn["tool_calls"] = [_tool_call(call, place) for call in calls]
+            values += sum(_count_values(call, place) for call in calls)
+            if values > MAX_CALL_VALUES:
+                _refuse(f"The tool calls hold over {MAX_CALL_VALUES:,} JSON values. Send fewer")
+            turn["tool_calls"] = list(map(_tool_call, calls))
         if turn["role"] in ("system", "developer"):
-            instructions.append(_text(content, place, str, None))
+            turns.append(turn | turn_of(_text(content, place, str, None), "system"))
         elif turn["role"] == "assistant":
-            if "reasoning" in turn:
-                turn.setdefault("reasoning_content", turn["reasoning"])
+            if given := [turn[key] for key in REASONING if key in turn]:
+                turn = {"thinking": given[0], **turn, "reasoning_content": given[0]}
             turns.append(turn | {"content": _text(content, place, str, None)})
         else:
             text = _text(content, place, escape, on_image)
             turns.append(escaped(turn, escape) | {"content": text})
-    if instructions:
-        turns.insert(0, turn_of("\n\n".join(instructions), "system"))
     return turns
 
 
@@ -94,10 +119,16 @@ def _part_text(part: Any, place: str) -> str:
     return text
 
 
-def _tool_call(call: Any, place: str) -> dict[str, Any]:
-    """The wire carries arguments as JSON text, and templates expect the object."""
+def _count_values(call: Any, place: str) -> int:
+    """An upper bound, found without parsing: a parsed value takes many times its text's memory."""
     if not isinstance(call, Mapping) or not isinstance(call.get("function"), Mapping):
         _refuse(f"each of {place}.tool_calls must have a `function` object")
+    arguments = call["function"].get("arguments")
+    return 1 + (sum(map(arguments.count, ",[{")) if isinstance(arguments, str) else 0)
+
+
+def _tool_call(call: Mapping[str, Any]) -> dict[str, Any]:
+    """The wire carries arguments as JSON text, and templates expect the object."""
     arguments = call["function"].get("arguments") or {}
     if isinstance(arguments, str):
         # Arguments that are not valid JSON, as after a cut-off call, stay text.

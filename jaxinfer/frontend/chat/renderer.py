@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jaxinfer.config.resolved import FrontendConfig
-from jaxinfer.errors import RequestError
+from jaxinfer.errors import RequestError, StartupError
 from jaxinfer.frontend.assets import load_chat_template
 from jaxinfer.frontend.chat.chat_format import ChatFormat
-from jaxinfer.frontend.chat.messages import escaped, normalize_messages
+from jaxinfer.frontend.chat.messages import Escaper, escaped, normalize_messages
 from jaxinfer.frontend.chat.parser import ReplyLayout
 from jaxinfer.frontend.chat.template import BUILT_IN, ChatTemplate
 from jaxinfer.frontend.chat.tools import ToolConfig
@@ -49,6 +49,7 @@ class ChatRenderer:
     template: ChatTemplate | None = None
     chat_format: ChatFormat | None = None
     multimodal: "MultimodalProcessor | None" = None  # for a vision model
+    allowed_controls: frozenset[str] = frozenset()  # these stay tokens in users' text
 
     def render(self, chat: Chat) -> Rendered:
         """Only the headers of images are read."""
@@ -58,7 +59,8 @@ class ChatRenderer:
                 f"a built-in ({', '.join(BUILT_IN)}), or send a plain completion.",
                 "messages",
             )
-        chat_format, multimodal, escape = self.chat_format, self.multimodal, self.tokenizer.escape
+        chat_format, multimodal = self.chat_format, self.multimodal
+        escape = Escaper(self.tokenizer, self.allowed_controls)
         images: list[InputImage] = []
         turns = normalize_messages(
             chat.messages, escape, multimodal.collector(images) if multimodal else None
@@ -85,6 +87,12 @@ class ChatRenderer:
 def load_renderer(
     assets: Path, vision: VisionSpec | None, tokenizer: Tokenizer, config: FrontendConfig
 ) -> ChatRenderer:
+    allowed = frozenset(config.allowed_special_tokens)
+    if unknown := sorted(allowed - tokenizer.control_ids.keys()):
+        raise StartupError(
+            f"--allowed-special-tokens names {unknown[0]!r}, which is not one of this model's "
+            "special tokens. Spell it as the tokenizer's files do, or leave it out."
+        )
     multimodal = None
     if vision:
         from jaxinfer.frontend.multimodal.processor import MultimodalProcessor
@@ -102,4 +110,4 @@ def load_renderer(
         "the template" if chat_format.is_native else "the generic prompt",
         " ... ".join(chat_format.thinking or ["none"]),
     )
-    return ChatRenderer(tokenizer, template, chat_format, multimodal)
+    return ChatRenderer(tokenizer, template, chat_format, multimodal, allowed)

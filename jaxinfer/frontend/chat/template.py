@@ -2,6 +2,7 @@
 
 import json
 import secrets
+import time
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any, ClassVar, NoReturn
@@ -24,20 +25,29 @@ BUILT_IN = {
     )
 }
 PROBE = "zyzzyva"  # a word that no template contains
+RENDER_SECONDS = 10  # of CPU time: some templates are quadratic in the number of messages
 _RESERVED = ("messages", "add_generation_prompt", "continue_final_message", "tools")
 
 
 class ChatTemplate:
-    def __init__(self, source: str, tokenizer: Tokenizer, image: str | None = None) -> None:
-        """`image` is the placeholder text for an image in a turn's content."""
+    def __init__(
+        self,
+        source: str,
+        tokenizer: Tokenizer,
+        image: str | None = None,
+        tool_use: "ChatTemplate | None" = None,
+    ) -> None:
+        """`image` is the placeholder text for an image in a turn's content. `tool_use` renders
+        the chats that have tools."""
         self.source = source
+        self.tool_use = tool_use
         self._tokenizer = tokenizer
         environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _Generation]
         )
         environment.filters["tojson"] = _to_json
         environment.globals["raise_exception"] = _refuse
-        environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+        environment.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
         try:
             self._template = environment.from_string(source)
         except jinja2.TemplateSyntaxError as error:
@@ -72,6 +82,10 @@ class ChatTemplate:
         tools: Sequence[Mapping[str, Any]] | None = None,
     ) -> str:
         """The prompt for normalized turns."""
+        if tools is not None and self.tool_use:
+            return self.tool_use.render(
+                turns, add_generation_prompt, continue_final_message, variables, tools
+            )
         if add_generation_prompt and continue_final_message:
             raise RequestError(
                 "continue_final_message needs add_generation_prompt to be false.",
@@ -105,13 +119,18 @@ class ChatTemplate:
     def _run(self, turns: Sequence[Turn], context: dict[str, Any]) -> str:
         if self._in_parts:
             turns = [turn | {"content": self._parts(turn["content"])} for turn in turns]
+        pieces, deadline = [], time.thread_time() + RENDER_SECONDS
         try:
-            return self._template.render(context, messages=turns)
+            for piece in self._template.generate(context, messages=turns):
+                pieces.append(piece)
+                if time.thread_time() > deadline:
+                    _refuse(f"it takes over {RENDER_SECONDS} s on them. Send fewer.")
         except Exception as error:  # a template is a program, and can raise anything
             reason = self._tokenizer.unescape(str(error))
             raise RequestError(
                 f"The chat template refused these messages: {reason}", "messages"
             ) from None
+        return "".join(pieces)
 
     def _parts(self, content: str) -> list[dict[str, str]]:
         parts = []
@@ -128,15 +147,24 @@ class _Generation(jinja2.ext.Extension):
 
     tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
 
-    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return jinja2.nodes.Scope(body, lineno=line)  # as in transformers, a `set` stays inside
 
 
 def _refuse(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | str | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
     """Jinja's own filter sorts keys and escapes HTML, which no model was trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )

@@ -3,10 +3,10 @@
 import re
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
 from functools import cached_property
 
 from jaxinfer.errors import RequestError
+from jaxinfer.frontend.tokenizers.phrases import Phrases
 
 SPACE_MARK = "▁"
 
@@ -42,7 +42,10 @@ class Tokenizer(ABC):
 
     def escape(self, text: str) -> str:
         """Hide the control tokens in `text`, so that `encode` reads them as plain text."""
-        return self.controls.sub(lambda m: f"{self._nonce}{self.control_ids[m[0]]}x", text)
+        return self.control_phrases.sub(self.escape_control, text)
+
+    def escape_control(self, control: str) -> str:
+        return f"{self._nonce}{self.control_ids[control]}x"
 
     def unescape(self, text: str) -> str:
         return re.sub(rf"{self._nonce}(\d+)x", lambda m: self.token_bytes[int(m[1])].decode(), text)
@@ -60,8 +63,12 @@ class Tokenizer(ABC):
         return frozenset(self.control_ids.values())
 
     @cached_property
+    def control_phrases(self) -> Phrases:
+        return Phrases(self.control_ids)
+
+    @property
     def controls(self) -> re.Pattern[str]:
-        return any_of(self.control_ids)
+        return self.control_phrases.pattern
 
     @property
     @abstractmethod
@@ -70,8 +77,3 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def _encode(self, text: str) -> list[int]: ...
-
-
-def any_of(words: Iterable[str]) -> re.Pattern[str]:
-    """A pattern for the longest of `words` at a position. With no words, it never matches."""
-    return re.compile("|".join(map(re.escape, sorted(words, key=len, reverse=True))) or "(?!)")

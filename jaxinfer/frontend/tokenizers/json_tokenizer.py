@@ -1,5 +1,6 @@
-"""tokenizer.json, through the `tokenizers` library."""
+"""tokenizer.json, or vocab.json and merges.txt, through the `tokenizers` library."""
 
+import logging
 import re
 from collections.abc import Iterator
 from functools import cached_property
@@ -9,27 +10,28 @@ from typing import Any
 import tokenizers
 
 from jaxinfer.errors import RequestError
+from jaxinfer.frontend.tokenizers.backend import (
+    from_tokenizer_json,
+    from_vocab_and_merges,
+    named_tokens,
+)
 from jaxinfer.frontend.tokenizers.base import Tokenizer
+from jaxinfer.frontend.tokenizers.settings import TokenizerSettings
 from jaxinfer.platform.private import tokenizer_decoder_config
 from jaxinfer_convert.errors import CheckpointError
-from jaxinfer_convert.files import read_text
+
+logger = logging.getLogger(__name__)
 
 
 class JsonTokenizer(Tokenizer):
-    def __init__(self, path: Path, named_tokens: dict[str, str], extra: list[str]) -> None:
-        """`extra` lists the tokens that the config files call special."""
+    def __init__(self, path: Path, settings: TokenizerSettings) -> None:
+        """`path` is a tokenizer.json, or a vocab.json with its merges.txt beside it."""
         super().__init__()
-        text = read_text(path)
-        try:
-            self._backend = backend = tokenizers.Tokenizer.from_str(text)
-        except Exception as error:  # the library raises plain Exception
-            raise CheckpointError(f"{path} cannot be read ({error}). Download it again.") from None
-        backend.no_truncation()
-        backend.no_padding()
-        added = {token.content: token for token in backend.get_added_tokens_decoder().values()}
+        load = from_vocab_and_merges if path.name == "vocab.json" else from_tokenizer_json
+        self._backend = backend = load(path, settings)
+        added = {token.content for token in backend.get_added_tokens_decoder().values()}
         vocabulary = backend.get_vocab()
-        backend.add_special_tokens([t for t in extra if t in vocabulary and t not in added])
-        self.named_tokens = named_tokens
+        self.named_tokens = named_tokens(backend, settings)
         self.control_ids = {
             token.content: index
             for index, token in backend.get_added_tokens_decoder().items()
@@ -44,6 +46,14 @@ class JsonTokenizer(Tokenizer):
         for piece, index in vocabulary.items():
             literal = piece in self.control_ids or (piece in added and decode.byte_level)
             self.token_bytes[index] = piece.encode() if literal else decode(piece)
+        for key, tokens in zip(("add_bos_token", "add_eos_token"), self._frame, strict=True):
+            if settings.config.get(key) not in (None, bool(tokens)):
+                logger.warning(
+                    "tokenizer_config.json's %s disagrees with %s, which is followed, as in "
+                    "transformers",
+                    key,
+                    path.name,
+                )
 
     @cached_property
     def _frame(self) -> tuple[list[int], list[int]]:
@@ -55,7 +65,7 @@ class JsonTokenizer(Tokenizer):
         if self._nonce not in text:
             return _ids(self._backend, text)
         backend, marked = self._marker_backend
-        text = self.unescape(self.controls.sub(lambda m: self._marker(m[0]), text))
+        text = self.unescape(self.control_phrases.sub(self._marker, text))
         return [
             part
             for token in _ids(backend, text)
@@ -82,20 +92,22 @@ class JsonTokenizer(Tokenizer):
     def _marker_backend(self) -> tuple[Any, dict[int, int]]:
         """A copy that reads control tokens as text, and secret markers as control tokens.
 
-        One pass over the whole prompt keeps the rules for the spaces around control tokens.
+        One pass over the whole prompt keeps the rules for the spaces around control tokens. The
+        copy shares the vocabulary, and its added tokens come with a map to the real ids.
         """
-        twin: Any = tokenizers.Tokenizer.from_str(self._backend.to_str())
-        twin.encode_special_tokens = True
-        twin.add_tokens(
-            [
-                tokenizers.AddedToken(
-                    self._marker(t.content), lstrip=t.lstrip, rstrip=t.rstrip, normalized=False
+        twin: Any = tokenizers.Tokenizer(self._backend.model)
+        twin.normalizer, twin.pre_tokenizer = self._backend.normalizer, self._backend.pre_tokenizer
+        tokens = self._backend.get_added_tokens_decoder()
+        for index, token in tokens.items():
+            if token.special:
+                tokens[index] = tokenizers.AddedToken(
+                    self._marker(token.content),
+                    lstrip=token.lstrip,
+                    rstrip=token.rstrip,
+                    normalized=False,
                 )
-                for t in self._backend.get_added_tokens_decoder().values()
-                if t.special
-            ]
-        )
-        return twin, {twin.token_to_id(self._marker(c)): i for c, i in self.control_ids.items()}
+        twin.add_tokens(list(tokens.values()))
+        return twin, {twin.token_to_id(token.content): index for index, token in tokens.items()}
 
 
 def _ids(backend: Any, text: str) -> list[int]:

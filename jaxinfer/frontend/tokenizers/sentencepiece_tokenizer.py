@@ -1,27 +1,21 @@
 """tokenizer.model, through the `sentencepiece` library, with transformers' BOS and EOS."""
 
 from pathlib import Path
-from typing import Any
 
 import sentencepiece
 from google.protobuf.message import DecodeError
 from sentencepiece import sentencepiece_model_pb2
 
-from jaxinfer.frontend.tokenizers.base import SPACE_MARK, Tokenizer, any_of
+from jaxinfer.frontend.tokenizers.base import SPACE_MARK, Tokenizer
+from jaxinfer.frontend.tokenizers.phrases import Phrases
+from jaxinfer.frontend.tokenizers.settings import TokenizerSettings
 from jaxinfer_convert.errors import CheckpointError
 
 
 class SentencePieceTokenizer(Tokenizer):
-    def __init__(
-        self,
-        path: Path,
-        config: dict[str, Any],
-        named_tokens: dict[str, str],
-        extra: list[str],
-        added: dict[int, dict[str, Any]],
-    ) -> None:
-        """`extra` lists the tokens that the config files call special, `added` those they add."""
+    def __init__(self, path: Path, settings: TokenizerSettings) -> None:
         super().__init__()
+        config, added = settings.config, settings.added
         proto = sentencepiece_model_pb2.ModelProto()
         try:
             proto.ParseFromString(path.read_bytes())
@@ -47,15 +41,23 @@ class SentencePieceTokenizer(Tokenizer):
         }
         self.named_tokens = {
             name: model.id_to_piece(index) for name, index in own.items() if index >= 0
-        } | named_tokens
+        }
+        self.named_tokens |= {n: text for n, text in settings.defaults.items() if text in pieces}
+        self.named_tokens |= settings.named_tokens
         controls = [piece for piece, index in pieces.items() if model.is_control(index)]
-        for content in [*controls, *extra, *self.named_tokens.values()]:
+        size = max(len(pieces), max(added, default=0) + 1)
+        implied = ({"content": text} for text in (*controls, *self.named_tokens.values()))
+        for token in (*settings.special, *implied):
+            content = token["content"]
             if content in self._added:
                 self._added[content]["special"] = True
-            elif content in pieces and pieces[content] not in added:
-                self._added[content] = {"id": pieces[content], "special": True}
+            elif content not in pieces:
+                self._added[content] = token | {"id": size, "special": True}
+                size += 1
+            elif pieces[content] not in added:
+                self._added[content] = token | {"id": pieces[content], "special": True}
         self.control_ids = {c: t["id"] for c, t in self._added.items() if t.get("special")}
-        self._added_pattern = any_of(self._added)
+        self._added_phrases = Phrases(self._added)
         for index in self.control_ids.values():  # plain text must never encode to one
             if index < len(pieces) and not model.is_unknown(index):
                 proto.pieces[index].type = proto.SentencePiece.CONTROL
@@ -65,7 +67,7 @@ class SentencePieceTokenizer(Tokenizer):
             if model.is_byte(index)
             else piece.replace(SPACE_MARK, " ").encode()
             for piece, index in pieces.items()
-        ] + [b""] * (max(added, default=0) + 1 - len(pieces))
+        ] + [b""] * (size - len(pieces))
         for content, token in self._added.items():
             self.token_bytes[token["id"]] = content.encode()
 
@@ -80,7 +82,7 @@ class SentencePieceTokenizer(Tokenizer):
     def _encode(self, text: str) -> list[int]:
         ids: list[int] = []
         start, strip_left = 0, False
-        for match in [*self._added_pattern.finditer(text), None]:
+        for match in [*self._added_phrases.finditer(text), None]:
             token = self._added[match[0]] if match else {}
             stretch = text[start : match.start() if match else None]
             stretch = stretch.lstrip() if strip_left else stretch
