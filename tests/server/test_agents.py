@@ -26,11 +26,12 @@ FUNCTION = {"name": "weather", "description": "The weather now", "parameters": S
 CHAT_TOOLS = [{"type": "function", "function": FUNCTION}]
 RESPONSES_TOOLS = [{"type": "function", **FUNCTION}]
 ANTHROPIC_TOOLS = [{"name": "weather", "input_schema": SCHEMA}]
+STRICT = {"api_key": "none", "max_retries": 0, "_strict_response_validation": True}
 GREEDY = {"extra_body": {"temperature": 0}}
 
 
 def claude(server):
-    return anthropic.Anthropic(base_url=server.url, api_key="none", max_retries=0).messages
+    return anthropic.Anthropic(base_url=server.url, **STRICT).messages
 
 
 def test_each_sdk_parses_a_pydantic_model(server):
@@ -101,11 +102,11 @@ def test_a_streamed_call_and_its_result_in_messages(server):
         {"role": "user", "content": [result]},
     ]
     second = claude(server).create(messages=history, max_tokens=5, **common)
-    assert (
-        second.usage.input_tokens
-        == claude(server).count_tokens(messages=history, **common).input_tokens
-    )
-    assert second.usage.input_tokens > first.usage.input_tokens + first.usage.output_tokens
+    counted = claude(server).count_tokens(messages=history, **common).input_tokens
+    assert second.usage.input_tokens + second.usage.cache_read_input_tokens == counted
+    before = first.usage.input_tokens + first.usage.cache_read_input_tokens
+    assert counted > before + first.usage.output_tokens
+    assert second.usage.cache_read_input_tokens >= before // 16 * 16
 
 
 def test_every_dialect_gives_the_same_text(server):
@@ -122,16 +123,11 @@ def test_every_dialect_gives_the_same_text(server):
 
 
 def test_refusals_come_in_each_dialect_s_form(server):
-    with pytest.raises(openai.BadRequestError, match=r"previous_response_id.*stores nothing"):
+    with pytest.raises(openai.NotFoundError, match=r"resp_1.*left the store"):
         server.client.responses.create(model=SMOLLM, input="Hi", previous_response_id="resp_1")
-    with pytest.raises(openai.BadRequestError, match=r"tools cannot be enforced.*uniqueItems"):
-        function = {"name": "f", "parameters": {"properties": {"a": {"uniqueItems": True}}}}
-        server.client.responses.create(
-            model=SMOLLM,
-            input="Hi",
-            tools=[{"type": "function", **function}],
-            tool_choice="required",
-        )
+    with pytest.raises(openai.BadRequestError, match=r"image_generation, a hosted tool"):
+        tool = {"type": "image_generation"}
+        server.client.responses.create(model=SMOLLM, input="Hi", tools=[tool], tool_choice=tool)
     with pytest.raises(anthropic.BadRequestError, match="prompt is too long") as error:
         claude(server).create(
             model=SMOLLM, max_tokens=5, messages=[{"role": "user", "content": "a " * 600}]
@@ -250,3 +246,43 @@ def test_a_fault_in_a_stream_raises_in_each_sdk(scripted):
         list(scripted.client.responses.create(input="Hi", **options))
     with pytest.raises(anthropic.APIError, match="chip fell out"):
         list(claude(scripted).create(messages=ASK, max_tokens=99, **options))
+
+
+def test_a_stored_response_is_read_continued_and_deleted(scripted):
+    responses = openai.OpenAI(base_url=f"{scripted.url}/v1", **STRICT).responses
+    first = responses.create(input="Hi", **says(scripted, "Hello."))
+    assert responses.retrieve(first.id) == first
+    later = {"input": "More", "previous_response_id": first.id, **says(scripted, "Hello.")}
+    assert responses.create(**later).usage.input_tokens > first.usage.total_tokens
+    responses.delete(first.id)
+    for gone in (
+        lambda: responses.retrieve(first.id),
+        lambda: responses.delete(first.id),
+        lambda: responses.create(**later),
+        lambda: responses.create(input=[{"id": first.output[0].id}], **says(scripted)),
+    ):
+        with pytest.raises(openai.NotFoundError, match="deleted"):
+            gone()
+
+
+def test_no_tokens_fill_the_cache_and_a_billing_header_does_not_spoil_it(scripted):
+    def ask(stamp, max_tokens):
+        texts = f"x-anthropic-billing-header: cc_version=2; cch={stamp};", "Be brief. " * 8
+        system = [{"type": "text", "text": text} for text in texts]
+        options = says(scripted, "Warm.")
+        return claude(scripted).create(
+            messages=ASK, system=system, max_tokens=max_tokens, **options
+        )
+
+    warming, warm = ask("a1", 0), ask("b2", 9)
+    assert (warming.content, warming.stop_reason) == ([], "max_tokens")
+    assert warm.usage.cache_read_input_tokens == (warming.usage.input_tokens - 1) // 16 * 16 > 0
+
+
+def test_both_sdks_list_the_models(scripted):
+    (ours,) = openai.OpenAI(base_url=f"{scripted.url}/v1", **STRICT).models.list()
+    models = anthropic.Anthropic(base_url=scripted.url, **STRICT).models
+    (theirs,) = models.list()
+    assert ours.id == theirs.id == theirs.display_name == scripted.model
+    assert theirs.created_at.timestamp() == ours.created
+    assert scripted.call("/tokenizer_info")[1]["tokenizer_class"]

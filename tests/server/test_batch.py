@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from jaxinfer import SamplingParams, StartupError
+from jaxinfer.cli.main import main
 from jaxinfer_server.batch.backlog import Backlog
 from jaxinfer_server.batch.lines import Lines
 from jaxinfer_server.batch.results import Results
@@ -71,8 +72,14 @@ def test_each_line_gets_its_row(tiny_folder, tiny_llm, tmp_path):
     }
     assert all(words[line] in errors[line] for line in words)
     before = (tmp_path / "out").read_bytes()
-    assert "10 done before" in run_cli(*arguments(tiny_folder, tmp_path)).stderr
+    summary = run_cli(*arguments(tiny_folder, tmp_path)).stderr
+    assert "10 done before" in summary and "7 of those done before failed" in summary
     assert (tmp_path / "out").read_bytes() == before
+    mended = "--retry-failed", "--served-model-name", "other"
+    summary = run_cli(*arguments(tiny_folder, tmp_path, *mended)).stderr
+    assert "1 answered, 6 failed, 3 done before" in summary
+    assert [row["error"] for row in rows(tmp_path) if row["custom_id"] == "model"] == [None]
+    assert len(rows(tmp_path)) == 10
 
 
 def test_a_killed_shard_resumes(tiny_folder, tmp_path):
@@ -146,3 +153,57 @@ def test_memory_grows_only_by_the_ids(tiny_folder, tmp_path):
         assert len(rows(folder)) == count
     print(f"{(peaks[2] - peaks[1]) / 90_000:.0f} bytes for each line")
     assert peaks[2] - peaks[1] < 90_000 * 400
+
+
+REQUESTS = [json.loads(request(name)) for name in ("a", "]", "c")]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        json.dumps(REQUESTS),
+        "\ufeff\n" + json.dumps(REQUESTS, indent=2, ensure_ascii=False).replace("\n", "\r\n"),
+        "[\n" + "".join(f"{json.dumps(one)},\n" for one in REQUESTS) + "]",
+        "\n".join(json.dumps(one, indent="\t") for one in REQUESTS),
+        json.dumps(REQUESTS[:1], indent=1) + json.dumps(REQUESTS[1:]),
+    ],
+)
+def test_a_json_document_gives_the_requests_that_lines_give(tmp_path, text):
+    (tmp_path / "in").write_bytes(text.encode())
+    lines = list(Lines(tmp_path / "in"))
+    assert [json.loads(line.data) for line in lines] == REQUESTS
+    for number, data in lines:
+        assert data.decode().split("\n")[0] in text.split("\n")[number - 1]
+
+
+def test_any_cut_of_an_array_is_refused_with_its_line(tmp_path):
+    text = json.dumps(REQUESTS[:2], indent=1)
+    for size in range(1, len(text)):
+        (tmp_path / "in").write_text(text[:size])
+        with pytest.raises(StartupError, match=r"cut off or broken at line \d+"):
+            Lines(tmp_path / "in")
+
+
+@pytest.mark.parametrize(
+    "text", ["id,prompt\n1,Hi\n", json.dumps({"requests": REQUESTS}, indent=1)]
+)
+def test_a_file_with_no_request_is_one_message(tmp_path, capsys, text):
+    (tmp_path / "in").write_text(text)
+    assert main(list(map(str, arguments("unused", tmp_path)))) != 0
+    assert "holds no request" in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_retry_leaves_other_shards_rows_and_keeps_the_lock(tmp_path):
+    (tmp_path / "in").write_text("\n".join(map(request, range(4))))
+    tasks, results = backlog(tmp_path)
+    for task, error in zip(tasks, [None, "bad", "bad", None], strict=True):
+        results.write(task.row_id, task.custom_id, None, error)
+    del tasks, results
+    tasks, results = backlog(tmp_path)
+    tasks.reopen_failed(range(0, 4, 2), results)
+    assert list(tasks.done) == [True, True, False, True]
+    results.write(tasks[2].row_id, "2", None, None)
+    assert [row["custom_id"] for row in rows(tmp_path)] == ["0", "1", "3", "2"]
+    with pytest.raises(StartupError, match="another run"):
+        backlog(tmp_path)

@@ -16,6 +16,13 @@ class _Named(msgspec.Struct):
     custom_id: str | int | None = None
 
 
+def custom_id_of(line: Line) -> str | int | None:
+    try:
+        return msgspec.json.decode(line.data, type=_Named).custom_id
+    except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError):
+        return None
+
+
 class Task(NamedTuple):
     row_id: str
     custom_id: Any
@@ -31,8 +38,12 @@ class Backlog:
         self._model = model
         self._first_uses: dict[Any, int] = {}
         self.done = array("b")  # for each line
+        self.failed: set[int] = set()  # the lines whose row is an error
         for index in range(len(lines)):
-            self.done.append(results.earlier.pop(self[index].row_id, None) is not None)
+            is_error = results.earlier.pop(self[index].row_id, None)
+            self.done.append(is_error is not None)
+            if is_error:
+                self.failed.add(index)
         if strangers := sum(not is_error for is_error in results.earlier.values()):
             results.refuse(
                 f"has {strangers} answers to requests that are not in this input, or that went to "
@@ -43,12 +54,17 @@ class Backlog:
                 "%d error rows are of lines that have changed since", len(results.earlier)
             )
 
+    def reopen_failed(self, own: range, results: Results) -> None:
+        """Drop the error rows of these lines, and of lines that have changed since."""
+        retried = {index for index in self.failed if index in own}
+        results.drop({self[index].row_id for index in retried} | results.earlier.keys())
+        self.failed -= retried
+        for index in retried:
+            self.done[index] = False
+
     def __getitem__(self, index: int) -> Task:
         line = self._lines[index]
-        try:
-            custom_id = msgspec.json.decode(line.data, type=_Named).custom_id
-        except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError):
-            custom_id = None
+        custom_id = custom_id_of(line)
         first = 0 if custom_id is None else self._first_uses.setdefault(custom_id, line.number)
         # Invalid or repeated lines can be identical, so their ids include the line number.
         identifier = row_id(self._model, line.data, 0 if first == line.number else line.number)

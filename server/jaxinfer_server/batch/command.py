@@ -40,6 +40,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="answer every Nth request, from the Ith; I runs from 0",
     )
     parser.add_argument(
+        "--retry-failed",
+        action="store_true",
+        help="when resuming, replace the error rows by trying their requests again",
+    )
+    parser.add_argument(
         "--served-model-name", nargs="+", metavar="NAME", help="what the requests call the model"
     )
     EngineOptions.add_arguments(parser)
@@ -54,17 +59,24 @@ def run(args: argparse.Namespace) -> int:
         raise StartupError(f"--shard {args.shard} must be I/N, with I from 0 to N - 1.")
     import grain
 
-    from jaxinfer_server.batch.backlog import Backlog
+    from jaxinfer_server.batch.backlog import Backlog, custom_id_of
     from jaxinfer_server.batch.lines import Lines
     from jaxinfer_server.batch.results import Results
 
     lines = Lines(args.input_file)
+    if len(lines) and all(custom_id_of(lines[index]) is None for index in range(len(lines))):
+        raise StartupError(
+            f"{args.input_file} holds no request. Each line must be a JSON object with a "
+            'custom_id, such as {"custom_id": "a", "url": "/v1/completions", "body": {...}}.'
+        )
     if args.output_file.is_file() and args.output_file.samefile(args.input_file):
         raise StartupError("-i and -o name the same file. Choose another -o.")
     results = Results(args.output_file)
     backlog = Backlog(lines, results, args.model)
     results.resume()
     own = range(int(shard[1]), len(backlog), int(shard[2]))
+    if args.retry_failed:
+        backlog.reopen_failed(own, results)
     pending = array("q", (index for index in own if not backlog.done[index]))
     counts, seconds = Counter[str](), 0.0
     if pending:
@@ -81,6 +93,11 @@ def run(args: argparse.Namespace) -> int:
         f"{counts['generated']} generated{speed}. The rows are in {args.output_file}.",
         file=sys.stderr,
     )
+    if failed := sum(index in own for index in backlog.failed):
+        print(
+            f"{failed} of those done before failed. --retry-failed tries them again.",
+            file=sys.stderr,
+        )
     return 0
 
 

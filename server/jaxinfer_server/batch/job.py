@@ -76,7 +76,9 @@ class Job:
                 raise RequestError(f"Line {task.first_use} has this custom_id. Give each its own.")
             if request.url not in EXCHANGES:
                 raise RequestError(f"url must be one of {', '.join(EXCHANGES)}.", "url")
-            exchange = EXCHANGES[request.url](self._service, wire.without_nulls(request.body))
+            # Lines run in any order, so none can refer to another's response.
+            body = wire.without_nulls(request.body) | {"store": False}
+            exchange = EXCHANGES[request.url](self._service, body)
             if exchange.streamed:
                 raise RequestError("A batch cannot be streamed. Leave stream out.", "stream")
         except Exception as error:

@@ -3,6 +3,7 @@
 import fcntl
 import hashlib
 import os
+import shutil
 import stat
 from pathlib import Path
 from typing import Any, NoReturn
@@ -27,7 +28,7 @@ def row_id(*facts: Any) -> str:
 
 
 class Results:
-    """Rows are only ever added, each in one write, so a kill can cut off only the last."""
+    """Each row is added in one write, so a kill can cut off only the last."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -48,6 +49,29 @@ class Results:
         """Drop a torn last line. Nothing is changed before this call."""
         if self._is_regular:
             self._file.truncate(self._whole_bytes)
+
+    def drop(self, identifiers: set[str]) -> None:
+        """Replace the file in one step, so a kill leaves either all of these rows or none."""
+        if not identifiers:
+            return
+        path = self._path.resolve()
+        copy = path.with_name(f".{path.name}.retry")
+        try:
+            with path.open("rb") as rows, copy.open("wb") as kept:
+                for line in filter(bytes.strip, rows):
+                    if msgspec.json.decode(line, type=_Row).id not in identifiers:
+                        kept.write(line)
+                kept.flush()
+                os.fsync(kept.fileno())
+            shutil.copymode(path, copy)
+            file = copy.open("ab", buffering=0)
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            copy.replace(path)
+        except OSError as error:
+            copy.unlink(missing_ok=True)
+            self.refuse(f"cannot be rewritten ({error.strerror}). Its folder needs room for a copy")
+        self._file.close()
+        self._file = file
 
     def write(self, identifier: str, custom_id: Any, response: Any, error: Any) -> None:
         row = {"id": identifier, "custom_id": custom_id, "response": response, "error": error}

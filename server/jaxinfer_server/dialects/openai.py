@@ -3,19 +3,25 @@
 import secrets
 import time
 from abc import abstractmethod
-from typing import Any, ClassVar
+from collections.abc import Callable
+from datetime import UTC, datetime
+from typing import Annotated, Any, ClassVar
 
 import msgspec
 from aiohttp import web
 
 from jaxinfer.api.outputs import prompt_logprob_tables
+from jaxinfer.config.sampling_params import MAX_TOP_LOGPROBS
 from jaxinfer.engine.async_client import OutputStream
 from jaxinfer.errors import RequestError
-from jaxinfer.frontend.request import Output, Request
+from jaxinfer.frontend.request import Output, Request, TokenLogprobs
+from jaxinfer.frontend.tokenizers.base import Tokenizer
 from jaxinfer_server import wire
+from jaxinfer_server.dialects import responses_state
 from jaxinfer_server.service import Exchange, Service
 
 LOWEST_LOGPROB = -9999.0
+TopLogprobs = Annotated[int, msgspec.Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 
 
 class StreamOptions(msgspec.Struct):
@@ -38,6 +44,8 @@ class OpenAIExchange(Exchange):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
     opening: ClassVar[dict[str, Any]] = {}  # of a streamed choice
+    # Where vLLM puts the prompt's ids and logprobs: in each choice, or once beside the choices.
+    has_prompt_in_choices: ClassVar = True
 
     def __init__(self, service: Service, fields: dict[str, Any]) -> None:
         self.envelope = envelope = wire.typed(fields, Envelope)
@@ -84,7 +92,8 @@ class OpenAIExchange(Exchange):
 
     def whole(self, choices: list[Output], stream: OutputStream) -> Any:
         listed = [self._choice(output, index) for index, output in enumerate(choices)]
-        return {**self._head, "choices": listed, "usage": _final_usage(stream)}
+        body = {**self._head, "choices": listed, "usage": _final_usage(stream)}
+        return body if self.has_prompt_in_choices else body | self._prompt_fields(choices[0])
 
     def delta(self, output: Output) -> bytes:
         index = self._first_index[output.request] + output.index
@@ -93,6 +102,8 @@ class OpenAIExchange(Exchange):
         first, chunks = index not in self._begun, []
         if first and self.opening:
             chunks.append(self._chunk({"index": index, **self.opening, "finish_reason": None}))
+            if not self._begun and not self.has_prompt_in_choices:
+                chunks[0] |= self._prompt_fields(output)
         self._sent_tokens += len(output.token_ids)
         shows = output.text or output.logprobs or output.finish_reason
         if first or shows or self.envelope.return_token_ids:
@@ -123,15 +134,31 @@ class OpenAIExchange(Exchange):
             "index": index,
             "finish_reason": output.finish_reason,
             "stop_reason": output.stop_reason,
+            "token_ids": output.token_ids if self.envelope.return_token_ids else None,
             **self.content(output, index, first),
         }
-        if self.envelope.return_token_ids:
-            choice["token_ids"] = output.token_ids
-            if first:
-                choice["prompt_token_ids"] = output.request.prompt_ids
-        if first and self.lists_prompt_logprobs:
-            choice["prompt_logprobs"] = prompt_logprob_tables(output, self.tokenizer)
+        if self.has_prompt_in_choices:
+            choice |= self._prompt_fields(output) if first else {"prompt_token_ids": None}
         return choice
+
+    def _prompt_fields(self, output: Output) -> dict[str, Any]:
+        ids = output.request.prompt_ids if self.envelope.return_token_ids else None
+        is_listed = self.lists_prompt_logprobs
+        tables = prompt_logprob_tables(output, self.tokenizer) if is_listed else None
+        return {"prompt_token_ids": ids, "prompt_logprobs": tables}
+
+
+def logprob_entry(
+    score: TokenLogprobs, tokenizer: Tokenizer, label: Callable[[int], str]
+) -> dict[str, Any]:
+    """As chat and Responses list a token."""
+
+    def entry(token: int, logprob: float) -> dict[str, Any]:
+        data = list(tokenizer.token_bytes[token])
+        return {"token": label(token), "logprob": max(logprob, LOWEST_LOGPROB), "bytes": data}
+
+    top = [entry(*alternative) for alternative in score.top]
+    return entry(score.token, score.logprob) | {"top_logprobs": top}
 
 
 def _usage(prompt: int, completion: int) -> dict[str, Any]:
@@ -149,6 +176,7 @@ def _final_usage(stream: OutputStream) -> dict[str, Any]:
 
 def routes(service: Service) -> list[web.RouteDef]:
     def card(name: str) -> dict[str, Any]:
+        """OpenAI's fields, vLLM's and Anthropic's, since all three use this path."""
         return {
             "id": name,
             "object": "model",
@@ -156,12 +184,23 @@ def routes(service: Service) -> list[web.RouteDef]:
             "owned_by": "jaxinfer",
             "root": service.source,
             "max_model_len": service.processor.max_model_len,
+            "type": "model",
+            "display_name": name,
+            "created_at": datetime.fromtimestamp(service.started, UTC),
+            "lifecycle": "active",
+            "max_input_tokens": service.processor.max_model_len - 1,
         }
 
     async def models(_: web.Request) -> web.Response:
-        return wire.json_response({"object": "list", "data": list(map(card, service.names))})
+        names = service.names
+        page = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
+        return wire.json_response({"object": "list", "data": list(map(card, names)), **page})
 
     async def model(request: web.Request) -> web.Response:
         return wire.json_response(card(service.model_name(request.match_info["model"])))
 
-    return [web.get("/v1/models", models), web.get("/v1/models/{model:.+}", model)]
+    return [
+        web.get("/v1/models", models),
+        web.get("/v1/models/{model:.+}", model),
+        *responses_state.routes(service),
+    ]

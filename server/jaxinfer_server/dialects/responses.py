@@ -1,46 +1,58 @@
-"""/v1/responses, with nothing stored."""
+"""/v1/responses."""
 
 import itertools
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 
 from jaxinfer.engine.async_client import OutputStream
-from jaxinfer.frontend.chat.scanner import parsed_object
 from jaxinfer.frontend.request import Output
 from jaxinfer_server import wire
 from jaxinfer_server.dialects.conversation import Block, BlockExchange, Event, new_id
+from jaxinfer_server.dialects.openai import TopLogprobs, logprob_entry
+from jaxinfer_server.dialects.reply_tokens import ReplyTokens
 from jaxinfer_server.dialects.responses_input import as_chat
+from jaxinfer_server.dialects.responses_state import ResponseState
+from jaxinfer_server.dialects.responses_tools import Definition, typed_call
+from jaxinfer_server.dialects.turns import packed
 from jaxinfer_server.errors import ApiError
 from jaxinfer_server.service import Service
 
-_ECHOED = {
+_ECHOED: dict[str, Any] = {
     "instructions": None,
     "max_output_tokens": None,
     "metadata": {},
     "parallel_tool_calls": True,
     "reasoning": None,
-    "text": {"format": {"type": "text"}},
     "tool_choice": "auto",
 }
 _PARTS = {"text": "output_text", "reasoning": "reasoning_text"}
 _PREFIXES = {"text": "msg_", "reasoning": "rs_", "call": "fc_"}
 
 
-class _Stream(msgspec.Struct):
+class _Options(msgspec.Struct):
     stream: bool = False
+    include: list[str] = []
+    top_logprobs: TopLogprobs = 0
 
 
 class ResponsesExchange(BlockExchange):
     def __init__(self, service: Service, fields: dict[str, Any]) -> None:
-        self.streamed = wire.typed(fields, _Stream).stream
-        chat, self._tools = as_chat(fields)
-        super().__init__(service, chat)
+        options = wire.typed(fields, _Options)
+        self.streamed = options.stream
+        self._tokenizer = tokenizer = service.processor.tokenizer
+        self._state = state = ResponseState(service, fields)
+        chat, toolbox = as_chat(fields | {"input": state.items}, tokenizer.escape)
+        is_scored = options.top_logprobs or "message.output_text.logprobs" in options.include
+        super().__init__(service, chat, toolbox, options.top_logprobs if is_scored else None)
+        state.items.clear()  # they may be large, and the reply may take long
         params = self.requests[0].params
-        self._tokenizer = service.processor.tokenizer
-        self._token_ids: list[int] = []
+        self._tokens = ReplyTokens(tokenizer, self.requests[0])
+        self._logprobs: defaultdict[int, list[Any]] = defaultdict(list)  # by block
+        self._packs_reasoning = "reasoning.encrypted_content" in options.include
         self._numbers = itertools.count()
         self._response = {
             "id": new_id("resp_"),
@@ -51,15 +63,16 @@ class ResponsesExchange(BlockExchange):
             "error": None,
             "incomplete_details": None,
             "output": [],
-            "store": False,
+            "previous_response_id": state.previous or None,
+            "store": state.is_stored,
             "temperature": params.temperature,
             "top_p": params.top_p,
-            "tools": [t for t in fields.get("tools", ()) if not t["type"].startswith("web_search")],
-            **{name: fields.get(name, default) for name, default in _ECHOED.items()},
+            "top_logprobs": options.top_logprobs,
+            **_echoed(fields),
         }
 
     def delta(self, output: Output) -> bytes:
-        self._token_ids += output.token_ids
+        self._tokens.add(output)
         return super().delta(output)
 
     def frame(self, events: list[Event]) -> bytes:
@@ -70,36 +83,49 @@ class ResponsesExchange(BlockExchange):
             yield {"type": f"response.{kind}", "response": self._response}
 
     def opened(self, block: Block) -> Iterator[Event]:
+        if self._kind(block) not in (*_PARTS, "function", "custom"):
+            return  # a built-in tool's item cannot be shown in part
         item = self._item(block, "in_progress")
         if block.kind in _PARTS:
             item["content"] = []
-        yield {"type": "response.output_item.added", "output_index": block.index, "item": item}
+        yield _item_event("added", block, item)
         if block.kind in _PARTS:
-            yield _event("content_part.added", block, content_index=0, part=_part(block))
+            yield _event("content_part.added", block, content_index=0, part=self._part(block))
 
     def extended(self, block: Block, text: str) -> Iterator[Event]:
-        if block.kind in _PARTS:
-            yield _event(
-                f"{_PARTS[block.kind]}.delta", block, content_index=0, delta=text, logprobs=[]
-            )
-        elif not self._tools[block.name].is_custom:
+        scores = self._tokens.take(text) if self.requests[0].params.logprobs is not None else []
+        if block.kind == "text":
+            entries = [logprob_entry(s, self._tokenizer, self._tokenizer.label) for s in scores]
+            self._logprobs[block.index] += entries
+            yield _event("output_text.delta", block, content_index=0, delta=text, logprobs=entries)
+        elif block.kind == "reasoning":
+            yield _event("reasoning_text.delta", block, content_index=0, delta=text)
+        elif self._kind(block) == "function":
             yield _event("function_call_arguments.delta", block, delta=text)
 
     def closed(self, block: Block) -> Iterator[Event]:
-        item = self._item(block, self._status(block))
-        if block.kind in _PARTS:
-            yield _event(
-                f"{_PARTS[block.kind]}.done", block, content_index=0, text=block.text, logprobs=[]
-            )
-            yield _event("content_part.done", block, content_index=0, part=_part(block))
-        elif self._tools[block.name].is_custom:
-            yield _event("custom_tool_call_input.delta", block, delta=item["input"])
-            yield _event("custom_tool_call_input.done", block, input=item["input"])
-        else:
-            yield _event(
-                "function_call_arguments.done", block, name=item["name"], arguments=block.text
-            )
-        yield {"type": "response.output_item.done", "output_index": block.index, "item": item}
+        item, layout = self._item(block, self._status(block)), self.blocks.layout
+        if block.kind == "reasoning" and layout.thinking:
+            self._tokens.skip(layout.thinking.closing)
+        elif block.kind == "call" and layout.calls:
+            self._tokens.skip(layout.calls.closer.strip())
+        match self._kind(block):
+            case "text" | "reasoning":
+                part = self._part(block)
+                scores = {"logprobs": part["logprobs"]} if block.kind == "text" else {}
+                done = f"{part['type']}.done"
+                yield _event(done, block, content_index=0, text=block.text, **scores)
+                yield _event("content_part.done", block, content_index=0, part=part)
+            case "custom":
+                yield _event("custom_tool_call_input.delta", block, delta=item["input"])
+                yield _event("custom_tool_call_input.done", block, input=item["input"])
+            case "function":
+                yield _event(
+                    "function_call_arguments.done", block, name=item["name"], arguments=block.text
+                )
+            case _:
+                yield _item_event("added", block, item | {"status": "in_progress"})
+        yield _item_event("done", block, item)
 
     def closing(self, stream: OutputStream) -> bytes:
         assert self.last
@@ -117,58 +143,82 @@ class ResponsesExchange(BlockExchange):
         return self.frame([*(() if self.last else self.begun()), *events])
 
     def body(self, last: Output, stream: OutputStream) -> dict[str, Any]:
-        is_cut = last.finish_reason == "length"
-        return self._response | {
+        is_cut = last.finish_reason == "length" and self.requests[0].max_tokens > 0
+        response = self._response | {
             "status": "incomplete" if is_cut else "completed",
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
             "output": [self._item(block, self._status(block)) for block in self.blocks],
             "usage": {
                 "input_tokens": stream.prompt_tokens,
-                "input_tokens_details": {"cached_tokens": stream.cached_tokens},
+                "input_tokens_details": {
+                    "cached_tokens": stream.cached_tokens,
+                    "cache_write_tokens": 0,
+                },
                 "output_tokens": stream.completion_tokens,
                 "output_tokens_details": {"reasoning_tokens": self._reasoning_tokens()},
                 "total_tokens": stream.prompt_tokens + stream.completion_tokens,
             },
         }
+        self._state.keep(response)
+        return response
 
     def _reasoning_tokens(self) -> int:
-        """Up to and including the closing marker."""
         thinking = self.blocks.layout.thinking
         if not (thinking and self.blocks and self.blocks[0].kind == "reasoning"):
             return 0
-        pieces = [self._tokenizer.token_bytes[token] for token in self._token_ids]
-        before, marker, _ = b"".join(pieces).partition(thinking.closing.encode())
-        starts = itertools.accumulate(map(len, pieces[:-1]), initial=0)
-        return sum(start < len(before) + len(marker) for start in starts)
+        return self._tokens.count_through(thinking.closing)
+
+    def _kind(self, block: Block) -> str:
+        return self.tools[block.name].kind if block.kind == "call" else block.kind
 
     def _status(self, block: Block) -> str:
         if block.kind == "call":
-            return "incomplete" if parsed_object(block.text) is None else "completed"
+            return "incomplete" if block.arguments is None else "completed"
         is_cut = block is self.blocks[-1] and self.last and self.last.finish_reason == "length"
         return "incomplete" if is_cut else "completed"
 
     def _item(self, block: Block, status: str) -> dict[str, Any]:
-        item = {"id": _PREFIXES[block.kind] + block.key, "status": status}
+        item: dict[str, Any] = {"id": _PREFIXES[block.kind] + block.key, "status": status}
         if block.kind == "text":
-            return item | {"type": "message", "role": "assistant", "content": [_part(block)]}
+            return item | {"type": "message", "role": "assistant", "content": [self._part(block)]}
         if block.kind == "reasoning":
-            return item | {"type": "reasoning", "summary": [], "content": [_part(block)]}
-        tool = self._tools[block.name]
-        item |= wire.without_nulls(
-            {"call_id": f"call_{block.key}", "name": tool.name, "namespace": tool.namespace}
-        )
-        if not tool.is_custom:
-            return item | {"type": "function_call", "arguments": block.text}
-        text = (parsed_object(block.text) or {}).get("input")
-        return item | {
-            "type": "custom_tool_call",
-            "input": text if isinstance(text, str) else block.text,
-        }
+            if self._packs_reasoning and block.parts:
+                item["encrypted_content"] = packed(block.text)
+            return item | {"type": "reasoning", "summary": [], "content": [self._part(block)]}
+        tool = self.tools[block.name]
+        item["call_id"] = f"call_{block.key}"
+        named = item | wire.without_nulls({"name": tool.name, "namespace": tool.namespace})
+        if tool.kind == "custom":
+            return named | {"type": "custom_tool_call", "input": block.custom_input}
+        if tool.kind != "function":
+            if typed := typed_call(tool, block.arguments):
+                return item | typed
+            named["status"] = "incomplete"  # and only a function's call can show what was written
+        return named | {"type": "function_call", "arguments": block.text}
+
+    def _part(self, block: Block) -> dict[str, Any]:
+        part: dict[str, Any] = {"type": _PARTS[block.kind], "text": block.text}
+        if block.kind == "text":
+            part |= {"annotations": [], "logprobs": list(self._logprobs[block.index])}
+        return part
 
 
-def _part(block: Block) -> dict[str, Any]:
-    part = {"type": _PARTS[block.kind], "text": block.text}
-    return part | {"annotations": [], "logprobs": []} if block.kind == "text" else part
+def _echoed(fields: dict[str, Any]) -> dict[str, Any]:
+    """The request's settings, less its hosted tools, with what OpenAI's types require."""
+    text = {"format": {"type": "text"}} | wire.without_nulls(fields.get("text", {}))
+    if text["format"].get("type") == "json_schema":
+        text["format"] = {"name": "response"} | text["format"]
+    tools = [
+        {"description": ""} | tool if tool["type"] == "namespace" else tool
+        for tool in fields.get("tools", ())
+        if not wire.typed(tool, Definition).is_hosted
+    ]
+    settings = {name: fields.get(name, default) for name, default in _ECHOED.items()}
+    return settings | {"text": text, "tools": tools}
+
+
+def _item_event(kind: str, block: Block, item: dict[str, Any]) -> Event:
+    return {"type": f"response.output_item.{kind}", "output_index": block.index, "item": item}
 
 
 def _event(kind: str, block: Block, **fields: Any) -> Event:

@@ -6,10 +6,12 @@ import msgspec
 from aiohttp import web
 
 from jaxinfer.errors import RequestError
+from jaxinfer.frontend.chat.renderer import Chat
 from jaxinfer.frontend.input_processor import InputProcessor
 from jaxinfer.frontend.tokenizers.detokenizer import decode
 from jaxinfer_server import wire
 from jaxinfer_server.dialects.conversation import read_chat
+from jaxinfer_server.dialects.openai_chat_input import plain_chat
 from jaxinfer_server.dialects.sampling import UNSUPPORTED, refuse_unsupported
 from jaxinfer_server.service import Service
 
@@ -26,12 +28,13 @@ class _Tokens(msgspec.Struct):
     tokens: list[int]
 
 
-def prompt_tokens(processor: InputProcessor, fields: dict[str, Any]) -> list[int]:
-    """The token ids of a chat or a text, whether or not they fit the context."""
-    if "messages" in fields:
-        text, add_special_tokens, *_ = processor.renderer.render(read_chat(fields))
-    else:
-        text, add_special_tokens = msgspec.structs.astuple(wire.typed(fields, _Text))
+def chat_tokens(processor: InputProcessor, chat: Chat) -> list[int]:
+    rendered = processor.renderer.render(chat)
+    return _tokens(processor, rendered.text, rendered.add_special_tokens)
+
+
+def _tokens(processor: InputProcessor, text: str, add_special_tokens: bool) -> list[int]:
+    """Whether or not they fit the context."""
     if len(text) > MAX_CHARACTERS:
         raise RequestError(
             f"Counting tokens takes at most {MAX_CHARACTERS} characters. Split the text.", "prompt"
@@ -44,8 +47,12 @@ def routes(service: Service) -> list[web.RouteDef]:
 
     def to_tokens(fields: dict[str, Any]) -> web.Response:
         service.model_name(fields.get("model"))
+        fields = plain_chat(fields).fields if "messages" in fields else fields
         refuse_unsupported(fields, UNSUPPORTED)
-        tokens = prompt_tokens(processor, fields)
+        if "messages" in fields:
+            tokens = chat_tokens(processor, read_chat(fields))
+        else:
+            tokens = _tokens(processor, *msgspec.structs.astuple(wire.typed(fields, _Text)))
         labels = list(map(tokenizer.label, tokens)) if fields.get("return_token_strs") else None
         return wire.json_response(
             {
@@ -70,7 +77,8 @@ def routes(service: Service) -> list[web.RouteDef]:
 
     async def info(_: web.Request) -> web.Response:
         template = processor.renderer.template.source if processor.renderer.template else None
-        return wire.json_response({**tokenizer.named_tokens, "chat_template": template})
+        about = {"tokenizer_class": type(tokenizer).__name__, "chat_template": template}
+        return wire.json_response(tokenizer.named_tokens | about)
 
     return [
         web.post("/tokenize", tokenize),

@@ -8,45 +8,34 @@ import msgspec
 from aiohttp import web
 
 from jaxinfer import __version__
+from jaxinfer.api.outputs import logprob_table
 from jaxinfer.engine.async_client import OutputStream
 from jaxinfer.errors import RequestError
 from jaxinfer.frontend.request import Output
 from jaxinfer_server import wire
 from jaxinfer_server.dialects.openai_completions import DEFAULT_MAX_TOKENS
 from jaxinfer_server.dialects.response_format import format_param
-from jaxinfer_server.dialects.sampling import NO_TOOLS, refuse_unsupported, sampling_fields
+from jaxinfer_server.dialects.sampling import sampling_fields
+from jaxinfer_server.dialects.triton_input import triton_fields
 from jaxinfer_server.errors import ApiError
 from jaxinfer_server.service import Exchange, Service
 
 USUAL_NAMES = ("ensemble", "tensorrt_llm_bls", "tensorrt_llm", "vllm_model")
 VERSION = "1"
-_RENAMED = {
-    "random_seed": "seed",
-    "min_length": "min_tokens",
-    "stop_words": "stop",
-    "max_new_tokens": "max_tokens",
-    "num_return_sequences": "n",
-    "exclude_input_from_output": "exclude_input_in_output",
-}
-_LISTS = ("stop", "bad_words", "stop_token_ids", "allowed_token_ids")
-_UNSUPPORTED = {
-    **NO_TOOLS,
-    "n": ((1,), "Send one request for each reply"),
-    "prompt_logprobs": ((), "Use /v1/completions"),
-    "return_context_logits": ((False,), "Use return_log_probs"),
-    "return_generation_logits": ((False,), "Use return_log_probs"),
-    "embedding_bias_words": (("", [], [""]), "Use logit_bias"),
-    "guided_decoding_guide_type": (("",), "Use structured_outputs"),
-    "no_repeat_ngram_size": ((0,), "Use repetition_penalty"),
-    "lora_task_id": ((), "Merge the adapter into the model"),
-}
 
 
 class _Generate(msgspec.Struct):
     text_input: str
     id: str | None = None
     end_id: int = -1
-    return_log_probs: bool = False
+    return_log_probs: bool = False  # TensorRT-LLM's
+    return_logprobs: bool = False  # vLLM's, with `logprobs` alternatives
+    logprobs: int | None = None
+    return_cumulative_logprob: bool = False
+    return_finish_reason: bool = False
+    return_stop_reason: bool = False
+    return_num_input_tokens: bool = False
+    return_num_output_tokens: bool = False
     exclude_input_in_output: bool = True
     add_special_tokens: bool = True
     cache_salt: str = ""
@@ -54,10 +43,10 @@ class _Generate(msgspec.Struct):
 
 class TritonExchange(Exchange):
     def __init__(self, service: Service, model: str, streamed: bool, body: dict[str, Any]) -> None:
-        processor, fields = service.processor, _flattened(body)
-        refuse_unsupported(fields, _UNSUPPORTED)
+        processor, fields = service.processor, triton_fields(body)
         self._call = call = wire.typed(fields, _Generate)
-        given = sampling_fields(fields, logprobs=0 if call.return_log_probs else None)
+        is_scored = call.return_log_probs or call.return_logprobs or call.return_cumulative_logprob
+        given = sampling_fields(fields, logprobs=(call.logprobs or 0) if is_scored else None)
         params = processor.defaults.for_completion(given, DEFAULT_MAX_TOKENS)
         if params.max_tokens == 0:
             raise RequestError("max_tokens must be 1 or more.", "max_tokens")
@@ -78,7 +67,9 @@ class TritonExchange(Exchange):
         ]
         self._model = model
         self._unsent_input = "" if call.exclude_input_in_output else call.text_input
+        self._tokenizer = processor.tokenizer
         self._total_logprob = 0.0
+        self._unsent_tokens = 0
 
     def whole(self, choices: list[Output], stream: OutputStream) -> Any:
         return next(self._events(choices[0]))
@@ -88,6 +79,7 @@ class TritonExchange(Exchange):
 
     def _events(self, output: Output) -> Iterator[Any]:
         text, self._unsent_input = self._unsent_input + output.text, ""
+        self._unsent_tokens += len(output.token_ids)
         if not (text or output.logprobs or output.finish_reason):
             return
         event: dict[str, Any] = {
@@ -100,34 +92,33 @@ class TritonExchange(Exchange):
         }
         if self._call.id is not None:
             event["id"] = self._call.id
-        if self._call.return_log_probs:
-            event["output_log_probs"] = [score.logprob for score in output.logprobs]
-            self._total_logprob += sum(event["output_log_probs"])
-            event["cum_log_probs"] = self._total_logprob
         if output.finish_reason:
             event["finish_reason"] = output.finish_reason
-        yield event
+        yield event | self._extras(output)
 
-
-def _flattened(body: dict[str, Any]) -> dict[str, Any]:
-    """Triton's backends differ in where an option goes and in what it is called."""
-    layers = [body]
-    for name in ("parameters", "sampling_parameters"):
-        nested = body.get(name, {})
-        nested = wire.parse_object(nested.encode()) if isinstance(nested, str) else nested
-        if not isinstance(nested, dict):
-            raise RequestError(f"{name} must be an object.", name)
-        layers.append(wire.without_nulls(nested))
-    fields: dict[str, Any] = {}
-    for layer in layers:
-        for given, value in layer.items():
-            name = given.removeprefix("sampling_param_")
-            name = _RENAMED.get(name, name)
-            if isinstance(value, list) and len(value) == 1 and name not in _LISTS:
-                value = value[0]  # a tensor of one element
-            if fields.setdefault(name, value) != value:
-                raise RequestError(f"{given} is given twice, with two values. Send one.", given)
-    return fields
+    def _extras(self, output: Output) -> dict[str, Any]:
+        """The outputs that were asked for. Lists and counts cover only this event's tokens."""
+        call, extras = self._call, dict[str, Any]()
+        logprobs = [score.logprob for score in output.logprobs]
+        self._total_logprob += sum(logprobs)
+        if call.return_log_probs:
+            extras |= {"output_log_probs": logprobs, "cum_log_probs": self._total_logprob}
+        if call.return_cumulative_logprob:
+            extras["cumulative_logprob"] = self._total_logprob
+        if call.return_logprobs:
+            tables = [logprob_table(score, self._tokenizer) for score in output.logprobs]
+            extras["logprobs"] = msgspec.json.encode(tables).decode()
+        # vLLM's backend writes a reason with Python's `str`, so "None" stands for none.
+        if call.return_finish_reason:
+            extras["finish_reason"] = str(output.finish_reason)
+        if call.return_stop_reason:
+            extras["stop_reason"] = str(output.stop_reason)
+        if call.return_num_input_tokens:
+            extras["num_input_tokens"] = len(output.request.prompt_ids)
+        if call.return_num_output_tokens:
+            extras["num_output_tokens"] = self._unsent_tokens
+        self._unsent_tokens = 0
+        return extras
 
 
 def routes(service: Service) -> list[web.RouteDef]:
