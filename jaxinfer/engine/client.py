@@ -22,6 +22,7 @@ from jaxinfer.scheduling.sequence import Owner
 logger = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.1  # how often a waiting caller checks that the engine is alive
+CONTROL_SECONDS = 0.05  # after this, further controls wait until a step has run
 NOT_ADDED = "The engine could not take this request. Its log has the details."
 
 T = TypeVar("T")
@@ -120,8 +121,9 @@ class EngineClient:
         self.busy_since = None
         actions = [] if self._router.busy else [self._control.get()]
         self.busy_since = time.monotonic()
-        actions += [self._control.get() for _ in range(self._control.qsize())]
-        for action in actions:
+        deadline = self.busy_since + CONTROL_SECONDS
+        while actions or (not self._control.empty() and time.monotonic() < deadline):
+            action = actions.pop() if actions else self._control.get()
             if action is None:
                 return False
             action()

@@ -117,6 +117,4 @@ def _bind(host: str, port: int) -> socket.socket:
         raise StartupError(
             f"Cannot listen on {host}:{port} ({error}). Choose another --host or --port."
         ) from None
-    # Sockets that all allow reuse can share a port until one listens. This keeps others off it.
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
     return listener

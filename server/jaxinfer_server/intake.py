@@ -19,7 +19,7 @@ T = TypeVar("T")
 HUGE_BYTES = 1 << 20
 ORDINARY_THREADS = 4
 # For all the requests that are being read and prepared:
-PAUSE_BYTES = 96 << 20  # past this, bodies are read one at a time
+PAUSE_BYTES = 64 << 20  # past this, bodies are read one at a time
 MAX_BYTES = 320 << 20  # past this, a request that needs more is refused
 SPARED_BYTES = 1 << 20  # a request that holds less is neither paused nor refused
 

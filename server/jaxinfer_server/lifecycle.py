@@ -46,6 +46,7 @@ async def serve(
     options: ServerOptions,
 ) -> int:
     """Returns the exit code."""
+    listen(listener)
     metrics = Metrics(options.names[0], client)
     admission = Admission(client, metrics, options.max_queued_requests)
     service = Service(processor, admission, options.names, options.source, options.client_timeout)
@@ -66,13 +67,6 @@ async def serve(
         _watch_followers(followers, admission, follower_signalled)
     await runner.setup()
     assert runner.server is not None
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    try:
-        listener.listen(BACKLOG)
-    except OSError as error:
-        raise StartupError(
-            f"The port was taken while the model loaded ({error}). Choose another --port."
-        ) from None
     accepting = await asyncio.get_running_loop().create_server(
         gate.connections.watching(runner.server), sock=listener, backlog=BACKLOG
     )
@@ -109,6 +103,17 @@ async def serve(
     if followers:
         followers.dismiss()
     return code
+
+
+def listen(listener: socket.socket) -> None:
+    """Two starts can both bind a port. Only the first to be ready can listen on it."""
+    try:
+        listener.listen(BACKLOG)
+    except OSError as error:
+        raise StartupError(
+            f"Port {listener.getsockname()[1]} was taken while the model loaded ({error}). "
+            "Choose another --port."
+        ) from None
 
 
 def _watch_followers(followers: Followers, admission: Admission, signalled: asyncio.Event) -> None:

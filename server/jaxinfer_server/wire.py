@@ -23,6 +23,7 @@ OBJECT_BYTES, VALUE_BYTES = 80, 32
 
 T = TypeVar("T")
 
+_CHUNK = 1 << 18  # marks that are checked at once
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 
 
@@ -46,21 +47,28 @@ def without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
 def _check_structure(body: bytes) -> int:
     """Returns about how many bytes the parsed values take, besides their text."""
     unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
-    marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
-    quotes = marks == ord('"')
-    marks = marks[~(np.logical_xor.accumulate(quotes) | quotes)]
-    brackets = marks[marks != ord(",")]
-    objects, values = (int(quotes.sum()) + len(brackets)) // 2, len(marks) - len(brackets)
-    if objects > MAX_OBJECTS or values > MAX_VALUES:
-        raise RequestError(
-            f"A body holds at most {MAX_VALUES:,} values, of which {MAX_OBJECTS:,} may be strings, "
-            "arrays and objects. Send less at once.",
-            code="request_too_large",
-        )
-    steps = np.where((brackets == ord("[")) | (brackets == ord("{")), np.int8(1), np.int8(-1))
-    if np.cumsum(steps, dtype=np.int32).max(initial=0) > MAX_NESTING:
-        raise RequestError(f"The body is nested more than {MAX_NESTING} deep. Flatten it.")
-    return OBJECT_BYTES * objects + VALUE_BYTES * values
+    structure = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
+    ends = values = depth = 0  # `ends` counts quotes and brackets, of which each object has two
+    in_string = np.False_
+    for start in range(0, len(structure), _CHUNK):
+        marks = structure[start : start + _CHUNK]
+        quotes = marks == ord('"')
+        quoted = np.logical_xor.accumulate(quotes) ^ in_string
+        marks, in_string = marks[~(quoted | quotes)], quoted[-1]
+        brackets = marks[marks != ord(",")]
+        ends += int(quotes.sum()) + len(brackets)
+        values += len(marks) - len(brackets)
+        if ends > 2 * MAX_OBJECTS or values > MAX_VALUES:
+            raise RequestError(
+                f"A body holds at most {MAX_VALUES:,} values, of which {MAX_OBJECTS:,} may be "
+                "strings, arrays and objects. Send less at once.",
+                code="request_too_large",
+            )
+        steps = np.where((brackets == ord("[")) | (brackets == ord("{")), 1, -1)
+        if depth + steps.cumsum().max(initial=0) > MAX_NESTING:
+            raise RequestError(f"The body is nested more than {MAX_NESTING} deep. Flatten it.")
+        depth += int(steps.sum())
+    return OBJECT_BYTES * ends // 2 + VALUE_BYTES * values
 
 
 def typed(fields: dict[str, Any], kind: type[T]) -> T:

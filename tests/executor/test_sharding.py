@@ -2,12 +2,15 @@
 
 import contextlib
 import json
+import os
 import re
 import signal
 import socket
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import jax
 import openai
@@ -212,3 +215,29 @@ def test_two_hosts_speculate_with_a_draft_under_a_grammar(tiny_folder, tiny_llm)
         choice = leader.complete("Hello", **options, structured_outputs=form)["choices"][0]
         assert choice["text"] == tiny_llm.generate("Hello", params)[0].outputs[0].text
         assert leader.metric("spec_decode_num_draft_tokens_total") > 0
+
+
+MIRRORED = """
+import sys
+import jax
+jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]), cluster_detection_method="deactivate")
+import tiny
+from jaxinfer import SamplingParams, StructuredOutputsParams
+llm = tiny.start(sys.argv[3], tensor_parallel_size=2)
+form = StructuredOutputsParams(regex="[a-z]{20}")
+print(llm.generate("a", SamplingParams(max_tokens=30, structured_outputs=form))[0].outputs[0].text)
+"""
+
+
+@pytest.mark.slow
+def test_an_llm_on_each_host_draws_the_same_seeds(tiny_folder):
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        address = f"127.0.0.1:{spare.getsockname()[1]}"
+    checkpoint = open_model(str(tiny_folder)).path
+    env = environment(PYTHONPATH=os.pathsep.join(sys.path))
+    commands = ([sys.executable, "-c", MIRRORED, address, rank, checkpoint] for rank in "01")
+    with ThreadPoolExecutor(2) as pool:
+        run = partial(subprocess.check_output, env=env, text=True, timeout=300)
+        first, second = (output.split()[-1] for output in pool.map(run, commands))
+    assert first == second
+    assert re.fullmatch("[a-z]{20}", first)

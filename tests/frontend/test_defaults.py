@@ -19,6 +19,8 @@ MODEL = RequestDefaults({"temperature": 0.3, "max_tokens": 900})
         (MODEL, {"min_tokens": 1000}, 1000, DEFAULT_DETECTION),
         (MODEL, {"max_tokens": 5}, 5, None),
         (MODEL, {"repetition_detection": OFF}, 900, OFF),
+        (MODEL, {"repetition_detection": False}, 900, OFF),
+        (MODEL, {"repetition_detection": True, "max_tokens": 5}, 5, DEFAULT_DETECTION),
     ],
 )
 def test_a_chat_is_watched_for_loops_unless_its_caller_set_a_limit(

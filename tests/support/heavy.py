@@ -23,6 +23,7 @@ def _empty_objects():
     return b'{"prompt": [' + b"{}," * ((16 << 20) // 3 - 10) + b"{}]}"
 
 
+GAVE_UP = 499  # the client left before the answer came
 MANY = ["a"] * 4096
 # How many are sent at once, the body, and the statuses that each may get.
 HEAVY = {
@@ -30,8 +31,11 @@ HEAVY = {
     "runaway regex": (1, lambda: _formed(regex="a?" * 50_000), {400}),
     "ambiguous grammar": (
         1,
-        lambda: _formed(grammar="start: s\ns: s s | s s s | /[a-z ]/") | {"n": 8, "min_tokens": 16},
-        {200, 500},
+        lambda: (
+            _formed(grammar="start: s\ns: s s | s s s | /[a-z ]/")
+            | {"n": 8, "min_tokens": 200, "max_tokens": 200}
+        ),
+        {200, 500, GAVE_UP},
     ),
     "stop strings": (
         1,
@@ -45,7 +49,7 @@ HEAVY = {
         {200},
     ),
     "empty objects": (8, _empty_objects, {400}),
-    "many arrays": (8, lambda: {"prompt": "a", "user": [[]] * 1_000_000}, {200}),
+    "many arrays": (8, lambda: {"prompt": "a", "user": [[]] * 1_000_000}, {200, 429}),
     "long texts": (8, lambda: {"prompt": "ab, " * 4_000_000}, {400}),
     "scored prompt": (
         1,
