@@ -27,8 +27,9 @@ class ResponseStore:
         with self._lock:
             for key, value in values.items():
                 self._remove(key)
-                self._values[key] = value
-                self._bytes += len(value) + ENTRY_BYTES
+                if len(value) <= self._max_bytes // 2:  # or else it would push out all others
+                    self._values[key] = value
+                    self._bytes += len(value) + ENTRY_BYTES
             while self._bytes > self._max_bytes:
                 self._remove(next(iter(self._values)))
 

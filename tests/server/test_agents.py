@@ -109,6 +109,14 @@ def test_a_streamed_call_and_its_result_in_messages(server):
     assert second.usage.cache_read_input_tokens >= before // 16 * 16
 
 
+def test_a_forced_built_in_tool_gets_its_own_item(server):
+    shell = {"type": "shell"}
+    options = {"tools": [shell], "tool_choice": shell, "max_output_tokens": 80, **GREEDY}
+    responses = openai.OpenAI(base_url=f"{server.url}/v1", **STRICT).responses
+    (call,) = responses.create(model=SMOLLM, input="Run ls, and nothing else.", **options).output
+    assert (call.type, call.status) == ("shell_call", "completed")
+
+
 def test_every_dialect_gives_the_same_text(server):
     common, system = {"model": SMOLLM, **GREEDY}, [{"role": "system", "content": "Be brief."}]
     chat = server.client.chat.completions.create(messages=system + ASK, max_tokens=9, **common)

@@ -62,6 +62,7 @@ def without_ids(item):
 
 
 PIECES = ["<think>", "</think>", "\n", "é😀", " a", "\0", call("f", {"a": 1}), call("f", "{'a'}")]
+PIECES.append(call("f", '{"a": "\\ud800"}'))
 
 
 @settings(max_examples=40)
@@ -78,11 +79,17 @@ def test_any_reply_passes_strict_validation(shared, pieces, limit):
     assert chat.create(model="tiny", messages=HI, tools=TOOLS[CHAT], max_tokens=limit).choices
 
 
-@pytest.mark.parametrize("arguments", ["{'a': 1}", '{"a": NaN}', '{"a": "\\ud800"}', '{"a": 1,}'])
+@pytest.mark.parametrize("arguments", ['{"a": NaN}', '{"a" 1}', '{"a": 1e999}'])
 def test_messages_sends_a_malformed_call_as_text(d, arguments):
     d.says = call("f", arguments)
     reply = message(d, tools=TOOLS[MESSAGES])
     assert ([block.text for block in reply.content], reply.stop_reason) == ([d.says], "end_turn")
+
+
+def test_messages_sends_a_call_with_a_raw_line_break(d):
+    d.says = call("f", '{"a": "b\nc"}')
+    reply = message(d, tools=TOOLS[MESSAGES])
+    assert (reply.stop_reason, reply.content[0].input) == ("tool_use", {"a": "b\nc"})
 
 
 def test_messages_counts_the_cache_and_names_a_full_context(d):
@@ -123,6 +130,29 @@ def test_thinking_has_a_signature_and_comes_back(d, display):
 def test_each_switch_turns_thinking_off(d, path, off):
     assert d.post(path, BODIES[path] | off)[0] == 200
     assert d.prompt.endswith("<think></think>")
+    assert d.request.params.thinking_token_budget == 0
+
+
+@pytest.mark.parametrize(
+    "budget",
+    [{"thinking": {"type": "enabled", "budget_tokens": 7}}, {"reasoning": {"max_tokens": 7}}],
+)
+@pytest.mark.parametrize("path", BODIES)
+def test_a_budget_and_a_priority_reach_the_request(d, monkeypatch, path, budget):
+    monkeypatch.setattr(d.service.processor, "takes_priorities", True)
+    assert d.post(path, BODIES[path] | budget | {"priority": 3})[0] == 200
+    assert (d.request.reasoning.budget, d.request.priority) == (7, 3)
+
+
+@pytest.mark.parametrize("path", BODIES)
+def test_late_system_turns_keep_the_prefix(d, path):
+    turns, generated = [], ""
+    for turn in range(3):
+        turns += [*HI, {"role": "system", "content": f"It is turn {turn}."}]
+        d.post(path, BODIES[path] | {"input" if path == RESPONSES else "messages": turns})
+        assert d.prompt.startswith(generated) and f"turn {turn}" in d.prompt
+        generated = d.prompt + d.says
+        turns.append({"role": "assistant", "content": d.says})
 
 
 def test_switches_that_disagree_are_refused(d):

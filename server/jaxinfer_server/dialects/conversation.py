@@ -17,7 +17,12 @@ from jaxinfer.frontend.input_processor import InputProcessor
 from jaxinfer.frontend.request import Output, Request
 from jaxinfer_server import wire
 from jaxinfer_server.dialects.response_format import format_param
-from jaxinfer_server.dialects.sampling import Refusals, refuse_unsupported, sampling_fields
+from jaxinfer_server.dialects.sampling import (
+    Refusals,
+    priority_of,
+    refuse_unsupported,
+    sampling_fields,
+)
 from jaxinfer_server.dialects.thinking import ThinkingOptions
 from jaxinfer_server.dialects.toolbox import Toolbox, functions
 from jaxinfer_server.service import Exchange, Service
@@ -96,7 +101,11 @@ def chat_request(
     }
     params = processor.defaults.for_chat(sampling_fields(limited, logprobs))
     request, rendered = processor.chat_request(
-        read_chat(fields, toolbox), params, limits.cache_salt, format_param(fields)
+        read_chat(fields, toolbox),
+        params,
+        limits.cache_salt,
+        format_param(fields),
+        priority_of(fields),
     )
     return request, rendered.layout
 
@@ -143,7 +152,8 @@ class Blocks(list[Block]):
 
     def feed(self, output: Output) -> Iterator[tuple[Block, str | None]]:
         """Yields (block, None) when a block begins, and (block, text) when it grows."""
-        for piece in self._parser.feed(output.text, bool(output.finish_reason)):
+        is_last, is_cut_off = bool(output.finish_reason), output.finish_reason == "length"
+        for piece in self._parser.feed(output.text, is_last, is_cut_off):
             if piece.kind == "call":
                 self.append(Block("call", len(self), piece.text))
                 yield self[-1], None

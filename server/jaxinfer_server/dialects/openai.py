@@ -143,8 +143,9 @@ class OpenAIExchange(Exchange):
 
     def _prompt_fields(self, output: Output) -> dict[str, Any]:
         ids = output.request.prompt_ids if self.envelope.return_token_ids else None
-        is_listed = self.lists_prompt_logprobs
-        tables = prompt_logprob_tables(output, self.tokenizer) if is_listed else None
+        tables = None
+        if self.lists_prompt_logprobs:
+            tables = wire.encoded(prompt_logprob_tables(output, self.tokenizer))
         return {"prompt_token_ids": ids, "prompt_logprobs": tables}
 
 

@@ -54,7 +54,7 @@ class ChatExchange(OpenAIExchange):
         choice: dict[str, Any] = {"logprobs": None}
         if output.request.params.logprobs is not None:
             entries = [logprob_entry(s, self.tokenizer, self.label) for s in output.logprobs]
-            choice["logprobs"] = {"content": entries}
+            choice["logprobs"] = wire.encoded({"content": entries})
         message: dict[str, Any] = {"content": output.text}
         if not self._is_plain:
             message = self._parsed(output, self._replies[index])

@@ -95,7 +95,8 @@ class ResponsesExchange(BlockExchange):
     def extended(self, block: Block, text: str) -> Iterator[Event]:
         scores = self._tokens.take(text) if self.requests[0].params.logprobs is not None else []
         if block.kind == "text":
-            entries = [logprob_entry(s, self._tokenizer, self._tokenizer.label) for s in scores]
+            tokenizer = self._tokenizer
+            entries = [wire.encoded(logprob_entry(s, tokenizer, tokenizer.label)) for s in scores]
             self._logprobs[block.index] += entries
             yield _event("output_text.delta", block, content_index=0, delta=text, logprobs=entries)
         elif block.kind == "reasoning":

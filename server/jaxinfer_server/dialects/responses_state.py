@@ -48,10 +48,11 @@ class ResponseState:
     def keep(self, response: dict[str, Any]) -> None:
         if not self.is_stored:
             return
-        output = msgspec.Raw(msgspec.json.encode(response["output"]))
+        items = list(map(_without_logprobs, response["output"]))
+        output = msgspec.Raw(msgspec.json.encode(items))
         values = {
             f"response/{response['id']}": response,
-            **{f"item/{item['id']}": item for item in response["output"]},
+            **{f"item/{item['id']}": item for item in items},
             f"turn/{response['id']}": _Turn(self.previous, self._new, output),
         }
         self._store.put({key: msgspec.json.encode(value) for key, value in values.items()})
@@ -71,7 +72,9 @@ class ResponseState:
             turn = msgspec.json.decode(data, type=_Turn)
             runs += [turn.output, turn.input]
             identifier = turn.previous
-        return [item for run in reversed(runs) for item in msgspec.json.decode(run)]
+        # Parsed as one body, so that a body's limits hold for the whole conversation.
+        parsed = wire.parse_object(msgspec.json.encode({"runs": runs[::-1]}))
+        return [item for run in parsed["runs"] for item in run]
 
     def _load(self, kind: str, identifier: str, param: str) -> bytes:
         data = _stored(self._store, kind, identifier, param)
@@ -84,6 +87,12 @@ class ResponseState:
                 "context_length_exceeded",
             )
         return data
+
+
+def _without_logprobs(item: dict[str, Any]) -> dict[str, Any]:
+    if item["type"] != "message":
+        return item
+    return item | {"content": [part | {"logprobs": []} for part in item["content"]]}
 
 
 def _stored(store: ResponseStore, kind: str, identifier: str, param: str | None = None) -> bytes:

@@ -36,40 +36,48 @@ class ThinkingOptions(msgspec.Struct):
 
     @property
     def variables(self) -> dict[str, Any]:
-        """For the template. A switch overrides an effort, and chat_template_kwargs both."""
-        think, kwargs = self.think, self.chat_template_kwargs
-        effort = self.reasoning_effort or self._reasoning.effort
-        effort = effort or (think if isinstance(think, str) else None)
-        switches = {
-            "enable_thinking": self.enable_thinking,
-            "think": think if isinstance(think, bool) else None,
-            "thinking": self._thinking.type and self._thinking.type != "disabled",
-            "reasoning": self._reasoning.enabled,
-        }
-        is_on = _agreed(switches)
-        if is_on is None and effort:
-            is_on = effort != "none"
-        variables = {"reasoning_effort": effort} if effort else {}
-        if is_on is not None:
-            is_on = next((kwargs[name] for name in _SWITCHES if name in kwargs), is_on)
-            variables |= dict.fromkeys(_SWITCHES, is_on)
-        return variables | kwargs
+        """For the template."""
+        variables = {"reasoning_effort": self._effort} if self._effort else {}
+        if self._is_on is not None:
+            variables |= dict.fromkeys(_SWITCHES, self._is_on)
+        return variables | self.chat_template_kwargs
 
     @property
     def budget(self) -> Any:
-        return _agreed(
-            {
-                "thinking_token_budget": self.thinking_token_budget,
-                "thinking_budget": self.thinking_budget,
-                "thinking": self._thinking.budget_tokens,
-                "reasoning": self._reasoning.max_tokens,
-            }
-        )
+        """Off is also a budget of 0, because some templates have no switch."""
+        budgets = {
+            "thinking_token_budget": self.thinking_token_budget,
+            "thinking_budget": self.thinking_budget,
+            "thinking": self._thinking.budget_tokens,
+            "reasoning": self._reasoning.max_tokens,
+        }
+        return 0 if self._is_on is False else _agreed(budgets)
 
     @property
     def is_shown(self) -> bool:
         is_hidden = self._reasoning.exclude or self._thinking.display == "omitted"
         return self.include_reasoning and not is_hidden
+
+    @property
+    def _effort(self) -> str | None:
+        effort = self.reasoning_effort or self._reasoning.effort
+        return effort or (self.think if isinstance(self.think, str) else None)
+
+    @property
+    def _is_on(self) -> Any:
+        """None if no field says. A switch overrides an effort, and chat_template_kwargs both."""
+        switches = {
+            "enable_thinking": self.enable_thinking,
+            "think": self.think if isinstance(self.think, bool) else None,
+            "thinking": self._thinking.type and self._thinking.type != "disabled",
+            "reasoning": self._reasoning.enabled,
+        }
+        is_on, kwargs = _agreed(switches), self.chat_template_kwargs
+        if is_on is None and self._effort:
+            is_on = self._effort != "none"
+        if is_on is None:
+            return None
+        return next((kwargs[name] for name in _SWITCHES if name in kwargs), is_on)
 
     @property
     def _thinking(self) -> _Thinking:

@@ -15,7 +15,7 @@ from jaxinfer.frontend.request import Output
 from jaxinfer_server import wire
 from jaxinfer_server.dialects.openai_completions import DEFAULT_MAX_TOKENS
 from jaxinfer_server.dialects.response_format import format_param
-from jaxinfer_server.dialects.sampling import sampling_fields
+from jaxinfer_server.dialects.sampling import priority_of, sampling_fields
 from jaxinfer_server.dialects.triton_input import triton_fields
 from jaxinfer_server.errors import ApiError
 from jaxinfer_server.service import Exchange, Service
@@ -63,6 +63,7 @@ class TritonExchange(Exchange):
                 call.add_special_tokens,
                 call.cache_salt,
                 format_param(fields),
+                priority_of(fields),
             )
         ]
         self._model = model
