@@ -34,7 +34,7 @@ def with_worker(form, **options):
     return request, worker
 
 
-@pytest.mark.parametrize("form", [{"json": ref_chain(5000)}, {"regex": "a?" * 50_000}])
+@pytest.mark.parametrize("form", [{"json": ref_chain(5000)}, {"regex": "a?" * 30_000}])
 def test_a_grammar_that_crashes_or_runs_away_is_refused(form):
     with pytest.raises(RequestError, match="nested too deeply, or needs more than"):
         processor().request([10], params(form))
@@ -42,9 +42,10 @@ def test_a_grammar_that_crashes_or_runs_away_is_refused(form):
     assert re.fullmatch(PATTERN, reply.text)
 
 
-def test_a_grammar_past_the_size_limit_is_refused():
-    with pytest.raises(RequestError, match="more than 2,097,152 characters"):
-        processor().request([10], params({"regex": "a" * (3 << 20)}))
+@pytest.mark.parametrize("form", [{"regex": "a?" * 50_000}, {"grammar": "a" * (3 << 20)}])
+def test_a_grammar_past_a_size_limit_is_refused(form):
+    with pytest.raises(RequestError, match=r"more than [\d,]+ characters"):
+        processor().request([10], params(form))
 
 
 def test_a_compilation_ends_with_its_client(monkeypatch):
@@ -53,7 +54,7 @@ def test_a_compilation_ends_with_its_client(monkeypatch):
 
     def prepare():
         with pytest.raises(pacing.Abandoned):
-            job.run(lambda: processor().request([10], params({"regex": "b?" * 50_000})))
+            job.run(lambda: processor().request([10], params({"regex": "b?" * 30_000})))
         outcome.append("abandoned")
 
     threading.Thread(target=prepare).start()
@@ -125,3 +126,16 @@ def test_an_abort_at_any_step_leaves_nothing(steps):
     router.abort(request)
     assert not finish(router)
     assert router.stats().used_blocks == 0
+
+
+def test_a_grammar_that_is_only_slow_to_compile_runs_with_the_small_allowance(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(supervisor, "SMALL", supervisor.SMALL._replace(seconds=0.001))
+        request = processor().request([10], params({"json": ref_chain(100)}))
+    pool = request.grammar.supervisor._pool
+    assert request.grammar.supervisor._compiles_large
+    pool.large.enter(lambda: True)  # which raises unless it is free
+    try:
+        assert answer([request])[0].finish_reason in ("stop", "length")
+    finally:
+        pool.large.leave()

@@ -28,7 +28,7 @@ MANY = ["a"] * 4096
 # How many are sent at once, the body, and the statuses that each may get.
 HEAVY = {
     "chain of $refs": (1, lambda: _formed(json=ref_chain(1000)), {200, 400}),
-    "runaway regex": (1, lambda: _formed(regex="a?" * 50_000), {400}),
+    "runaway regex": (1, lambda: _formed(regex="a?" * 30_000), {400}),
     "ambiguous grammar": (
         1,
         lambda: (

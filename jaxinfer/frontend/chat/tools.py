@@ -71,7 +71,7 @@ class ToolConfig:
         call = builder.rule(
             " | ".join(
                 f"{literal(call_format.head % name)} "
-                f"{builder.schema(self._schema(function), name)} {literal(call_format.tail)}"
+                f"{self._arguments(builder, function)} {literal(call_format.tail)}"
                 for name, function in self.callable.items()
             )
         )
@@ -86,11 +86,12 @@ class ToolConfig:
             return f"{builder.text_through(marker)} {calls} | {ANY_TEXT}"
         return rf"{calls} | /([^\s{{](?s:.*))?/"
 
-    def _schema(self, function: dict[str, Any]) -> dict[str, Any]:
+    def _arguments(self, builder: GrammarBuilder, function: dict[str, Any]) -> str:
         """Only required or strict calls follow their schema, so no other can cause a 400."""
         if not (self.is_required or function.get("strict")):
-            return {"type": "object"}
-        return {**(function.get("parameters") or _NO_ARGUMENTS), "type": "object"}
+            return builder.schema({"type": "object"}, tool="")  # one part for all such tools
+        parameters = function.get("parameters") or _NO_ARGUMENTS
+        return builder.schema({**parameters, "type": "object"}, function["name"])
 
 
 def _function(tool: Any, place: str, param: str) -> dict[str, Any]:

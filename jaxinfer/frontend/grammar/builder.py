@@ -12,6 +12,7 @@ from jaxinfer.frontend.tokenizers.base import Tokenizer
 
 ANY_TEXT = "/(?s:.*)/"
 MAX_CHARACTERS = 2 << 20  # of all the schemas, patterns and grammars of one request
+MAX_REGEX_CHARACTERS = 1 << 16
 
 
 class GrammarBuilder:
@@ -24,7 +25,7 @@ class GrammarBuilder:
         self.param = param
         self._tokenizer = tokenizer
         self._lines: list[str] = []
-        self._parts: list[Part] = []
+        self._parts: dict[Part, int] = {}  # each with its number
         self._characters = 0
 
     def rule(self, expression: str, attributes: str = "") -> str:
@@ -64,6 +65,11 @@ class GrammarBuilder:
         if form.choice is not None:
             return self._part(Part("choice", json.dumps(list(form.choice), ensure_ascii=False)))
         if form.regex is not None:
+            if len(form.regex) > MAX_REGEX_CHARACTERS:
+                raise self.refusal(
+                    f"the regex has more than {MAX_REGEX_CHARACTERS:,} characters. "
+                    "A long list of texts is better sent as a choice"
+                )
             return self._part(Part("regex", form.regex))
         if form.grammar is not None:
             return self._part(Part("grammar", form.grammar))
@@ -80,8 +86,7 @@ class GrammarBuilder:
         self._characters += len(part.text)
         if self._characters > MAX_CHARACTERS:
             raise self.refusal(f"it has more than {MAX_CHARACTERS:,} characters")
-        self._parts.append(part)
-        return f"@part{len(self._parts) - 1}"
+        return f"@part{self._parts.setdefault(part, len(self._parts))}"
 
 
 def quoted(text: str) -> str:

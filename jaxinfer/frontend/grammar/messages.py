@@ -21,14 +21,13 @@ class Allowance(NamedTuple):
 
     seconds: float  # of CPU time, for each message
     memory: int  # in bytes, beyond what the worker starts with
-    niceness: int
+    niceness: int  # from the first mask on
 
 
 class Compile(NamedTuple):
     """A worker's first message. The answer has the mask of a reply's first token."""
 
     source: Source
-    allowance: Allowance
 
 
 class Advance(NamedTuple):
@@ -51,6 +50,7 @@ class Verify(NamedTuple):
 
 
 Message = Compile | Advance | Release | Verify
+Batch = tuple[Allowance, list[Message]]  # a worker sends back a list of answers
 
 
 class Answer(NamedTuple):
@@ -58,3 +58,4 @@ class Answer(NamedTuple):
     allowed: bytes = b""  # a bit for each token, lowest first
     seconds: float = 0.0  # of CPU time
     rolls_back: bool = False  # to Compile: whether the grammar can take draft tokens
+    memory: int = 0  # to Compile: how much of its allowance the worker now holds

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -34,6 +35,7 @@ _ANNOTATIONS = (
     "$comment",
     "title",
     "description",
+    "default",
     "examples",
     "deprecated",
     "readOnly",
@@ -90,9 +92,22 @@ def _described(error: jsonschema_rs.ValidationError) -> str:
 
 
 def _modernize(node: Schema) -> None:
-    """Write the keywords of drafts 4 to 7 as draft 2020-12 does."""
-    for name in _ANNOTATIONS:
-        node.pop(name, None)
+    """Write what older drafts and careless generators mean, as draft 2020-12 does."""
+    for name, value in list(node.items()):
+        is_unset = value is None or (name in _BOUNDS and value in (math.inf, -math.inf))
+        if name in _ANNOTATIONS or (is_unset and name != "const"):
+            del node[name]
+    if str(node.get("$id")).startswith("#/"):  # it only repeats the node's own place
+        del node["$id"]
+    if isinstance(node.get("required"), bool):  # draft 3's, which the parent has read
+        del node["required"]
+    for table in _under(node, "properties"):
+        flagged = [n for n, v in table.items() if isinstance(v, dict) and v.get("required") is True]
+        if isinstance(listed := node.get("required", []), list) and (listed or flagged):
+            node["required"] = list(dict.fromkeys(map(str, listed + flagged)))
+    if isinstance(node.get("pattern"), str):  # Python's name for the end
+        tokens = _REGEX_TOKEN.findall(node["pattern"])
+        node["pattern"] = "".join("$" if token == r"\Z" else token for token in tokens)
     if isinstance(node.get("items"), list):
         node["prefixItems"], node["items"] = node["items"], node.pop("additionalItems", True)
     for bound, exclusive in zip(_BOUNDS[:2], _BOUNDS[2:], strict=True):
@@ -125,6 +140,8 @@ def _loosen(node: Schema) -> None:
     for name in _BOUNDS:
         if isinstance(node.get(name), int | float) and abs(node[name]) > _LARGEST_BOUND:
             del node[name]
+    if "multipleOf" in node and _error({"type": "number", "multipleOf": node["multipleOf"]}):
+        del node["multipleOf"]
     pattern = node.get("pattern")
     if isinstance(pattern, str) and not _can_enforce(pattern):
         node["pattern"] = _without_lookarounds(pattern)

@@ -124,10 +124,10 @@ class Supervisor:
         self._resources = ExitStack()
         self._started_at = 0.0
         self._sent: dict[int, int] = {}  # by reply, how many tokens this worker has had
-        self._is_large = self._compiles_large = False
+        self._compiles_large = self._runs_large = False  # whether each needs the large allowance
 
     def compile(self) -> Future[Answer]:
-        return self.submit(Compile(self._source, SMALL))
+        return self.submit(Compile(self._source))
 
     def submit(self, message: Message) -> Future[Answer]:
         """Never blocks. Cancelling the future ends the work. Advance has a reply's whole list."""
@@ -155,7 +155,7 @@ class Supervisor:
     def _take(self) -> list[_Call]:
         """An empty list ends the thread."""
         if self._worker and not self._calls:
-            seconds = LARGE_IDLE_SECONDS if self._is_large else IDLE_SECONDS
+            seconds = LARGE_IDLE_SECONDS if self._runs_large else IDLE_SECONDS
             if self._sent:
                 self._wake.wait(seconds)
             else:
@@ -165,13 +165,13 @@ class Supervisor:
             calls, self._calls = self._calls, []
             if not calls:
                 self._stop()
-                self._has_thread, self._is_large = False, self._compiles_large
+                self._has_thread = self._runs_large = False
             return calls
 
     def _answer(self, calls: list[_Call]) -> None:
         while calls := [call for call in calls if self._is_wanted(call)]:
             # One at a time, so that a death is blamed on the reply that caused it.
-            batch = calls[:1] if self._is_large else calls
+            batch = calls[:1] if self._runs_large else calls
             try:
                 answers = self._exchange(batch)
             except Abandoned:
@@ -179,11 +179,10 @@ class Supervisor:
                 continue
             except _Died:
                 self._stop()
-                if not self._is_large:
-                    self._is_large = True
+                if not self._runs_large:
+                    self._runs_large = True
                     continue
-                answers = [Answer(TOO_COSTLY)]
-                self.compiled = self.compiled or answers[0]
+                answers = [Answer(TOO_COSTLY)] * len(batch)
             for call, answer in zip(batch, answers, strict=True):
                 with suppress(InvalidStateError):  # cancelled meanwhile
                     call.future.set_result(answer)
@@ -196,7 +195,7 @@ class Supervisor:
 
     def _exchange(self, batch: list[_Call]) -> list[Answer]:
         has_had_turn = time.monotonic() - self._started_at > LARGE_TURN_SECONDS
-        if self._is_large and has_had_turn and self._pool.large.has_waiters:
+        if self._runs_large and has_had_turn and self._pool.large.has_waiters:
             self._stop()
         compiled = self.compiled if self._worker else self._start(batch)
         assert compiled is not None
@@ -204,21 +203,32 @@ class Supervisor:
             self._stop()
             return [compiled] * len(batch)
         asked = [call for call in batch if not isinstance(call.message, Compile)]
-        answers = iter(self._ask(list(map(self._news, asked)), asked))
+        allowance = LARGE if self._runs_large else SMALL
+        answers = iter(self._ask(allowance, list(map(self._news, asked)), asked))
         return [compiled if isinstance(call.message, Compile) else next(answers) for call in batch]
 
     def _start(self, batch: list[_Call]) -> Answer:
-        lane = self._pool.large if self._is_large else self._pool.small_compiles
+        """Fork a worker, and compile the grammar in it."""
+        is_large = self._compiles_large or self._runs_large
+        lane = self._pool.large if is_large else self._pool.small_compiles
         lane.enter(lambda: _is_abandoned(batch))
-        with ExitStack() as compiling:
-            (self._resources if self._is_large else compiling).callback(lane.leave)
+        with ExitStack() as turn:
+            turn.callback(lane.leave)
             self._worker = self._resources.enter_context(self._pool.fork())
             self._started_at = time.monotonic()
-            (answer,) = self._ask(
-                [Compile(self._source, LARGE if self._is_large else SMALL)], batch
-            )
-        if self.compiled is None:
-            self.compiled, self._compiles_large = answer, self._is_large
+            try:
+                (answer,) = self._ask(LARGE if is_large else SMALL, [Compile(self._source)], batch)
+            except _Died:
+                self._stop()
+                answer = Answer(TOO_COSTLY)
+            # One that was only slow to compile has no further need of the large allowance.
+            self._runs_large |= is_large and answer.memory > SMALL.memory * 0.75
+            if self._runs_large and self._worker:
+                self._resources.push(turn.pop_all())
+        if not (self._worker or is_large):
+            self._compiles_large = True
+            return self._start(batch)
+        self.compiled = self.compiled or answer
         return answer
 
     def _news(self, call: _Call) -> Message:
@@ -231,10 +241,12 @@ class Supervisor:
             return message._replace(tokens=message.tokens[sent : call.length])
         return message
 
-    def _ask(self, messages: list[Message], calls: list[_Call]) -> list[Answer]:
+    def _ask(
+        self, allowance: Allowance, messages: list[Message], calls: list[_Call]
+    ) -> list[Answer]:
         assert self._worker is not None
         try:
-            self._worker.send(messages)
+            self._worker.send((allowance, messages))
             while not self._worker.poll(POLL_SECONDS):
                 if _is_abandoned(calls):
                     raise Abandoned

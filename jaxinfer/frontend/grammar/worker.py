@@ -17,7 +17,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from jaxinfer.frontend.grammar.interpreter import Interpreter
-from jaxinfer.frontend.grammar.messages import Allowance, Answer, Message
+from jaxinfer.frontend.grammar.messages import Advance, Answer, Batch, Compile, Message
 
 REPLY_BYTES = 1 << 20  # each open reply adds this to the allowance
 
@@ -45,23 +45,27 @@ def _work(connection: Connection, interpreter: Interpreter) -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # a panic's message may quote the user's text
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     threading.Thread(target=_exit_on_hangup, args=[connection], daemon=True).start()
-    messages: list[Message] = connection.recv()
-    allowance: Allowance = messages[0].allowance  # type: ignore[union-attr]
-    os.nice(allowance.niceness)
-    limit = _data_bytes() + allowance.memory
+    baseline, niceness = _data_bytes(), os.nice(0)
     _, hard_limit = resource.getrlimit(resource.RLIMIT_DATA)
 
     def answer(message: Message) -> Answer:
-        soft_limit = limit + len(interpreter.replies) * REPLY_BYTES
-        if sys.platform == "linux" and not 0 <= hard_limit < soft_limit:
-            resource.setrlimit(resource.RLIMIT_DATA, (soft_limit, hard_limit))
         signal.setitimer(signal.ITIMER_PROF, allowance.seconds)  # its signal ends the process
         started = time.thread_time()
-        return interpreter.answer(message)._replace(seconds=time.thread_time() - started)
+        answer = interpreter.answer(message)
+        if isinstance(message, Compile):
+            return answer._replace(memory=_data_bytes() - baseline)
+        return answer._replace(seconds=time.thread_time() - started)
 
     while True:
+        batch: Batch = connection.recv()
+        allowance, messages = batch
+        replies = {*interpreter.replies, *(m.reply for m in messages if isinstance(m, Advance))}
+        limit = baseline + allowance.memory + len(replies) * REPLY_BYTES
+        if sys.platform == "linux" and not 0 <= hard_limit < limit:
+            resource.setrlimit(resource.RLIMIT_DATA, (limit, hard_limit))
+        if replies and allowance.niceness:
+            os.nice(max(niceness + allowance.niceness - os.nice(0), 0))
         connection.send(list(map(answer, messages)))
-        messages = connection.recv()
 
 
 def _exit_on_hangup(connection: Connection) -> None:
