@@ -75,6 +75,8 @@ def _own_templates(folder: Path, is_vision: bool) -> dict[str, str]:
     if (folder / "chat_template.jinja").exists():
         files = {"default": folder / "chat_template.jinja"} | files
     sources = {name: source for name, file in files.items() if (source := read_text(file))}
+    for name in files.keys() - sources.keys():
+        logger.warning("%s is empty, and is not used", files[name])
     if "default" in files:
         return sources
     # With no default among the files, transformers cannot chat at all. Here the JSON's serves.

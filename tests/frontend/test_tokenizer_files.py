@@ -124,6 +124,22 @@ def test_side_files_count_as_in_transformers(
 
 
 @pytest.mark.oracle
+@pytest.mark.parametrize("model_type", ["llama", "mistral"])
+@pytest.mark.parametrize("settings", [{"add_eos_token": True}, {"legacy": False}])
+def test_sentencepiece_spaces_as_in_transformers(
+    sentencepiece_folder, tmp_path, model_type, settings
+):
+    from transformers import AutoTokenizer
+
+    shutil.copy(sentencepiece_folder / "tokenizer.model", tmp_path)
+    config = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True, "pad_token": "[PAD]"}
+    write(tmp_path, tokenizer_config=config | settings, config={"model_type": model_type})
+    ours, theirs = load_tokenizer(tmp_path), AutoTokenizer.from_pretrained(tmp_path)
+    for text in ("hi</s>[INST] a[PAD]", " x</s> y"):
+        assert ours.encode(text, add_special_tokens=True) == theirs.encode(text)
+
+
+@pytest.mark.oracle
 def test_gpt2_from_its_vocab_and_merges(tmp_path):
     from transformers import AutoTokenizer
 
@@ -166,6 +182,8 @@ def test_a_setting_that_tokenizer_json_overrules_is_logged(tmp_path, caplog):
     ("name", "content", "words"),
     [
         ("merges.txt", "#version: 0.2\na b c", "line 2"),
+        ("merges.txt", "", "no merges"),
+        ("vocab.json", '{"a": "1"}', "no integer"),
         ("merges.txt", "no such", "do not fit together"),
         ("tokenizer_config.json", '{"tokenizer_class": "CTRLTokenizer"}', "Add the tokenizer.json"),
     ],

@@ -22,6 +22,10 @@ REFUSES_LATE = "{% for m in messages[1:] if m.role == 'system' %}" + REFUSE + "{
 DROPS_LATE = EACH.replace("<", "{% if loop.first or m.role != 'system' %}<").replace(
     ">", ">{% endif %}"
 )
+# As Mistral NeMo's, which drops the system prompt unless the user has the last word.
+IN_LAST_TURN = EACH.replace(
+    "messages", "messages if m.role != 'system' or messages[-1].role == 'user'"
+)
 HOISTS = "".join(
     EACH.replace("messages", f"messages if m.role {test} 'system'") for test in ("==", "!=")
 )
@@ -46,6 +50,8 @@ def renderer(tiny_folder, tokenizer):
         (REFUSES_LATE, "ssusasuu", "<s:0 1><u:2 3><a:4><u:5 6><u:7>"),
         (DROPS_LATE, "suasu", "<s:0><u:1><a:2><u:3 4>"),
         (HOISTS, "suas", "<s:0><u:1><a:2><u:3>"),
+        (IN_LAST_TURN, "su", "<s:0><u:1>"),
+        (IN_LAST_TURN, "sua", "<u:0 1><a:2>"),
         (ALTERNATES, "su", "<u:0 1>"),
         (ALTERNATES, "s", "<u:0>"),
         (ALTERNATES, "aauu", "<u:><a:0 1><u:2 3>"),

@@ -47,11 +47,11 @@ class ChatFormat:
         with_tools, without = (template.try_render(sample("uct"), tools=t) for t in (_TOOLS, None))
         own = next((fmt for fmt in formats if _writes(fmt, with_tools)), None)
         named = next((fmt for fmt in formats if fmt.name == call_parser), None)
-        # A template made for tools is used, unless it writes calls in a format that has no parser.
-        is_readable = bool(
-            named or own or (template.tool_use and SAMPLE_ARGUMENT not in with_tools)
-        )
-        is_native = is_readable and template.shows(PROBE, [turn_of("a")], tools=_TOOLS)
+        offer = template.try_render([turn_of("a")], tools=_TOOLS)
+        if template.tool_use:  # it is used unless it writes calls in a format that has no parser
+            is_native = bool(offer and (named or own or SAMPLE_ARGUMENT not in with_tools))
+        else:
+            is_native = bool(named or own) and PROBE in offer
         calls = named or own or HERMES
         rules = TurnRules.probe(
             template, None, is_native and bool(named or _writes(calls, without))

@@ -28,6 +28,7 @@ _AFTER = {"s": "u", "u": "", "a": "u", "c": "t", "t": "au"}
 class TurnRules:
     pairs: frozenset[str]  # such as "uu", if a user turn may follow a user turn
     needs_user: bool  # a conversation must have a user turn
+    system_needs_last_user: bool  # the system prompt is shown only if a user turn is the last
     writes_calls: bool  # otherwise calls and results are written as text
     shows_text_with_calls: bool
     fillers: dict[str, str]  # for `u` and `a`: the content of a turn that has nothing to say
@@ -67,6 +68,7 @@ class TurnRules:
         return cls(
             frozenset(a + b for a in _BEFORE for b in _AFTER if is_selective or takes_pair(a, b)),
             needs_user=any(takes(sample(f"{k}u")) and not takes(sample(k)) for k in "sa"),
+            system_needs_last_user=not (is_selective or takes(sample("sua"))),
             writes_calls=writes_calls and takes(sample("uct")),
             shows_text_with_calls=takes_content("uct", 1, f"{PROBE}text"),
             fillers={
@@ -82,7 +84,10 @@ class TurnRules:
             # Joined to a result, an empty turn would not count as the user's.
             content = _FILLER if "t" in kinds else self.fillers["u"]
             turns = [*turns[:first], turn_of(content), *turns[first:]]
-        adapted = [_joined(group) for group in self._groups(self._with_calls_shown(turns, calls))]
+        shown, pairs = list(self._with_calls_shown(turns, calls)), self.pairs
+        if self.system_needs_last_user and _kind(shown[-1]) in "act":
+            pairs -= {"^s"}
+        adapted = list(map(_joined, _groups(shown, pairs)))
         for index, turn in enumerate(adapted[:-1]):
             if not turn["content"]:
                 adapted[index] = turn | {"content": self.fillers.get(_kind(turn), "")}
@@ -103,28 +108,29 @@ class TurnRules:
             last = _kind(turn)
             yield turn
 
-    def _groups(self, turns: Iterator[Turn]) -> list[list[Turn]]:
-        """The turns of each group are to be joined."""
-        groups: list[list[Turn]] = []
-        last = "^"
-        for turn in turns:
-            kind = _kind(turn)
-            if kind == "s" and last + kind not in self.pairs:
-                # It stays beside a result that no user turn may follow.
-                if last == "s" or (last == "t" and "tu" not in self.pairs):
-                    groups[-1].append(turn)
-                    continue
-                turn, kind = _Moved(turn_of(turn["content"])), "u"
-            is_refused = last + kind not in self.pairs
-            has_moved = last == kind == "u" and _Moved in (type(turn), type(groups[-1][-1]))
-            if has_moved or (is_refused and last + kind in ("uu", "aa", "ac")):
+
+def _groups(turns: list[Turn], pairs: frozenset[str]) -> list[list[Turn]]:
+    """The turns of each group are to be joined."""
+    groups: list[list[Turn]] = []
+    last = "^"
+    for turn in turns:
+        kind = _kind(turn)
+        if kind == "s" and last + kind not in pairs:
+            # It stays beside a result that no user turn may follow.
+            if last == "s" or (last == "t" and "tu" not in pairs):
                 groups[-1].append(turn)
-            elif is_refused:
-                groups += [turn_of("", "assistant" if kind == "u" else "user")], [turn]
-            else:
-                groups.append([turn])
-            last = kind
-        return groups
+                continue
+            turn, kind = _Moved(turn_of(turn["content"])), "u"
+        is_refused = last + kind not in pairs
+        has_moved = last == kind == "u" and _Moved in (type(turn), type(groups[-1][-1]))
+        if has_moved or (is_refused and last + kind in ("uu", "aa", "ac")):
+            groups[-1].append(turn)
+        elif is_refused:
+            groups += [turn_of("", "assistant" if kind == "u" else "user")], [turn]
+        else:
+            groups.append([turn])
+        last = kind
+    return groups
 
 
 class _Moved(Turn):

@@ -42,6 +42,10 @@ def from_vocab_and_merges(path: Path, settings: TokenizerSettings) -> Any:
             "tokenizer.json that transformers' save_pretrained writes."
         )
     vocabulary, pairs = read_json(path), _read_merges(merges)
+    if odd := [piece for piece, index in vocabulary.items() if not isinstance(index, int)]:
+        raise CheckpointError(f"{path}: the id of {odd[0]!r} is no integer. Download it again.")
+    if not pairs and any(len(piece) == 2 for piece in vocabulary):
+        raise CheckpointError(f"{merges} holds no merges. Download it again.")
     try:
         backend: Any = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, pairs))
     except Exception as error:  # the library raises plain Exception

@@ -17,6 +17,7 @@ class Tokenizer(ABC):
     strips_first_space: bool  # decoding drops the space that encoding put before a text
     # bos_token, eos_token and so on, as chat templates name them
     named_tokens: dict[str, str]
+    class_name: str  # of the tokenizer that transformers would load
 
     def __init__(self) -> None:
         # Marks escaped control tokens. Only letters, so that no template changes it.

@@ -27,6 +27,7 @@ class JsonTokenizer(Tokenizer):
     def __init__(self, path: Path, settings: TokenizerSettings) -> None:
         """`path` is a tokenizer.json, or a vocab.json with its merges.txt beside it."""
         super().__init__()
+        self.class_name = settings.class_name
         load = from_vocab_and_merges if path.name == "vocab.json" else from_tokenizer_json
         self._backend = backend = load(path, settings)
         added = {token.content for token in backend.get_added_tokens_decoder().values()}

@@ -8,13 +8,14 @@ from sentencepiece import sentencepiece_model_pb2
 
 from jaxinfer.frontend.tokenizers.base import SPACE_MARK, Tokenizer
 from jaxinfer.frontend.tokenizers.phrases import Phrases
-from jaxinfer.frontend.tokenizers.settings import TokenizerSettings
+from jaxinfer.frontend.tokenizers.settings import GENERIC_CLASS, TokenizerSettings
 from jaxinfer_convert.errors import CheckpointError
 
 
 class SentencePieceTokenizer(Tokenizer):
     def __init__(self, path: Path, settings: TokenizerSettings) -> None:
         super().__init__()
+        self.class_name = settings.class_name
         config, added = settings.config, settings.added
         proto = sentencepiece_model_pb2.ModelProto()
         try:
@@ -32,6 +33,9 @@ class SentencePieceTokenizer(Tokenizer):
                 f"{path} is not a SentencePiece model. Download it again, or add tokenizer.json."
             ) from None
         self._config = config
+        # Without a class of its own, transformers keeps SentencePiece's rules for the first space.
+        self._is_generic = settings.class_name == GENERIC_CLASS
+        self._is_legacy = bool(config.get("legacy", self._is_generic))
         pieces = {piece.piece: index for index, piece in enumerate(proto.pieces)}
         self._added = {token["content"]: token | {"id": i} for i, token in added.items()}
         own = {
@@ -93,7 +97,8 @@ class SentencePieceTokenizer(Tokenizer):
         return ids
 
     def _encode_stretch(self, text: str, start: int) -> list[int]:
-        prefixed = self.strips_first_space and (start == 0 or self._config.get("legacy"))
-        if prefixed and text and not text.startswith((" ", SPACE_MARK)):
+        prefixed = self.strips_first_space and (start == 0 or self._is_legacy)
+        doubles = self._is_generic and self._is_legacy
+        if prefixed and text and (doubles or not text.startswith((" ", SPACE_MARK))):
             text = " " + text
         return self._model.encode(self.unescape(text))
