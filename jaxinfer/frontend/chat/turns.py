@@ -68,7 +68,7 @@ class TurnRules:
         return cls(
             frozenset(a + b for a in _BEFORE for b in _AFTER if is_selective or takes_pair(a, b)),
             needs_user=any(takes(sample(f"{k}u")) and not takes(sample(k)) for k in "sa"),
-            system_needs_last_user=not (is_selective or takes(sample("sua"))),
+            system_needs_last_user=takes(sample("ua")) and not takes(sample("sua")),
             writes_calls=writes_calls and takes(sample("uct")),
             shows_text_with_calls=takes_content("uct", 1, f"{PROBE}text"),
             fillers={
