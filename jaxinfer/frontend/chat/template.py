@@ -13,6 +13,7 @@ import jinja2.parser
 import jinja2.sandbox
 
 from jaxinfer.errors import RequestError, StartupError
+from jaxinfer.frontend import pacing
 from jaxinfer.frontend.chat.messages import Turn, turn_of
 from jaxinfer.frontend.tokenizers.base import Tokenizer
 
@@ -123,6 +124,8 @@ class ChatTemplate:
         try:
             for piece in self._template.generate(context, messages=turns):
                 pieces.append(piece)
+                if len(pieces) % 256 == 0:
+                    pacing.checkpoint()
                 if time.thread_time() > deadline:
                     _refuse(f"it takes over {RENDER_SECONDS} s on them. Send fewer.")
         except Exception as error:  # a template is a program, and can raise anything

@@ -42,12 +42,13 @@ class InputImage:
         )
         settings = given if isinstance(given, Mapping) else {**part, "url": given}
         source, detail = settings.get("url"), settings.get("detail")
-        with _explained(place):
+        with _explained(place, decodes=False):
             if detail not in (None, "auto", "low", "high", "original"):
                 raise ImageError("has an unknown detail. Use low, high or auto")
             if not isinstance(source, str | Image.Image):
                 raise ImageError("has no URL. Send a data URL")
             source = read_url(source, allowed_hosts) if isinstance(source, str) else source
+        with _explained(place):
             pixels = _opened(source)
             orientation = _orientation(pixels)
         size = pixels.size[::-1] if orientation in SIDEWAYS else pixels.size
@@ -97,7 +98,7 @@ def _orientation(pixels: Image.Image) -> int:
 
 
 @contextmanager
-def _explained(place: str) -> Iterator[None]:
+def _explained(place: str, decodes: bool = True) -> Iterator[None]:
     try:
         yield
         return
@@ -108,5 +109,7 @@ def _explained(place: str) -> Iterator[None]:
     except Image.UnidentifiedImageError:
         problem = "is corrupt, or is none of PNG, JPEG and the other formats read. Save it as PNG"
     except Exception as error:  # a decoder can raise anything
+        if not decodes:
+            raise
         problem = f"is corrupt or cut off ({error!s:.100}). Save it again"
     raise RequestError(f"The image at {place} {problem}.", "messages", "invalid_image")
