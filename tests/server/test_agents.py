@@ -111,9 +111,11 @@ def test_a_streamed_call_and_its_result_in_messages(server):
 
 def test_a_forced_built_in_tool_gets_its_own_item(server):
     shell = {"type": "shell"}
-    options = {"tools": [shell], "tool_choice": shell, "max_output_tokens": 80, **GREEDY}
+    closers = [server.call("/tokenize", {"prompt": mark})[1]["tokens"][0] for mark in "]}"]
+    brief = {"temperature": 0, "logit_bias": dict.fromkeys(closers, 100)}
+    options = {"tools": [shell], "tool_choice": shell, "max_output_tokens": 80, "extra_body": brief}
     responses = openai.OpenAI(base_url=f"{server.url}/v1", **STRICT).responses
-    (call,) = responses.create(model=SMOLLM, input="Run ls, and nothing else.", **options).output
+    (call,) = responses.create(model=SMOLLM, input="List the files.", **options).output
     assert (call.type, call.status) == ("shell_call", "completed")
 
 

@@ -207,3 +207,10 @@ def test_a_retry_leaves_other_shards_rows_and_keeps_the_lock(tmp_path):
     assert [row["custom_id"] for row in rows(tmp_path)] == ["0", "1", "3", "2"]
     with pytest.raises(StartupError, match="another run"):
         backlog(tmp_path)
+
+
+def test_a_repeated_custom_id_is_noticed_within_one_line(tmp_path):
+    (tmp_path / "in").write_text(json.dumps(REQUESTS[:1] * 3))
+    tasks, _ = backlog(tmp_path)
+    assert [task.earlier_use for task in tasks] == [None, 1, 1]
+    assert len({task.row_id for task in tasks}) == 3

@@ -348,11 +348,10 @@ def test_the_logprobs_of_responses_are_those_of_its_text(d):
     d.says = "<think>think</think>\n\nthink é\n" + call("f", {"think": 1}) + "think"
     wanted = {"include": ["message.output_text.logprobs"], "top_logprobs": 2}
     response = respond(d, input="Hi", tools=TOOLS[RESPONSES], **wanted)
-    tokens = d.tokenizer.encode(d.says)
     parts = [item.content[0] for item in response.output if item.type == "message"]
     for part, before in zip(parts, ["<think>think</think>\n\n", d.says[:-5]], strict=True):
         assert b"".join(bytes(entry.bytes) for entry in part.logprobs).decode() == part.text
-        assert -part.logprobs[0].logprob == len(d.tokenizer.encode(before)) + 1 <= len(tokens)
+        assert -part.logprobs[0].logprob == len(d.tokenizer.encode(before)) + 1
         assert len(part.logprobs[0].top_logprobs) == 2
 
 

@@ -27,7 +27,7 @@ class Task(NamedTuple):
     row_id: str
     custom_id: Any
     line: Line
-    first_use: int  # the number of the first line with this custom_id
+    earlier_use: int | None  # the line of an earlier request with this custom_id
 
 
 class Backlog:
@@ -36,7 +36,7 @@ class Backlog:
     def __init__(self, lines: Lines, results: Results, model: str) -> None:
         self._lines = lines
         self._model = model
-        self._first_uses: dict[Any, int] = {}
+        self._first_uses: dict[Any, int] = {}  # by custom_id, the index
         self.done = array("b")  # for each line
         self.failed: set[int] = set()  # the lines whose row is an error
         for index in range(len(lines)):
@@ -65,10 +65,14 @@ class Backlog:
     def __getitem__(self, index: int) -> Task:
         line = self._lines[index]
         custom_id = custom_id_of(line)
-        first = 0 if custom_id is None else self._first_uses.setdefault(custom_id, line.number)
-        # Invalid or repeated lines can be identical, so their ids include the line number.
-        identifier = row_id(self._model, line.data, 0 if first == line.number else line.number)
-        return Task(identifier, custom_id, line, first)
+        first = index if custom_id is None else self._first_uses.setdefault(custom_id, index)
+        # Invalid or repeated requests can be identical, so their ids include their place.
+        place: Any = 0
+        if custom_id is None or first != index:
+            shares_line = index and self._lines[index - 1].number == line.number
+            place = (line.number, index) if shares_line else line.number
+        earlier_use = None if first == index else self._lines[first].number
+        return Task(row_id(self._model, line.data, place), custom_id, line, earlier_use)
 
     def __len__(self) -> int:
         return len(self._lines)

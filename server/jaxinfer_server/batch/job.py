@@ -72,8 +72,10 @@ class Job:
     def _prepare(self, task: Task) -> tuple[Task, Exchange | ApiError]:
         try:
             request = wire.typed(wire.parse_object(task.line.data), _Request)
-            if task.first_use != task.line.number:
-                raise RequestError(f"Line {task.first_use} has this custom_id. Give each its own.")
+            if task.earlier_use:
+                raise RequestError(
+                    f"Line {task.earlier_use} has this custom_id. Give each its own."
+                )
             if request.url not in EXCHANGES:
                 raise RequestError(f"url must be one of {', '.join(EXCHANGES)}.", "url")
             # Lines run in any order, so none can refer to another's response.
