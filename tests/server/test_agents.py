@@ -111,8 +111,10 @@ def test_a_streamed_call_and_its_result_in_messages(server):
 
 def test_a_forced_built_in_tool_gets_its_own_item(server):
     shell = {"type": "shell"}
-    closers = [server.call("/tokenize", {"prompt": mark})[1]["tokens"][0] for mark in "]}"]
-    brief = {"temperature": 0, "logit_bias": dict.fromkeys(closers, 100)}
+    (bracket,), (brace,) = (
+        server.call("/tokenize", {"prompt": p})[1]["tokens"] for p in ('"]', "}")
+    )
+    brief = {"temperature": 0, "logit_bias": {bracket: 100, brace: 50}}  # so the call ends at once
     options = {"tools": [shell], "tool_choice": shell, "max_output_tokens": 80, "extra_body": brief}
     responses = openai.OpenAI(base_url=f"{server.url}/v1", **STRICT).responses
     (call,) = responses.create(model=SMOLLM, input="List the files.", **options).output
