@@ -36,10 +36,11 @@ class LastUse:
         name = hashlib.sha256(f"{repo}@{revision or 'main'}".encode()).hexdigest()
         self._file = root / "revisions" / name
         match = re.fullmatch(r"([0-9a-f]{40}) (whole|partial)", _recall(self._file))
-        self.commit, self._state = match.groups() if match else (None, None)
+        self.commit = match[1] if match else None
+        self._was_whole = bool(match and match[2] == "whole")
 
     def had_all_assets(self, commit: str) -> bool:
-        return (self.commit, self._state) == (commit, "whole")
+        return self._was_whole and commit == self.commit
 
     def write(self, commit: str, has_all_assets: bool) -> None:
         _note(self._file, f"{commit} {'whole' if has_all_assets else 'partial'}")

@@ -28,7 +28,7 @@ _FOLLOWED = {
 _BIASES = "suppress_tokens", "bad_words_ids", "sequence_bias"
 _LARGEST_BIAS, _MOST_BIASES = 100, 1024  # of a request's logit_bias
 # Fields that change transformers' output and that no request has, with the value that is off.
-_NOT_FOLLOWED = {
+_NOT_FOLLOWED: dict[str, Any] = {
     "begin_suppress_tokens": [],
     "constraints": [],
     "dola_layers": None,

@@ -25,10 +25,10 @@ class ParameterReader:
         self.weights = dict(tensors)  # every tensor that is not a scale
         if fp8:
             for name in tensors:
-                if scale := fp8.scale_name(tensors, name):
-                    self._scales[name] = self.weights.pop(scale)
-                elif OTHER_SCALES.fullmatch(name) or _is_zero_offset(name, tensors[name]):
+                if OTHER_SCALES.fullmatch(name) or _is_zero_offset(name, tensors[name]):
                     del self.weights[name]
+                elif scale := fp8.scale_name(tensors, name):
+                    self._scales[name] = self.weights.pop(scale)
 
     def quantization(self, spec: ModelSpec, asked: Any) -> QuantizationSpec | None:
         """Published FP8 is kept bit for bit. Anything else is quantized if `asked` names a kind."""

@@ -2,7 +2,9 @@
 
 import atexit
 import json
+import logging
 import os
+import re
 import shutil
 import tempfile
 import zlib
@@ -241,8 +243,16 @@ def _write_parameters(path: Path, parameters: Iterable[tuple[str, np.ndarray]]) 
 
 @contextmanager
 def _as_os_error() -> Iterator[None]:
-    """TensorStore reports a full disk as a ValueError, which Orbax may wrap."""
+    """TensorStore reports a full disk as a ValueError, which each of Orbax's threads also logs."""
+
+    def has_no_traceback(record: logging.LogRecord) -> bool:
+        return not record.exc_info
+
+    logging.getLogger("absl").addFilter(has_no_traceback)
     try:
         yield
     except Exception as error:
-        raise OSError(_reason(error)) from error
+        code = re.search(r"os_error_code='(\d+)'", str(error))
+        raise OSError(os.strerror(int(code[1])) if code else _reason(error)) from error
+    finally:
+        logging.getLogger("absl").removeFilter(has_no_traceback)

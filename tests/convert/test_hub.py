@@ -2,12 +2,18 @@
 
 import hashlib
 import json
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import huggingface_hub
 import pytest
+from huggingface_hub import constants
 
 import tiny
+from converting import edit_json, write_adapter
+from jaxinfer import CheckpointError
+from jaxinfer_convert.locate import open_model, read_architecture
 from serving import SMALL, Server, run_cli
 
 
@@ -35,6 +41,8 @@ class Hub(BaseHTTPRequestHandler):
         elif path.startswith("/api/"):
             siblings = [{"rfilename": name} for name in files]
             body = json.dumps({"id": "owner/model", "sha": commit, "siblings": siblings}).encode()
+        elif path.rpartition("/")[2] not in files:
+            status, headers["X-Error-Code"] = 404, "EntryNotFound"
         else:
             body = files[path.rpartition("/")[2]]
             headers["ETag"] = hashlib.sha1(body).hexdigest()
@@ -94,3 +102,61 @@ def test_a_new_commit_is_converted_again_and_a_cached_one_starts_offline(hub, tm
     hub.shutdown()
     hub.server_close()
     assert reply() == second
+
+
+@pytest.fixture
+def set_online(hub, tmp_path, monkeypatch):
+    """Points this process at the stand-in."""
+    endpoint = hub.env["HF_ENDPOINT"]
+    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "downloads"))
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.setenv("JAXINFER_CACHE", str(tmp_path / "cache"))
+    return lambda online: monkeypatch.setattr(constants, "HF_HUB_OFFLINE", not online)
+
+
+def test_a_conversion_from_some_of_the_files_is_made_again(hub, set_online, caplog):
+    edit_json(hub.folder / "generation_config.json", eos_token_id=5, top_k=3)
+    for name in ("config.json", "model.safetensors", "tokenizer.json"):
+        huggingface_hub.hf_hub_download("owner/model", name)
+    set_online(False)
+    assert open_model("owner/model").manifest.generation == {}
+    assert "no generation_config.json or tokenizer_config.json" in caplog.text
+    for online in (True, False):
+        set_online(online)
+        whole = open_model("owner/model")
+        assert (whole.manifest.generation, whole.manifest.eos_token_ids[0]) == ({"top_k": 3}, 5)
+        assert (whole.assets / "tokenizer_config.json").exists()
+    assert caplog.text.count("is converted again") == 1
+
+
+def test_the_last_conversion_serves_offline_after_a_plan_of_a_newer_commit(hub, set_online, caplog):
+    first = open_model("owner/model")
+    hub.commit = "b" * 40
+    read_architecture("owner/model", None, None)
+    set_online(False)
+    assert open_model("owner/model") == first
+    assert f"is served at commit {'a' * 40}" in caplog.text
+    with pytest.raises(CheckpointError, match="is not cached"):
+        open_model("owner/model", "another-branch")
+    set_online(True)
+    (hub.folder / "model.safetensors").unlink()
+    with pytest.raises(CheckpointError, match=r"no model\.safetensors"):
+        open_model("owner/model")
+
+
+def test_a_repository_with_only_an_adapter_is_served(hub, set_online, tiny_folder):
+    shutil.rmtree(hub.folder)
+    write_adapter(hub.folder, base_model_name_or_path=str(tiny_folder))
+    tuned = open_model("owner/model")
+    assert tuned.manifest.digest != open_model(str(tiny_folder)).manifest.digest
+    set_online(False)
+    assert open_model("owner/model") == tuned
+
+
+def test_downloads_that_cannot_be_written_name_the_variables(set_online, tmp_path):
+    (tmp_path / "downloads").touch()
+    with pytest.raises(CheckpointError, match=r"cannot be written .* JAXINFER_CACHE .* HF_HOME"):
+        open_model("owner/model")

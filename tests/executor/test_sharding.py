@@ -16,9 +16,11 @@ import jax
 import openai
 import pytest
 from etils import epath
+from safetensors.numpy import load_file
 
 import cases
 import tiny
+from converting import flip
 from jaxinfer import LLM, SamplingParams, StartupError, StructuredOutputsParams
 from jaxinfer.config.options import EngineOptions
 from jaxinfer.executor import multihost
@@ -241,3 +243,20 @@ def test_an_llm_on_each_host_draws_the_same_seeds(tiny_folder):
         first, second = (output.split()[-1] for output in pool.map(run, commands))
     assert first == second
     assert re.fullmatch("[a-z]{20}", first)
+
+
+@pytest.mark.slow
+def test_two_hosts_convert_again_when_one_has_read_a_flipped_weight(
+    tiny_folder, tiny_llm, tmp_path
+):
+    entry = open_model(str(tiny_folder), download_dir=tmp_path / "b").path
+    file = max(entry.glob("params/**/d/*"), key=lambda file: file.stat().st_size)
+    intact = file.read_bytes()
+    # The head is sharded by its columns, and the second host reads the last ones.
+    last = load_file(tiny_folder / "model.safetensors")["lm_head.weight"][-4:, 9].tobytes()
+    flip(file, intact.index(last))
+    with hosts(*[(tiny_folder, "--download-dir", tmp_path / name) for name in "ab"]) as (leader, _):
+        leader.wait_until_ready()
+        assert "converted again: the weights" in leader.log
+        expected = tiny_llm.generate("Hello", SamplingParams(temperature=0))[0].outputs[0]
+        assert leader.complete("Hello", temperature=0)["choices"][0]["text"] == expected.text
