@@ -30,7 +30,7 @@ VLLM_ONLY = {
     "enable_chunked_prefill": VllmOption(
         ("true",), "prefill is always chunked; --max-num-batched-tokens sets the chunk", True
     ),
-    "enable_lora": VllmOption(("false",), "merge the adapter into the model, and serve that", True),
+    "enable_lora": VllmOption(("false",), "serve the adapter's folder as the model", True),
     "enable_auto_tool_choice": VllmOption(("true",), "tool calls are always parsed", True),
     "allowed_local_media_path": VllmOption((), "local files are never read for a client"),
     "load_format": VllmOption(("auto", "safetensors"), "weights are read from safetensors"),

@@ -1,5 +1,6 @@
 """From a prompt and its options to a Request that the engine can always finish."""
 
+import sys
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
@@ -18,9 +19,12 @@ from jaxinfer.frontend.stop_strings import StopStrings
 from jaxinfer.frontend.token_mask import TokenMask
 from jaxinfer.frontend.tokenizers.base import Tokenizer
 from jaxinfer.frontend.tokenizers.detokenizer import decode
+from jaxinfer.platform import host
 
-# Texts up to this many characters are always tokenized whole, so their counts are exact.
+# Texts up to this many bytes are always tokenized whole, so their counts are exact.
 WHOLE_TEXT = 1 << 19
+# A tokenizer takes some 350 bytes for each token, so longer texts go one at a time.
+LONG_TEXT = 1 << 18
 # A tail's first tokens may differ from the whole text's, so this many are dropped.
 SEAM_TOKENS = 64
 MAX_BAD_WORD_CHARACTERS = 1 << 16
@@ -42,6 +46,7 @@ class InputProcessor:
 
     def __post_init__(self) -> None:
         self._compiler = GrammarCompiler(self.tokenizer, self.vocab_size, self.eos_ids)
+        self._long_texts = pacing.Lane(1)
 
     def request(
         self,
@@ -218,13 +223,22 @@ class InputProcessor:
 
         A huge text is tokenized from its end, and only until it is known to be too long.
         """
-        size = WHOLE_TEXT
+        pacing.memory_holder()(sys.getsizeof(text))
+        size = WHOLE_TEXT * len(text) // max(_bytes_of(text), 1)  # in characters
         while size < len(text):
-            tail = self.tokenizer.encode(text[-size:], add_special_tokens)[SEAM_TOKENS:]
+            tail = self.tokenize(text[-size:], add_special_tokens)[SEAM_TOKENS:]
             if len(tail) >= self.max_model_len:
                 return tail, False
             size *= 2
-        return self.tokenizer.encode(text, add_special_tokens), True
+        return self.tokenize(text, add_special_tokens), True
+
+    def tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
+        if _bytes_of(text) <= LONG_TEXT:
+            return self.tokenizer.encode(text, add_special_tokens)
+        with pacing.in_lane(self._long_texts):
+            ids = self.tokenizer.encode(text, add_special_tokens)
+            host.trim_heap()
+        return ids
 
     def _bad_sequences(self, words: Iterable[str]) -> tuple[tuple[int, ...], ...]:
         """Each word as it is tokenized at the start of a line and after a space."""
@@ -250,6 +264,10 @@ class InputProcessor:
                 "allowed_token_ids",
             )
         return TokenMask(self.vocab_size, allowed, bad, params.min_tokens, stop_ids)
+
+
+def _bytes_of(text: str) -> int:
+    return len(text) if text.isascii() else len(text.encode(errors="replace"))
 
 
 def _budget(params: SamplingParams) -> int | None:

@@ -107,3 +107,9 @@ def _words(file: Path) -> list[str]:
         return file.read_text().split()
     except OSError:
         return []
+
+
+def trim_heap() -> None:
+    """glibc keeps what a thread has freed for that thread, until it is told to give it back."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -16,6 +16,7 @@ KEY_VARIABLES = ("JAXINFER_API_KEY", "VLLM_API_KEY")
 STEP_TIMEOUT = 300
 # A step takes the GIL many times, and may wait this long each time for a busy thread.
 SWITCH_SECONDS = 0.001
+GC_THRESHOLD = 20_000  # at Python's default, parsing a large body sets off full collections
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -92,6 +93,7 @@ def run(args: argparse.Namespace) -> int:
             followers = multihost.Followers()
         client = loaded.start(followers)
         gc.freeze()  # a full collection would otherwise pause every stream to scan JAX's objects
+        gc.set_threshold(GC_THRESHOLD)
         sys.setswitchinterval(SWITCH_SECONDS)
         options = ServerOptions(
             source=args.model,

@@ -297,4 +297,4 @@ def test_both_sdks_list_the_models(scripted):
     (theirs,) = models.list()
     assert ours.id == theirs.id == theirs.display_name == scripted.model
     assert theirs.created_at.timestamp() == ours.created
-    assert scripted.call("/tokenizer_info")[1]["tokenizer_class"]
+    assert scripted.call("/tokenizer_info")[1]["tokenizer_class"] == "TokenizersBackend"

@@ -16,6 +16,7 @@ from jaxinfer.frontend import pacing
 from jaxinfer.frontend.multimodal.sources import read_url
 from jaxinfer.frontend.request import Output, TokenLogprobs
 from jaxinfer_server import command, cost, intake, lifecycle
+from jaxinfer_server.dialects import tokenization
 from jaxinfer_server.errors import ApiError
 from serving import JAXINFER, SMALL, Server, wait_for
 
@@ -114,6 +115,13 @@ def test_a_product_is_bounded(prompts, options, words):
     )
     with pytest.raises(RequestError, match=words):
         cost.expected_cost(requests, is_streamed=False)
+
+
+def test_counting_tokens_is_bounded_in_tokens(monkeypatch):
+    monkeypatch.setattr(tokenization, "MAX_TOKENS", 100)
+    assert len(tokenization._tokens(text_engine.processor(), " a" * 100, False)) == 100
+    with pytest.raises(RequestError, match="at most 100 tokens"):
+        tokenization._tokens(text_engine.processor(), "你" * 34, False)
 
 
 def test_an_answer_that_outgrows_the_limit_is_an_error():

@@ -50,7 +50,8 @@ HEAVY = {
     ),
     "empty objects": (8, _empty_objects, {400}),
     "many arrays": (8, lambda: {"prompt": "a", "user": [[]] * 1_000_000}, {200, 429}),
-    "long texts": (8, lambda: {"prompt": "ab, " * 4_000_000}, {400}),
+    "long texts": (8, lambda: {"prompt": "ab, " * 4_000_000}, {400, 429}),
+    "medium texts": (8, lambda: {"prompt": "a," * 250_000}, {400}),
     "scored prompt": (
         1,
         lambda: {"prompt": [5] * 2000, "n": 16, "echo": True, "logprobs": 20},

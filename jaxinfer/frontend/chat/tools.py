@@ -59,7 +59,7 @@ class ToolConfig:
     @property
     def needs_grammar(self) -> bool:
         is_strict = any(function.get("strict") for function in self.callable.values())
-        is_narrowed = len(self.callable) < len(self.tools)
+        is_narrowed = any(tool["function"]["name"] not in self.callable for tool in self.tools)
         return self.is_required or is_strict or is_narrowed or not self.is_parallel
 
     def grammar(self, builder: GrammarBuilder, call_format: CallFormat, answer: str | None) -> str:

@@ -33,7 +33,7 @@ class Envelope(msgspec.Struct):
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
-    request_id: str | None = None
+    request_id: Annotated[str, msgspec.Meta(max_length=1024)] | None = None  # in every chunk
     cache_salt: str = ""
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False

@@ -53,8 +53,8 @@ class ChatExchange(OpenAIExchange):
     def content(self, output: Output, index: int, first: bool) -> dict[str, Any]:
         choice: dict[str, Any] = {"logprobs": None}
         if output.request.params.logprobs is not None:
-            entries = [logprob_entry(s, self.tokenizer, self.label) for s in output.logprobs]
-            choice["logprobs"] = wire.encoded({"content": entries})
+            entries = (logprob_entry(s, self.tokenizer, self.label) for s in output.logprobs)
+            choice["logprobs"] = wire.encoded({"content": list(map(wire.encoded, entries))})
         message: dict[str, Any] = {"content": output.text}
         if not self._is_plain:
             message = self._parsed(output, self._replies[index])

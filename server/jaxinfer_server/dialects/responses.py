@@ -68,7 +68,7 @@ class ResponsesExchange(BlockExchange):
             "temperature": params.temperature,
             "top_p": params.top_p,
             "top_logprobs": options.top_logprobs,
-            **_echoed(fields),
+            **{name: wire.encoded(value) for name, value in _echoed(fields).items()},
         }
 
     def delta(self, output: Output) -> bytes:

@@ -15,8 +15,9 @@ from jaxinfer_server.dialects.openai_chat_input import plain_chat
 from jaxinfer_server.dialects.sampling import UNSUPPORTED, refuse_unsupported
 from jaxinfer_server.service import Service
 
-# Tokenizing takes about 150 bytes of memory for each character.
 MAX_CHARACTERS = 2 << 20
+MAX_TOKENS = 1 << 20  # tokenizing takes some 350 bytes of memory for each
+PIECE = 1 << 16  # characters
 
 
 class _Text(msgspec.Struct):
@@ -39,7 +40,13 @@ def _tokens(processor: InputProcessor, text: str, add_special_tokens: bool) -> l
         raise RequestError(
             f"Counting tokens takes at most {MAX_CHARACTERS} characters. Split the text.", "prompt"
         )
-    return processor.tokenizer.encode(text, add_special_tokens)
+    if len(text.encode(errors="replace")) > MAX_TOKENS:  # pieces take little memory to count
+        pieces = (text[start : start + PIECE] for start in range(0, len(text), PIECE))
+        if sum(len(processor.tokenize(piece, False)) for piece in pieces) > MAX_TOKENS:
+            raise RequestError(
+                f"Counting tokens takes at most {MAX_TOKENS} tokens. Split the text.", "prompt"
+            )
+    return processor.tokenize(text, add_special_tokens)
 
 
 def routes(service: Service) -> list[web.RouteDef]:
@@ -77,7 +84,7 @@ def routes(service: Service) -> list[web.RouteDef]:
 
     async def info(_: web.Request) -> web.Response:
         template = processor.renderer.template.source if processor.renderer.template else None
-        about = {"tokenizer_class": type(tokenizer).__name__, "chat_template": template}
+        about = {"tokenizer_class": tokenizer.class_name, "chat_template": template}
         return wire.json_response(tokenizer.named_tokens | about)
 
     return [
