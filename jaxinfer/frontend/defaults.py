@@ -28,4 +28,6 @@ def _merged(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> SamplingPa
     fields = {**defaults, **given}
     if "max_tokens" not in given and fields["max_tokens"] is not None:
         fields["max_tokens"] = max(fields["max_tokens"], given.get("min_tokens", 0))
+    if "min_tokens" not in given and fields["max_tokens"] is not None:
+        fields["min_tokens"] = min(fields.get("min_tokens", 0), fields["max_tokens"])
     return SamplingParams(**fields)

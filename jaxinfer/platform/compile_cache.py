@@ -63,13 +63,17 @@ def compiled(
     def named(*values: Any) -> Any:
         return function(*values)
 
-    # A program from JAX's cache cannot run after being serialized again, so it could not replace
-    # a damaged one here. Under a new name, it is never found there.
-    suffix = secrets.token_hex(4) if is_kept else ""
+    # A program from JAX's cache cannot run after being serialized again, so it is not written.
+    # With our key in its name, JAX's cache seldom has a program that ours lacks. One that is to
+    # replace a damaged file gets a new name, so that it is compiled afresh.
+    suffix = key[:8] if is_kept else ""
+    if is_kept and os.access(path, os.F_OK):
+        suffix = secrets.token_hex(4)
     named.__name__ = f"{getattr(function, '__name__', 'program')}_{suffix}"
     lowered = jax.jit(named, **jit_options).lower(*arguments)
+    hits = _events[threading.get_ident(), "cache_hits"]
     program = lowered.compile(compiler_options)
-    if is_kept:
+    if is_kept and hits == _events[threading.get_ident(), "cache_hits"]:
         _write(path, program)
     return program
 

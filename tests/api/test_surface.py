@@ -63,7 +63,7 @@ def is_documented(name):
 def spelling(line):
     """How the manual writes an entry of the surface."""
     name = line.split()[-1].partition("=")[0].replace("--no-", "--")
-    return name.replace("{model}", "NAME").replace("/versions/{version}", "")
+    return name.replace("{model}", "NAME").replace("{id}", "ID").replace("/versions/{version}", "")
 
 
 def test_the_manual_names_all_of_it():

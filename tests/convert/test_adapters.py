@@ -115,7 +115,7 @@ def test_an_adapter_s_config_without_its_weights_is_refused(tmp_path):
     ],
 )
 def test_the_merged_model_scores_as_peft_s_does(tmp_path, case, settings):
-    peft = pytest.importorskip("peft")
+    import peft
     import torch
 
     import reference

@@ -35,10 +35,7 @@ def test_it_gives_the_reply_that_its_own_release_gave(name):
 
 @pytest.mark.parametrize("name", cases.expected("v1_specs"))
 def test_each_family_migrates_to_the_spec_that_it_converts_to(tmp_path, name):
-    if name in drawing.CONFIGS:
-        drawing.write_model(tmp_path, name, cases.expected("vision")[name]["shapes"])
-    else:
-        cases.write_case(tmp_path, name)
+    write_source(tmp_path, name)
     old = {"dtype": "bfloat16", "spec": cases.expected("v1_specs")[name]}
     migrated = msgspec.convert(migration.from_version_1(old)["spec"], ModelSpec)
     assert migrated == read_architecture(str(tmp_path), None, None)
@@ -79,3 +76,20 @@ def test_a_damaged_manifest_is_refused(tmp_path, damage):
     (folder / store.MANIFEST).write_text(json.dumps(manifest))
     with pytest.raises(CheckpointError, match="damaged or from a newer release"):
         open_model(str(folder))
+
+
+def write_source(folder, name):
+    if name in drawing.CONFIGS:
+        return drawing.write_model(folder, name, cases.expected("vision")[name]["shapes"])
+    return cases.write_case(folder, name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("quantization", [None, "int8"])
+@pytest.mark.parametrize("name", cases.expected("v1_specs"))
+def test_each_family_has_the_digest_that_version_1_gave_it(tmp_path, name, quantization):
+    """The digest depends on the order of the parameters, so another would refuse old files."""
+    write_source(tmp_path / "model", name)
+    convert_model(str(tmp_path / "model"), tmp_path / "out", None, None, "auto", quantization)
+    digest = open_model(str(tmp_path / "out")).manifest.digest
+    assert digest == cases.expected("v1_digests")[f"{name} {quantization}"]

@@ -34,3 +34,8 @@ def test_a_completion_takes_its_limit_from_its_api_and_the_rest_from_the_model()
     params = MODEL.for_completion({"top_k": 4}, max_tokens=16)
     assert (params.max_tokens, params.temperature, params.top_k) == (16, 0.3, 4)
     assert params.repetition_detection is None
+
+
+def test_a_model_s_least_length_gives_way_to_a_request_s_limit():
+    defaults = RequestDefaults({"min_tokens": 20})
+    assert [defaults.for_chat({"max_tokens": n}).min_tokens for n in (5, 50)] == [5, 20]
