@@ -19,10 +19,10 @@ from jaxinfer.engine.client import EngineClient
 from jaxinfer.engine.core import SchedulerStats
 from jaxinfer.engine.factory import create_engine
 from jaxinfer.engine.tasks import TaskFactory
-from jaxinfer.executor.device import DeviceResults
 from jaxinfer.executor.interface import ExecutorInfo, Forward
 from jaxinfer.executor.packing import InputPacker
-from jaxinfer.executor.sampler import RESULT
+from jaxinfer.executor.sampler_launcher import DeviceResults, Launch
+from jaxinfer.executor.sampling_inputs import Variant
 from jaxinfer.frontend.assets import load_tokenizer
 from jaxinfer.frontend.chat.renderer import load_renderer
 from jaxinfer.frontend.defaults import RequestDefaults
@@ -61,10 +61,10 @@ class StubExecutor:
         if isinstance(command, Forward):
             self._packer.pack(command.plan.inputs)
             return None
-        results = np.ones(len(command.rows), RESULT)
-        results["token"] = self._draw.integers(self.info.padded_vocab, size=len(results))
-        words = results.view(np.int32).reshape(len(results), RESULT.itemsize // 4)
-        return DeviceResults([(words, len(words))], [])
+        rows = np.arange(len(command.rows))
+        tokens = self._draw.integers(self.info.padded_vocab, size=len(rows))
+        launches = [Launch("head", rows, rows >= 0), Launch(Variant.SHORTLIST, rows, tokens)]
+        return DeviceResults(command.rows["target"], launches)
 
 
 def test_host_time_of_a_step(alternate, report, pytestconfig):
