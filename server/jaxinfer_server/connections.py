@@ -10,6 +10,7 @@ from typing import Any
 from aiohttp import web
 
 MAX_CONNECTIONS = 1 << 14
+SPARE_DESCRIPTORS = 64  # at least, for files, grammars' workers and image hosts
 
 
 class Connections:
@@ -24,8 +25,8 @@ class Connections:
         wanted = 2 * MAX_CONNECTIONS if hard < 0 else min(2 * MAX_CONNECTIONS, hard)
         with suppress(ValueError):  # macOS has a lower ceiling than it states
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
-        # The other half is for files, grammars' workers and image hosts.
-        self._capacity = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2, MAX_CONNECTIONS)
+        limit = max(resource.getrlimit(resource.RLIMIT_NOFILE)[0], 0) or wanted
+        self._capacity = min(limit - max(limit // 8, SPARE_DESCRIPTORS), MAX_CONNECTIONS)
         self._timeout = timeout
         self._open: dict[asyncio.Transport, asyncio.TimerHandle] = {}
         self._idle: OrderedDict[asyncio.Transport, None] = OrderedDict()  # longest first

@@ -44,11 +44,12 @@ def test_each_line_gets_its_row(tiny_folder, tiny_llm, tmp_path):
         request("long", prompt="x" * 999),
         request("stream", prompt="a", stream=True),
         request("model", prompt="a", model="other"),
+        request("product", prompt="a", n=1024, logprobs=20, max_tokens=200),
     ]
     (tmp_path / "in").write_bytes("\r\n".join(lines).encode("utf-16"))
     result = run_cli(*arguments(tiny_folder, tmp_path))
     assert result.returncode == 0, result.stderr
-    assert "10 requests: 3 answered, 7 failed" in result.stderr
+    assert "11 requests: 3 answered, 8 failed" in result.stderr
     answers = {
         row["custom_id"]: row["response"]["body"] for row in rows(tmp_path) if not row["error"]
     }
@@ -69,17 +70,18 @@ def test_each_line_gets_its_row(tiny_folder, tiny_llm, tmp_path):
         9: "too long",
         10: "stream",
         11: "other",
+        12: "logprobs",
     }
     assert all(words[line] in errors[line] for line in words)
     before = (tmp_path / "out").read_bytes()
     summary = run_cli(*arguments(tiny_folder, tmp_path)).stderr
-    assert "10 done before" in summary and "7 of those done before failed" in summary
+    assert "11 done before" in summary and "8 of those done before failed" in summary
     assert (tmp_path / "out").read_bytes() == before
     mended = "--retry-failed", "--served-model-name", "other"
     summary = run_cli(*arguments(tiny_folder, tmp_path, *mended)).stderr
-    assert "1 answered, 6 failed, 3 done before" in summary
+    assert "1 answered, 7 failed, 3 done before" in summary
     assert [row["error"] for row in rows(tmp_path) if row["custom_id"] == "model"] == [None]
-    assert len(rows(tmp_path)) == 10
+    assert len(rows(tmp_path)) == 11
 
 
 def test_a_killed_shard_resumes(tiny_folder, tmp_path):

@@ -107,7 +107,7 @@ class Job:
                     choices = await stream.whole()
                 self.counts.update(prompt=stream.prompt_tokens, generated=stream.completion_tokens)
                 return exchange.whole(choices, stream)
-            except (ApiError, EngineError) as failure:
+            except (ApiError, EngineError, RequestError) as failure:
                 error = ApiError.of(failure)
                 if self._admission.failed.is_set():  # the line is not at fault, so it gets no row
                     raise EngineError(f"{error} Run the command again to resume.") from None
