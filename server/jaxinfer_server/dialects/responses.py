@@ -54,7 +54,7 @@ class ResponsesExchange(BlockExchange):
         self._logprobs: defaultdict[int, list[Any]] = defaultdict(list)  # by block
         self._packs_reasoning = "reasoning.encrypted_content" in options.include
         self._numbers = itertools.count()
-        self._response = {
+        self._response: dict[str, Any] = {
             "id": new_id("resp_"),
             "object": "response",
             "created_at": int(time.time()),
