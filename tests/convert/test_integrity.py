@@ -161,7 +161,7 @@ def test_a_damaged_program_is_replaced(tiny_llm, tmp_path, monkeypatch, caplog, 
     x = jax.device_put(np.ones(3, np.float32), jax.devices()[0])
 
     def doubled():
-        return compile_cache.compiled(lambda x: 2 * x, [x], jax.devices()[:1], "double")(x).tolist()
+        return compile_cache.compiled(lambda x: 2 * x, [x], jax.devices()[:1], how)(x).tolist()
 
     doubled()
     DAMAGE[how](*(tmp_path / "executables").iterdir())
