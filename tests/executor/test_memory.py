@@ -85,7 +85,7 @@ def test_a_refusal_gives_the_sums_and_a_length_that_fits(budget, length, blocks)
 
 
 @pytest.mark.parametrize("backend", ["cpu", "xla"])
-@pytest.mark.parametrize("tokens", [1, 64])
+@pytest.mark.parametrize("tokens", [pytest.param(1, marks=pytest.mark.slow), 64])
 def test_scratch_does_not_grow_with_the_pool_or_the_context(backend, tokens):
     options = EngineOptions(
         attention_backend=backend, max_num_batched_tokens=tokens, max_num_seqs=8

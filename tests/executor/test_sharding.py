@@ -175,12 +175,13 @@ def test_two_hosts_serve_as_one_and_end_cleanly(tiny_folder, tiny_llm, tmp_path,
         assert (leader.process.wait(30), follower.process.wait(30)) == (0, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("victim", "how"),
     [
         (1, signal.SIGKILL),
-        pytest.param(0, signal.SIGKILL, marks=pytest.mark.slow),
-        pytest.param(1, signal.SIGSTOP, marks=pytest.mark.slow),  # as when its power is cut
+        (0, signal.SIGKILL),
+        (1, signal.SIGSTOP),  # as when its power is cut
     ],
 )
 def test_a_dead_host_ends_all_with_errors(tiny_folder, victim, how):

@@ -62,6 +62,7 @@ def replies(llm, form, **options):
     return llm.generate("a", params)[0].outputs
 
 
+@pytest.mark.slow
 def test_200_sampled_replies_validate_or_end_with_length(server):
     endings = []
     for seed, schema in enumerate(SCHEMAS):

@@ -103,7 +103,7 @@ def test_cpu_attention_is_the_same_to_the_bit_however_it_is_chunked(dtype):
     ("compiler", "target", "emulator"),
     [
         ("c++", "-march=x86-64", []),
-        ("c++", "-march=sandybridge", []),
+        pytest.param("c++", "-march=sandybridge", [], marks=pytest.mark.slow),
         ("c++", "-march=haswell", []),
         pytest.param("aarch64-linux-gnu-g++", "-static", ["qemu-aarch64"], marks=pytest.mark.slow),
     ],

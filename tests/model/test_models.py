@@ -32,9 +32,9 @@ def test_tiny_model_matches_transformers(tmp_path, name):
     ("name", "backend", "tp_size", "block_size"),
     [
         ("odd-sizes", "xla", 1, 5),
-        ("tied-with-biases", "cpu", 2, 24),
+        pytest.param("tied-with-biases", "cpu", 2, 24, marks=pytest.mark.slow),
         ("tied-with-biases", "xla", 4, 16),  # more devices than KV heads
-        ("odd-sizes", "cpu", 3, 7),
+        pytest.param("odd-sizes", "cpu", 3, 7, marks=pytest.mark.slow),
         ("qwen3_moe", "xla", 2, 16),
         ("odd-sizes", "cpu", 2, 16),  # one query head is padding
         ("mpt", "cpu", 4, 16),  # one device has only padding
@@ -147,6 +147,7 @@ class TestRealModelInFloat32:
             assert [result.num_cached_tokens for result in results] == cached
             self.check(results)
 
+    @pytest.mark.slow
     def test_preempted(self, llm, smollm_folder):
         """The prompts fill the pool to the last page, and then the replies need more."""
         *_, short, _, _, medium, _ = cases.real_prompts(smollm_folder)

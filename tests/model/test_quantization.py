@@ -120,7 +120,8 @@ def test_published_fp8_loads_exactly(tiny_folder, tmp_path, caplog, layout, opti
     assert "rounded again" not in caplog.text
 
 
-@pytest.mark.parametrize("whole", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("whole", [False, True])
 def test_experts_in_block_fp8_are_served_as_stored(tmp_path, caplog, whole):
     source = cases.write_case(tmp_path / "source", "qwen3_moe")
     published, wide = publish(source, tmp_path, "blocks")

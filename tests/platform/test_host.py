@@ -29,6 +29,7 @@ def test_cgroup_limits_count(tmp_path, monkeypatch, membership, files):
         (tmp_path / name).write_text(text)
     monkeypatch.setattr(host, "PROC", tmp_path)
     monkeypatch.setattr(host, "CGROUPS", tmp_path)
+    monkeypatch.delenv("JAXINFER_CPU_THREADS", raising=False)
     assert (host.memory_limit(), host.cpu_threads()) == (4096, 1)
 
 

@@ -84,6 +84,7 @@ def test_each_line_gets_its_row(tiny_folder, tiny_llm, tmp_path):
     assert len(rows(tmp_path)) == 11
 
 
+@pytest.mark.slow
 def test_a_killed_shard_resumes(tiny_folder, tmp_path):
     (tmp_path / "in").write_text("".join(f"{request(number)}\n" for number in range(1200)))
     command, out = arguments(tiny_folder, tmp_path, "--shard", "1/2"), tmp_path / "out"
