@@ -9,6 +9,15 @@ NEW_VERSION := >= (3, 12)
 NEW_PYTHON ?= $(shell scripts/find_python '$(NEW_VERSION)')
 PYTHON ?= $(or $(NEW_PYTHON),$(shell scripts/find_python '$(ANY_VERSION)'),$(error Install Python 3.11 or later))
 PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadfile
+# WITHOUT_LIBTPU=1 skips the tests that need the TPU's compiler, where it cannot be installed.
+ifdef WITHOUT_LIBTPU
+COMPILERS := .venv-accelerators/has-compilers-but-libtpu
+COMPILER_PACKAGES = '.[dev,cuda]' $(subst jax[tpu],jax,$(shell $(NEW_PYTHON) -c 'import tomllib; \
+  print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["tpu"])'))
+else
+COMPILERS := .venv-accelerators/has-compilers
+COMPILER_PACKAGES := '.[dev,cuda,tpu]'
+endif
 
 .PHONY: serve test test-oracle test-accelerators test-slow lint format bench gpu-check
 
@@ -23,10 +32,10 @@ test: $(VENV)/has-dev
 test-oracle: $(VENV)/has-dev $(VENV)/has-oracle
 	$(BIN)/pytest -m 'oracle and not slow' $(ARGS)
 
-test-accelerators: .venv-accelerators/has-compilers
+test-accelerators: $(COMPILERS)
 	.venv-accelerators/bin/pytest $(PARALLEL) --dist load -m 'accelerators and not slow' $(ARGS)
 
-test-slow: $(VENV)/has-dev $(VENV)/has-oracle .venv-clients/has-clients .venv-accelerators/has-compilers
+test-slow: $(VENV)/has-dev $(VENV)/has-oracle .venv-clients/has-clients $(COMPILERS)
 	JAXINFER_TEST_CLIENTS=$(abspath .venv-clients/bin) $(BIN)/pytest -m 'slow and not accelerators' $(ARGS)
 	.venv-accelerators/bin/pytest --numprocesses 2 -m 'slow and accelerators' $(ARGS)
 
@@ -60,9 +69,9 @@ $(VENV)/has-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[$*]'
 	@touch $@
 
-.venv-accelerators/has-compilers: pyproject.toml
+$(COMPILERS): pyproject.toml
 	$(or $(NEW_PYTHON),$(error The accelerator kernels need Python 3.12 or later)) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --editable '.[dev,cuda,tpu]'
+	$(@D)/bin/pip install --quiet --editable $(COMPILER_PACKAGES)
 	@touch $@ $(@D)/has-dev
 
 .venv-clients/has-clients: tests/clients.txt

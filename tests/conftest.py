@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 
 from jaxinfer.platform.host import cpu_threads
-from jaxinfer.platform.targets import stay_offline
+from jaxinfer.platform.targets import CHIPS, Tpu, stay_offline
 
 stay_offline()
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
@@ -22,6 +22,13 @@ from serving import SMOLLM, Server
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if os.environ.get("WITHOUT_LIBTPU") and item.get_closest_marker("accelerators"):
+        tpus = [name for name, chip in CHIPS.items() if isinstance(chip, Tpu)]
+        if item.get_closest_marker("libtpu") or any(tpu in item.name for tpu in tpus):
+            pytest.skip("needs libtpu, and WITHOUT_LIBTPU is set")
 
 
 @pytest.fixture(scope="session")

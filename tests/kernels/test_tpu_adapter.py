@@ -89,6 +89,7 @@ def test_the_start_up_check_accepts_the_adapter():
     self_check.check_attention(tuned, portable, shape, jax.devices()[0])
 
 
+@pytest.mark.libtpu
 def test_the_softmax_is_float32_and_the_schedule_holds_the_worst_step(monkeypatch):
     """Pages of 16 at 128k, with 16k tokens in a step, overflow tokamax's own schedule."""
     from tokamax._src.ops.batched_rpa.kernel import kernel
