@@ -60,7 +60,7 @@ def test_sampling_over_a_sharded_vocabulary(tiny_folder, tiny_llm):
 
 @pytest.mark.slow
 def test_the_real_model_on_three_devices_each_with_a_third_of_it(smollm_folder):
-    llm = LLM(SMOLLM, dtype="float32", num_blocks=64, max_model_len=1024)
+    llm = LLM(SMOLLM, dtype="float32", tensor_parallel_size=3, num_blocks=64, max_model_len=1024)
     held = dict.fromkeys(jax.devices()[:3], 0)
     weights = llm._client.call(lambda router: router.engines[0].executor.state["decoder"])
     for leaf in jax.tree.leaves(weights):
