@@ -11,7 +11,7 @@ os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 _cache = tempfile.TemporaryDirectory(prefix="jaxinfer-tests-")
 os.environ.setdefault("JAXINFER_CACHE", _cache.name)
 if _workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
-    # Kernel threads spin while they wait, so workers must not share cores.
+    # Kernel threads spin while they wait, so the workers divide the cores between them.
     os.environ.setdefault("JAXINFER_CPU_THREADS", str(max(cpu_threads() // int(_workers), 1)))
 
 import hypothesis

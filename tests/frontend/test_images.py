@@ -189,7 +189,7 @@ def test_every_dialect_takes_images_and_nothing_compiles(folders, llm, host):
     assert {chat.choices[0].message.content, response.output_text, message.content[0].text} == {
         expected.outputs[0].text
     }
-    cached_or_not = message.usage.cache_read_input_tokens + message.usage.input_tokens
-    assert {chat.usage.prompt_tokens, response.usage.input_tokens, cached_or_not} == {
+    message_input = message.usage.cache_read_input_tokens + message.usage.input_tokens
+    assert {chat.usage.prompt_tokens, response.usage.input_tokens, message_input} == {
         len(expected.prompt_token_ids)
     }
