@@ -4,17 +4,11 @@ Every checkpoint holds its spec. A new field needs a default that keeps the mean
 checkpoints written without it.
 """
 
-from jaxinfer_convert.spec.layers import (
-    Activation,
-    AttentionSpec,
-    ExpertsSpec,
-    LayerNorms,
-    LayerSpec,
-    MLPSpec,
-    NormSpec,
-    RopeSpec,
-)
+from jaxinfer_convert.spec.attention import AttentionSpec, RopeSpec
+from jaxinfer_convert.spec.ffn import Activation, ExpertsSpec, MLPSpec
+from jaxinfer_convert.spec.layers import LayerNorms, LayerSpec
 from jaxinfer_convert.spec.model import QUANTIZED_DTYPES, ModelSpec, QuantizationSpec
+from jaxinfer_convert.spec.norm import NormSpec
 from jaxinfer_convert.spec.parameter import Axis, Parameter, Parameters, Shape, plain_axis
 from jaxinfer_convert.spec.vision import VisionSpec
 

@@ -4,7 +4,8 @@ from typing import Literal
 
 import msgspec
 
-from jaxinfer_convert.spec.layers import LayerSpec, NormSpec
+from jaxinfer_convert.spec.layers import LayerSpec
+from jaxinfer_convert.spec.norm import NormSpec
 from jaxinfer_convert.spec.parameter import (
     Axis,
     Parameter,

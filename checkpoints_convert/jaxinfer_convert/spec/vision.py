@@ -1,6 +1,7 @@
 """The vision tower and its projector."""
 
-from jaxinfer_convert.spec.layers import Activation, NormSpec
+from jaxinfer_convert.spec.ffn import Activation
+from jaxinfer_convert.spec.norm import NormSpec
 from jaxinfer_convert.spec.parameter import Parameter, Parameters, Spec, linear, nested, plain_axis
 
 
