@@ -5,7 +5,7 @@ from functools import partial
 from jaxinfer_convert.config import Config
 from jaxinfer_convert.families.base import Family
 from jaxinfer_convert.families.llama import LAYER, MODULES, read_decoder
-from jaxinfer_convert.families.rope import read_rope
+from jaxinfer_convert.families.rope import read_partial_rope
 from jaxinfer_convert.spec import ModelSpec
 
 
@@ -13,7 +13,7 @@ def _read_spec(config: Config) -> ModelSpec:
     config = config.with_defaults(
         rms_norm_eps=1e-5, max_position_embeddings=4096, original_max_position_embeddings=4096
     )
-    return read_decoder(config, lambda _: True, partial(read_rope, phi=True))
+    return read_decoder(config, lambda _: True, partial(read_partial_rope, phi=True))
 
 
 PHI3 = Family(

@@ -8,16 +8,31 @@ from jaxinfer_convert.config import Config
 from jaxinfer_convert.spec import RopeSpec
 
 
-def read_rope(config: Config, head_dim: int, context: int, phi: bool = False) -> RopeSpec:
-    """Phi alone may rotate just a part of each head, and it has older names for longrope."""
-    rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+def rope_section(config: Config) -> Config:
+    return config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+
+
+def read_rope(config: Config, head_dim: int, context: int) -> RopeSpec:
+    """For a family that rotates all of each head."""
+    for section in (config, rope_section(config)):
+        section.require("partial_rotary_factor", 1.0)
+    return read_partial_rope(config, head_dim, context)
+
+
+def read_rotary_dim_rope(config: Config, head_dim: int, context: int) -> RopeSpec:
+    """MiniMax gives the rotated part of a head as a size."""
+    share = config.count("rotary_dim", head_dim) / head_dim
+    return read_partial_rope(config.with_defaults(partial_rotary_factor=share), head_dim, context)
+
+
+def read_partial_rope(config: Config, head_dim: int, context: int, phi: bool = False) -> RopeSpec:
+    """For a family that follows `partial_rotary_factor`. Phi has older names for longrope."""
+    rope = rope_section(config)
     theta = rope.number("rope_theta", config.number("rope_theta", 10000.0))
     if theta <= 1:
         (rope if rope.get("rope_theta") is not None else config).refuse(
             "rope_theta", "it must be above 1"
         )
-    for section in () if phi else (config, rope):
-        section.require("partial_rotary_factor", 1.0)
     share = rope.number("partial_rotary_factor", config.number("partial_rotary_factor", 1.0))
     dims = int(head_dim * share)
     if dims % 2 or not 0 < dims <= head_dim:

@@ -5,6 +5,7 @@ from typing import Literal
 from jaxinfer_convert.spec.norm import NormSpec
 from jaxinfer_convert.spec.parameter import (
     Axis,
+    Parameter,
     Parameters,
     Spec,
     linear,
@@ -42,6 +43,9 @@ class AttentionSpec(Spec, frozen=True, tag="attention"):
     alibi_slopes: tuple[float, ...] = ()
     qkv_clip: float = 0.0  # 0 is off
     soft_cap: float = 0.0  # 0 is off
+    whole_qk_norm: bool = False  # `qk_norm`, an RMS norm without bias, spans all the heads
+    output_gate: bool = False  # the heads' results are scaled by the sigmoid of a projection
+    sinks: bool = False  # a learned score for each head joins the softmax's denominator
 
     @property
     def head_axes(self) -> tuple[Axis, Axis]:
@@ -51,17 +55,27 @@ class AttentionSpec(Spec, frozen=True, tag="attention"):
 
     def parameters(self, hidden: Axis) -> Parameters:
         heads, kv_heads = self.head_axes
-        qk_norm = self.qk_norm.parameters(self.head_dim) if self.qk_norm else None
+        query = linear(hidden, heads, self.qkv_bias)
+        sinks = {"sinks": Parameter((heads._replace(width=1),))}
         return nested(
             {
-                "attention/query": linear(hidden, heads, self.qkv_bias),
+                "attention/query": query,
+                "attention/gate": query if self.output_gate else None,
                 "attention/key": linear(hidden, kv_heads, self.qkv_bias),
                 "attention/value": linear(hidden, kv_heads, self.qkv_bias),
                 "attention/out": linear(heads, hidden, self.out_bias),
-                "query_norm": qk_norm,
-                "key_norm": qk_norm,
+                "attention": sinks if self.sinks else None,
+                "query_norm": self._norm_parameters(heads),
+                "key_norm": self._norm_parameters(kv_heads),
             }
         )
+
+    def _norm_parameters(self, heads: Axis) -> Parameters | None:
+        if self.qk_norm is None:
+            return None
+        if self.whole_qk_norm:
+            return {"scale": Parameter((heads,))}
+        return self.qk_norm.parameters(self.head_dim)
 
     def longest_context(self, stated: int) -> int:
         """Some configs state the context before RoPE scaling, which then reaches further."""
