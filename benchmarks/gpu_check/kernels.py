@@ -75,7 +75,7 @@ def seconds(step, carry, *rest):
 def time_attention(is_tiny):
     limits, device = measure_limits(is_tiny), jax.devices()[0]
     shape = attention_shape(published.spec_of(config_of("llama", is_tiny)).layers[0].mixer, 1)
-    backends, (heads, kv_heads, head_dim, params) = backends_on(device, [shape]), shape
+    backends, (heads, kv_heads, head_dim, params) = backends_on(device, [shape]), shape[:4]
     backend, dtype = backends.attention[shape], backends.matmul.activation_dtype
     dense = "cudnn" if device.platform == "gpu" else "xla"
 

@@ -89,15 +89,18 @@ class AttentionParams(NamedTuple):
     soft_cap: float = 0.0  # cap * tanh(score / cap), unless 0
     slopes: Any = None  # [heads] ALiBi: subtracted once for each token of distance
     window: int = 0  # the tokens that a query sees, itself included; 0 is all
+    sinks: Any = None  # [heads] float32: a score that joins the softmax, and has no value
 
 
 class AttentionShape(NamedTuple):
-    """A kind of attention layer. Its slopes are a tuple, so that it can be a key."""
+    """A kind of attention layer. It is a key, so its slopes are a tuple and its sinks None."""
 
     heads: int
     kv_heads: int
     head_dim: int
     params: AttentionParams
+    has_sinks: bool = False
+    latent_dim: int = 0  # latent attention: the values are the keys' first elements, this many
 
 
 @dataclass(frozen=True)
@@ -118,14 +121,16 @@ class AttentionBackend(ABC):
         return None
 
     @abstractmethod
-    def cache_shape(self, pages: int, kv_heads: int, head_dim: int) -> jax.ShapeDtypeStruct:
-        """The KV of one layer, with pages on the first axis."""
+    def cache_shape(
+        self, pages: int, kv_heads: int, head_dim: int, latent_dim: int = 0
+    ) -> jax.ShapeDtypeStruct:
+        """The KV of one layer, with pages on the first axis. Latent attention keeps only keys."""
 
     def pool_shapes(
-        self, depth: int, pages: int, kv_heads: int, head_dim: int
+        self, depth: int, pages: int, kv_heads: int, head_dim: int, latent_dim: int = 0
     ) -> list[jax.ShapeDtypeStruct]:
         """The arrays of a pool whose pages each hold `depth` layers."""
-        return [self.cache_shape(pages, kv_heads, head_dim)] * depth
+        return [self.cache_shape(pages, kv_heads, head_dim, latent_dim)] * depth
 
     def allocate(self, shape: jax.ShapeDtypeStruct) -> jax.Array:
         """One array of a new pool."""
@@ -151,16 +156,20 @@ class AttentionBackend(ABC):
         self,
         queries: jax.Array,
         keys: jax.Array,
-        values: jax.Array,
+        values: jax.Array | None,
         cache: Any,
         metadata: AttentionMetadata,
         params: AttentionParams,
+        latent_dim: int = 0,
     ) -> tuple[jax.Array, Any]:
         """Write the new keys and values in place, then attend causally within each sequence.
 
         The first three are [tokens, heads, head_dim]. Padding must cost nothing. Pages past a
         sequence's end or before its window may belong to another sequence, so nothing in them,
         not even a NaN, may reach the result.
+
+        With a `latent_dim` there is one KV head, `values` is None, and the result's heads have
+        that size.
         """
 
     @abstractmethod

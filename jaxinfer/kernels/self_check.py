@@ -14,7 +14,6 @@ from jaxinfer.errors import StartupError
 from jaxinfer.kernels.interfaces import (
     AttentionBackend,
     AttentionMetadata,
-    AttentionParams,
     AttentionShape,
     ExpertsBackend,
     MatmulBackend,
@@ -97,11 +96,12 @@ def check_attention(
     """Against the portable path, in the model's own shape."""
     # Scores of about 1, and a window short enough to matter.
     params = shape.params._replace(scale=shape.head_dim**-0.5, window=min(shape.params.window, 99))
+    shape = shape._replace(params=params)
 
     def error() -> np.ndarray:
         buckets = _buckets(shape, tuned.page_size, CPU_STEPS if device.platform == "cpu" else STEPS)
         ours, reference = (
-            _run(partial(_attend_steps, backend, params), (buckets,), device, (backend, params))
+            _run(partial(_attend_steps, backend, shape), (buckets,), device, (backend, shape))
             for backend in (tuned, portable)
         )
         return ours - reference
@@ -136,21 +136,24 @@ def _require_small(
 
 
 def _attend_steps(
-    backend: AttentionBackend, params: AttentionParams, buckets: list[Steps]
+    backend: AttentionBackend, shape: AttentionShape, buckets: list[Steps]
 ) -> jax.Array:
     """The results of all the steps, as one array."""
+    params, latent_dim = shape.params, shape.latent_dim
     if params.slopes is not None:
         params = params._replace(slopes=jnp.array(params.slopes, jnp.float32))
+    if shape.has_sinks:
+        params = params._replace(sinks=jnp.linspace(-1, 6, shape.heads, dtype=jnp.float32))
 
     def step(cache: Any, data: Steps) -> tuple[Any, jax.Array]:
         metadata, (queries, keys, values) = data
-        out, cache = backend.attend(queries, keys, values, cache, metadata, params)
+        out, cache = backend.attend(queries, keys, values, cache, metadata, params, latent_dim)
         is_real = jnp.arange(len(out))[:, None, None] < metadata.num_tokens
         return cache, jnp.where(is_real, out, 0).astype(jnp.float32)
 
-    metadata, (_, keys, _) = buckets[0]
-    shape = backend.cache_shape(metadata.page_table[0].size, *keys.shape[2:])
-    cache, results = backend.layer_cache([jnp.zeros(shape.shape, shape.dtype)], 0, depth=1), []
+    pages = buckets[0][0].page_table[0].size
+    pool = backend.cache_shape(pages, shape.kv_heads, shape.head_dim, latent_dim)
+    cache, results = backend.layer_cache([jnp.zeros(pool.shape, pool.dtype)], 0, depth=1), []
     for steps in buckets:
         cache, out = jax.lax.scan(step, cache, steps)
         results.append(out.ravel())
@@ -183,9 +186,10 @@ def _buckets(
     buckets = []
     for tokens, steps in plan.items():
         metadata = [advance(step, tokens) for step in steps]
-        qkv = [
+        queries, keys, values = (
             draw.standard_normal((len(steps), tokens, heads, shape.head_dim), np.float32)
             for heads in (shape.heads, shape.kv_heads, shape.kv_heads)
-        ]
+        )
+        qkv = [queries, keys, None if shape.latent_dim else values]
         buckets.append((jax.tree.map(lambda *each: np.array(each, np.int32), *metadata), qkv))
     return buckets

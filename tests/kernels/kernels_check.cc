@@ -62,10 +62,11 @@ void check_int8(ThreadPool& pool, int rows, int inputs) {
 }
 
 template <class Format>
-void check_attention(ThreadPool& pool, int heads, int dim, int page_size) {
+void check_attention(ThreadPool& pool, int heads, int dim, int page_size, int latent_dim = 0) {
   const int length = 300, pages = divide_up(length, page_size), slot = 0;
   const auto q = random_values(length * heads * dim);
-  const auto k = random_values(length * dim), v = random_values(length * dim);
+  const auto k = random_values(length * dim), v = latent_dim ? k : random_values(length * dim);
+  const int out_dim = latent_dim ? latent_dim : dim;
   const int page_words = divide_up(page_size, 16) * 2 * divide_up(dim, 16) * 256 / Format::kPack;
   std::vector<Word> cache(pages * page_words, ~0u);
   std::vector<int32_t> table(pages);
@@ -75,8 +76,9 @@ void check_attention(ThreadPool& pool, int heads, int dim, int page_size) {
     count = std::min(count, length - start);
     const int32_t end = start + count;
     PagedAttention<Format>({&q[start * heads * dim], &k[start * dim], &v[start * dim], cache.data(),
-                            &out[start * heads * dim], table.data(), &slot, &count, &end, count, 1,
-                            heads, 1, dim, page_size, pages, 0.5f})
+                            &out[start * heads * out_dim], table.data(), &slot, &count, &end, count,
+                            1, heads, 1, dim, page_size, pages, 0.5f, 0, nullptr, 0, false, false,
+                            nullptr, latent_dim})
         .run(pool);
   }
   for (int query = 0; query < length * heads; ++query) {
@@ -88,7 +90,8 @@ void check_attention(ThreadPool& pool, int heads, int dim, int page_size) {
       total += std::exp(score * 0.5);
       for (int d = 0; d < dim; ++d) sums[d] += std::exp(score * 0.5) * v[t * dim + d];
     }
-    for (int d = 0; d < dim; ++d) expect_near("attention", out[query * dim + d], sums[d] / total, 1e-4);
+    for (int d = 0; d < out_dim; ++d)
+      expect_near("attention", out[query * out_dim + d], sums[d] / total, 1e-4);
   }
 }
 
@@ -97,6 +100,7 @@ void check(ThreadPool& pool) {
   for (int rows : {1, 2, 3, 4, 5, 6, 101}) check_linear<Format>(pool, rows, 1601, 128);
   check_attention<Format>(pool, 1, 64, 16);
   check_attention<Format>(pool, 5, 22, 23);
+  check_attention<Format>(pool, 3, 40, 16, 24);
 }
 
 }  // namespace

@@ -39,7 +39,7 @@ def wrong_products(monkeypatch):
 def ignored_window(monkeypatch):
     attend = CpuAttention.attend
     monkeypatch.setattr(
-        CpuAttention, "attend", lambda *a: attend(*a[:-1], a[-1]._replace(window=0))
+        CpuAttention, "attend", lambda *a: attend(*a[:6], a[6]._replace(window=0), *a[7:])
     )
     return "attention differs"
 
@@ -74,6 +74,18 @@ def test_a_faulty_kernel_ends_the_start(monkeypatch, fault):
     monkeypatch.setattr(compile_cache, "_installation", lambda: fault.__name__)  # as an edit would
     with pytest.raises(StartupError, match=f"{fault(monkeypatch)}.*--attention-backend xla"):
         choose("auto")
+
+
+def test_the_start_up_check_notices_ignored_sinks(monkeypatch):
+    config, shapes = KernelConfig("cpu", "float32", 16), [SHAPES[0]._replace(has_sinks=True)]
+    select_backends(config, jax.devices()[0], shapes)
+    attend = CpuAttention.attend
+    monkeypatch.setattr(
+        CpuAttention, "attend", lambda *a: attend(*a[:6], a[6]._replace(sinks=None))
+    )
+    monkeypatch.setattr(compile_cache, "_installation", lambda: "no sinks")
+    with pytest.raises(StartupError, match="attention differs"):
+        select_backends(config, jax.devices()[0], shapes)
 
 
 @pytest.mark.parametrize(

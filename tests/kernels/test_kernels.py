@@ -74,6 +74,7 @@ def test_grouped_matmul_reads_only_the_matrices_that_have_rows(backend):
     [
         (9, 3, 64, 16, AttentionParams(0.125)),
         (1, 1, 6, 1, AttentionParams(0.4, window=19)),
+        (4, 2, 64, 16, AttentionParams(0.125, window=300, sinks=np.float32([-90, 0, 4, 120]))),
         (7, 1, 80, 23, AttentionParams(0.2, soft_cap=2.5, window=270)),
         (4, 2, 130, 300, AttentionParams(0.1, slopes=np.float32([0.5, 0.1, 0.01, 0.001]))),
     ],
@@ -85,6 +86,27 @@ def test_attention(backend, dtype, heads, kv_heads, head_dim, page_size, params)
         sequences, paged_attention(kernels, sequences, 0, params), strict=True
     ):
         tolerance = 1e-5 if dtype == "float32" else 1e-2  # the weights may be rounded
+        np.testing.assert_allclose(out, dense_attention(*sequence, params), atol=tolerance)
+
+
+@each_backend
+@pytest.mark.parametrize(
+    ("dtype", "kv_dtype", "heads", "head_dim", "latent_dim", "page_size"),
+    [
+        ("float32", "float32", 5, 32, 24, 7),
+        ("bfloat16", "bfloat16", 50, 19, 5, 16),
+        ("bfloat16", "float8_e4m3fn", 2, 576, 512, 32),
+    ],
+)
+def test_latent_attention(backend, dtype, kv_dtype, heads, head_dim, latent_dim, page_size):
+    kernels = attention(backend, dtype, page_size, fp8_cache=kv_dtype != dtype)
+    pages = (kernels.cache_shape(1, 1, head_dim, latent) for latent in (latent_dim, 0))
+    assert 2 * next(pages).size == next(pages).size
+    sequences = random_sequences(kv_dtype, heads, 1, head_dim, (1, 37, 290), latent_dim)
+    params = AttentionParams(head_dim**-0.5)
+    outs = paged_attention(kernels, sequences, 0, params)
+    for sequence, out in zip(sequences, outs, strict=True):
+        tolerance = 1e-5 if dtype == "float32" else 1e-2
         np.testing.assert_allclose(out, dense_attention(*sequence, params), atol=tolerance)
 
 

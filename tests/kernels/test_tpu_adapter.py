@@ -42,9 +42,9 @@ def reference_kernels(dtype, page_size, has_alibi):
     wide = np.dtype("bfloat16" if is_fp8 else dtype)
     kernels = TpuAttention(wide, page_size, has_alibi=has_alibi, fp8_cache=is_fp8)
 
-    def attend(queries, keys, values, cache, batch, scoring):
+    def attend(queries, keys, values, cache, batch, *scoring):
         """The driver fills the pool with NaN. The adapter never lets one into the values."""
-        return kernels.attend(queries, keys, values, jnp.nan_to_num(cache), batch, scoring)
+        return kernels.attend(queries, keys, values, jnp.nan_to_num(cache), batch, *scoring)
 
     return SimpleNamespace(
         page_size=page_size,

@@ -21,8 +21,25 @@ def dense_attention(queries, keys, values, params):
     if params.slopes is not None:
         scores -= params.slopes[:, None, None] * distances
     scores = np.where((distances >= 0) & (distances < (params.window or np.inf)), scores, -np.inf)
+    if params.sinks is not None:  # as one more key, whose value is zero
+        scores = np.dstack([scores, np.tile(params.sinks[:, None], len(keys))])
+        values = np.pad(values, [(0, 1), (0, 0), (0, 0)])
     weights = np.exp(scores - scores.max(-1, keepdims=True))
     return np.einsum("htk,khd->thd", weights / weights.sum(-1, keepdims=True), values)
+
+
+def latent_dim_of(sequences):
+    """Values that are shorter than their keys are the keys' first elements."""
+    _, keys, values = sequences[0]
+    return values.shape[2] if values.shape != keys.shape else 0
+
+
+def attending(backend, params, latent_dim):
+    def attend(queries, keys, values, cache, metadata):
+        values = None if latent_dim else values
+        return backend.attend(queries, keys, values, cache, metadata, params, latent_dim)
+
+    return attend
 
 
 def paged_attention(backend, sequences, seed, params, bucket=96):
@@ -33,10 +50,11 @@ def paged_attention(backend, sequences, seed, params, bucket=96):
     draw, size = np.random.RandomState(seed), backend.page_size
     width = max(len(queries) for queries, _, _ in sequences) // size + 1
     table = draw.permutation(len(sequences) * width).reshape(-1, width).astype(np.int32)
-    shape = backend.cache_shape(table.size + 1, *sequences[0][1].shape[1:])
+    latent_dim = latent_dim_of(sequences)
+    shape = backend.cache_shape(table.size + 1, *sequences[0][1].shape[1:], latent_dim)
     nan = np.iinfo(shape.dtype).max if shape.dtype.kind == "u" else np.nan  # some store raw bits
     cache = backend.layer_cache([jnp.full(shape.shape, nan, shape.dtype)], level=0, depth=1)
-    attend = jax.jit(lambda *args: backend.attend(*args, params), donate_argnums=3)
+    attend = jax.jit(attending(backend, params, latent_dim), donate_argnums=3)
     done, results = [0] * len(sequences), [[] for _ in sequences]
 
     def padded(parts, length):
@@ -69,9 +87,10 @@ def paged_attention(backend, sequences, seed, params, bucket=96):
     return [np.concatenate(parts) for parts in results]
 
 
-def random_sequences(dtype, heads, kv_heads, head_dim, lengths=(1, 37, 530)):
+def random_sequences(dtype, heads, kv_heads, head_dim, lengths=(1, 37, 530), latent_dim=0):
     draw = np.random.RandomState(1)
-    return [
+    sequences = [
         [exact(draw.randn(length, h, head_dim), dtype) for h in (heads, kv_heads, kv_heads)]
         for length in lengths
     ]
+    return [[q, k, k[..., :latent_dim] if latent_dim else v] for q, k, v in sequences]

@@ -3,19 +3,23 @@
 // A page holds, for each KV head, tiles of 16 tokens: the keys as [dim / kPack][16] words, then the
 // values as [16 / kPack][dim] words. Both are then right-hand matrices for `accumulate`. A float8
 // cache has a byte in place of each value, and is widened a block at a time.
+//
+// Latent attention stores only the keys. A block's values are transposed out of them when it is
+// read, which costs little beside the products of the many heads that share it.
 #pragma once
 
 #include "formats.h"
 #include "threads.h"
+#include "transpose.h"
 
 namespace jaxinfer {
 
 struct Attention {
   const float* queries;       // [tokens, heads, head_dim]
   const float* keys;          // [tokens, kv_heads, head_dim]
-  const float* values;        // [tokens, kv_heads, head_dim]
-  Word* cache;                // [pages, kv_heads, tiles in a page, 2, words in a tile]
-  float* out;                 // as queries
+  const float* values;        // as keys, unless latent_dim is set
+  Word* cache;                // [pages, kv_heads, tiles in a page, 2 or 1, words in a tile]
+  float* out;                 // [tokens, heads, latent_dim or head_dim]
   const int32_t* page_table;  // [slots, table_width]
   const int32_t* slots;       // [rows]
   const int32_t* counts;      // [rows] new tokens, which lie row after row; 0 in unused rows
@@ -26,6 +30,8 @@ struct Attention {
   int64_t window;
   bool float8;
   bool sees_ahead;  // a token attends to its whole sequence, as in a vision tower
+  const float* sinks;  // [heads], or null
+  int64_t latent_dim;  // if not 0, a value is this many leading elements of its key
 };
 
 template <class Format>
@@ -34,12 +40,15 @@ class PagedAttention {
   explicit PagedAttention(const Attention& problem)
       : p_(problem),
         group_(p_.heads / p_.kv_heads),
+        parts_(p_.latent_dim ? 1 : 2),
+        out_dim_(p_.latent_dim ? p_.latent_dim : p_.head_dim),
         dim_(divide_up(p_.head_dim, kPanel) * kPanel),
+        value_dim_(divide_up(out_dim_, kPanel) * kPanel),
         tile_words_(dim_ * kPanel / Format::kPack),
         stored_words_(p_.float8 ? dim_ * kPanel / 4 : tile_words_),
         page_tiles_(divide_up(p_.page_size, kPanel)),
         query_words_(dim_ / Format::kPack * Format::kLeftWords),
-        partial_floats_(dim_ + kPanel) {}
+        partial_floats_(value_dim_ + kPanel) {}
 
   void run(ThreadPool& pool) const {
     std::vector<Task> rows, tasks, merges;
@@ -79,7 +88,7 @@ class PagedAttention {
         merge(total, total + block * queries * partial_floats_, queries);
       emit(merges[i], total);
     });
-    const int64_t width = p_.heads * p_.head_dim;
+    const int64_t width = p_.heads * out_dim_;
     std::fill(p_.out + token * width, p_.out + p_.tokens * width, 0.f);
   }
 
@@ -99,7 +108,7 @@ class PagedAttention {
     int64_t partial = 0;  // where its result goes then
   };
   struct Tile {
-    const Word* keys;
+    const Word *keys, *values;
     int32_t position, filled;
   };
 
@@ -117,11 +126,12 @@ class PagedAttention {
   int64_t end_block(const Task& t) const { return divide_up(tiles(t), kBlockTiles); }
   Word* tile_address(const Task& t, int64_t tile) const {
     const int64_t page = t.pages[tile / page_tiles_];
-    return p_.cache +
-           ((page * p_.kv_heads + t.head) * page_tiles_ + tile % page_tiles_) * 2 * stored_words_;
+    const int64_t index = (page * p_.kv_heads + t.head) * page_tiles_ + tile % page_tiles_;
+    return p_.cache + index * parts_ * stored_words_;
   }
-  int64_t query_offset(const Task& t, int64_t query) const {
-    return ((t.token + query / group_) * p_.heads + t.head * group_ + query % group_) * p_.head_dim;
+  int64_t head_of(const Task& t, int64_t query) const { return t.head * group_ + query % group_; }
+  int64_t line_of(const Task& t, int64_t query) const {
+    return (t.token + query / group_) * p_.heads + head_of(t, query);
   }
 
   template <class Storage>
@@ -132,15 +142,16 @@ class PagedAttention {
       const int64_t position = t.position + i, place = position % p_.page_size % kPanel;
       Word* const tile = tile_address(t, tile_of(position));
       // A weight of zero would not cancel a NaN that the tile's last owner left.
-      if (place == 0) std::memset(tile, 0, 2 * stored_words_ * sizeof(Word));
+      if (place == 0) std::memset(tile, 0, parts_ * stored_words_ * sizeof(Word));
       Stored* const keys = reinterpret_cast<Stored*>(tile) + place * kPack;
+      const int64_t from = ((t.token + i) * p_.kv_heads + t.head) * p_.head_dim;
+      for (int64_t d = 0; d < p_.head_dim; ++d)
+        store(keys + d / kPack * kPanel * kPack + d % kPack, Storage::narrow(p_.keys[from + d]));
+      if (p_.latent_dim) continue;
       Stored* const values = reinterpret_cast<Stored*>(tile + stored_words_) +
                              place / kPack * dim_ * kPack + place % kPack;
-      const int64_t from = ((t.token + i) * p_.kv_heads + t.head) * p_.head_dim;
-      for (int64_t d = 0; d < p_.head_dim; ++d) {
-        store(keys + d / kPack * kPanel * kPack + d % kPack, Storage::narrow(p_.keys[from + d]));
+      for (int64_t d = 0; d < p_.head_dim; ++d)
         store(values + d * kPack, Storage::narrow(p_.values[from + d]));
-      }
     }
   }
 
@@ -148,11 +159,11 @@ class PagedAttention {
     const int64_t count = t.count * group_;
     thread_local Scratch query_scratch, partial_scratch;
     Word* const queries = query_scratch.get<Word>(count * query_words_);
-    float* const total = partial_scratch.get<float>(2 * count * partial_floats_);
+    float* const total = partial_scratch.get<float>(2 * count * partial_floats_ + dim_);
     float* const part = total + count * partial_floats_;
     std::fill(part, part + dim_, 0.f);
     for (int64_t q = 0; q < count; ++q) {
-      std::copy_n(p_.queries + query_offset(t, q), p_.head_dim, part);
+      std::copy_n(p_.queries + line_of(t, q) * p_.head_dim, p_.head_dim, part);
       Format::prepare(part, queries + q * query_words_, dim_);
     }
     if (t.block >= 0) return attend_block(t, t.block, queries, split + t.partial * partial_floats_);
@@ -164,7 +175,7 @@ class PagedAttention {
     emit(t, total);
   }
 
-  // A partial result is dim weighted sums, then the largest score, then the sum of the weights.
+  // A partial result is the weighted sums, then the largest score, then the sum of the weights.
   void attend_block(const Task& t, int64_t block, const Word* queries, float* partials) const {
     Tile list[kBlockTiles];
     const int live = std::min<int64_t>(kBlockTiles, tiles(t) - block * kBlockTiles);
@@ -174,43 +185,57 @@ class PagedAttention {
     for (int i = 0; i < kBlockTiles; ++i) {
       const int64_t tile = block * kBlockTiles + std::min(i, live - 1);
       const int32_t offset = tile % page_tiles_ * kPanel;
-      list[i] = {tile_address(t, std::max(tile, first_tile)),
-                 int32_t(tile / page_tiles_ * p_.page_size + offset),
+      const Word* const keys = tile_address(t, std::max(tile, first_tile));
+      list[i] = {keys, keys + stored_words_, int32_t(tile / page_tiles_ * p_.page_size + offset),
                  int32_t(p_.page_size - offset)};
     }
     if (p_.float8) widen(list, live);
+    if (p_.latent_dim) transpose_values(list, live);
+    const bool is_in_cache = p_.float8 || p_.latent_dim;
     for_row_passes(t.count * group_, [&](auto rows, int first, int pass) {
       constexpr int kRows = decltype(rows)::value;
       alignas(64) float scores[kRows][kBlock];
       alignas(64) Word weights[kRows][kWeightWords];
       float* const out = partials + first * partial_floats_;
-      score(queries + first * query_words_, list, live, pass == 0 && !p_.float8, scores);
+      score(queries + first * query_words_, list, live, pass == 0 && !is_in_cache, scores);
       for (int r = 0; r < kRows; ++r) {
         const int32_t position = newest_seen(t, (first + r) / group_);
-        const float slope = p_.slopes ? p_.slopes[t.head * group_ + (first + r) % group_] : 0;
-        soften(scores[r], list, live, position, slope, out + r * partial_floats_ + dim_);
+        const float slope = p_.slopes ? p_.slopes[head_of(t, first + r)] : 0;
+        soften(scores[r], list, live, position, slope, out + r * partial_floats_ + value_dim_);
         Format::prepare(scores[r], weights[r], live * kPanel);
       }
       constexpr int kVectors = vectors_for(kRows);
       int64_t d = 0;
-      for (; d + kVectors * kLanes <= dim_; d += kVectors * kLanes)
+      for (; d + kVectors * kLanes <= value_dim_; d += kVectors * kLanes)
         weigh<kRows, kVectors>(weights, list, live, d, out);
-      for (; d < dim_; d += kLanes) weigh<kRows, 1>(weights, list, live, d, out);
+      for (; d < value_dim_; d += kLanes) weigh<kRows, 1>(weights, list, live, d, out);
     });
   }
 
   void widen(Tile* list, int live) const {
     using Stored = typename Format::Stored;
     thread_local Scratch scratch;
-    Word* const wide = scratch.get<Word>(kBlockTiles * 2 * tile_words_);
-    const int64_t count = 2 * dim_ * kPanel;
+    Word* const wide = scratch.get<Word>(kBlockTiles * parts_ * tile_words_);
+    const int64_t count = parts_ * dim_ * kPanel;
     for (int i = 0; i < live; ++i) {
       const uint8_t* __restrict from = reinterpret_cast<const uint8_t*>(list[i].keys);
       Stored* __restrict to = reinterpret_cast<Stored*>(wide) + i * count;
       for (int64_t j = 0; j < count; ++j) to[j] = Format::truncate(Float8::widen(from[j]));
     }
-    for (int i = 0; i < kBlockTiles; ++i)
-      list[i].keys = wide + std::min(i, live - 1) * 2 * tile_words_;
+    for (int i = 0; i < kBlockTiles; ++i) {
+      list[i].keys = wide + std::min(i, live - 1) * parts_ * tile_words_;
+      list[i].values = list[i].keys + tile_words_;
+    }
+  }
+
+  void transpose_values(Tile* list, int live) const {
+    const int64_t words = value_dim_ * kTileSteps;
+    thread_local Scratch scratch;
+    Word* values = scratch.get<Word>(kBlockTiles * words);
+    for (int i = 0; i < live; ++i, values += words) {
+      transpose_panel<Format>(list[i].keys, values, value_dim_);
+      list[i].values = values;
+    }
   }
 
   template <int kRows>
@@ -224,7 +249,7 @@ class PagedAttention {
       // Pages are scattered, so the CPU cannot guess that these values are wanted next.
       for (int i = first / kPanel; cold && i < (first + kWidth) / kPanel; ++i)
         for (int64_t word = 0; word < tile_words_; word += 16)
-          __builtin_prefetch(list[i].keys + tile_words_ + word, 0, 2);
+          __builtin_prefetch(list[i].values + word, 0, 2);
       Floats sums[kRows][kVectors] = {};
       accumulate<Format>(sums, queries, query_words_, right, kPanel, dim_ / Format::kPack);
       for_each_sum(sums, [&](Floats& sum, int r, int v) {
@@ -270,9 +295,9 @@ class PagedAttention {
     Floats sums[kRows][kVectors] = {};
     for (int i = 0; i < live; ++i) {
       const Word* right[kVectors];
-      for (int v = 0; v < kVectors; ++v) right[v] = list[i].keys + tile_words_ + d + v * kLanes;
+      for (int v = 0; v < kVectors; ++v) right[v] = list[i].values + d + v * kLanes;
       accumulate<Format>(sums, weights[0] + i * kTileSteps * Format::kLeftWords, kWeightWords,
-                         right, dim_, kTileSteps);
+                         right, value_dim_, kTileSteps);
     }
     for_each_sum(sums, [&](Floats& sum, int r, int v) {
       store(out + r * partial_floats_ + d + v * kLanes, sum);
@@ -281,20 +306,21 @@ class PagedAttention {
 
   void merge(float* total, const float* part, int64_t count) const {
     for (; count--; total += partial_floats_, part += partial_floats_) {
-      const float largest = std::max(total[dim_], part[dim_]);
-      const Floats scales = exp_negative(Floats{total[dim_], part[dim_]} - largest);
-      for (int64_t d = 0; d <= dim_; d += kLanes)  // the last vector holds the sum of the weights
+      const float largest = std::max(total[value_dim_], part[value_dim_]);
+      const Floats scales = exp_negative(Floats{total[value_dim_], part[value_dim_]} - largest);
+      for (int64_t d = 0; d <= value_dim_; d += kLanes)  // the last holds the sum of the weights
         store(total + d, multiply_add(load<Floats>(part + d), splat(scales[1]),
                                       load<Floats>(total + d) * scales[0]));
-      total[dim_] = largest;
+      total[value_dim_] = largest;
     }
   }
 
   void emit(const Task& t, const float* total) const {
     for (int64_t q = 0; q < t.count * group_; ++q, total += partial_floats_) {
-      float* const out = p_.out + query_offset(t, q);
-      const float scale = 1 / total[dim_ + 1];
-      for (int64_t d = 0; d < p_.head_dim; ++d) out[d] = total[d] * scale;
+      float* const out = p_.out + line_of(t, q) * out_dim_;
+      const float sink = p_.sinks ? std::exp(p_.sinks[head_of(t, q)] - total[value_dim_]) : 0;
+      const float scale = 1 / (total[value_dim_ + 1] + sink);
+      for (int64_t d = 0; d < out_dim_; ++d) out[d] = total[d] * scale;
     }
   }
 
@@ -302,8 +328,8 @@ class PagedAttention {
   static constexpr float kNoScore = -1e30f;
 
   const Attention p_;
-  const int64_t group_, dim_, tile_words_, stored_words_, page_tiles_, query_words_,
-      partial_floats_;
+  const int64_t group_, parts_, out_dim_, dim_, value_dim_, tile_words_, stored_words_, page_tiles_,
+      query_words_, partial_floats_;
 };
 
 }  // namespace jaxinfer

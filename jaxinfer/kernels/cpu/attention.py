@@ -22,15 +22,17 @@ class PoolSlice(NamedTuple):
 class CpuAttention(AttentionBackend):
     name = "cpu"
 
-    def cache_shape(self, pages: int, kv_heads: int, head_dim: int) -> jax.ShapeDtypeStruct:
+    def cache_shape(
+        self, pages: int, kv_heads: int, head_dim: int, latent_dim: int = 0
+    ) -> jax.ShapeDtypeStruct:
         words = -(-head_dim // PANEL) * PANEL * PANEL * self.kv_dtype.itemsize // 4
-        tiles = -(-self.page_size // PANEL)
-        return jax.ShapeDtypeStruct((pages, kv_heads, tiles, 2, words), jnp.uint32)
+        tiles, parts = -(-self.page_size // PANEL), 1 if latent_dim else 2
+        return jax.ShapeDtypeStruct((pages, kv_heads, tiles, parts, words), jnp.uint32)
 
     def pool_shapes(
-        self, depth: int, pages: int, kv_heads: int, head_dim: int
+        self, depth: int, pages: int, kv_heads: int, head_dim: int, latent_dim: int = 0
     ) -> list[jax.ShapeDtypeStruct]:
-        return [self.cache_shape(depth * pages, kv_heads, head_dim)]
+        return [self.cache_shape(depth * pages, kv_heads, head_dim, latent_dim)]
 
     def allocate(self, shape: jax.ShapeDtypeStruct) -> jax.Array:
         return jax.ffi.ffi_call("jaxinfer_new_pool", shape)()
@@ -45,24 +47,30 @@ class CpuAttention(AttentionBackend):
         self,
         queries: jax.Array,
         keys: jax.Array,
-        values: jax.Array,
+        values: jax.Array | None,
         cache: PoolSlice,
         metadata: AttentionMetadata,
         params: AttentionParams,
+        latent_dim: int = 0,
         is_causal: bool = True,
     ) -> tuple[jax.Array, PoolSlice]:
-        results = [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in (queries, cache.pool)]
+        (tokens, heads, head_dim), absent = queries.shape, jnp.zeros(0, jnp.float32)
+        results = [
+            jax.ShapeDtypeStruct((tokens, heads, latent_dim or head_dim), queries.dtype),
+            jax.ShapeDtypeStruct(cache.pool.shape, cache.pool.dtype),
+        ]
         out, pool = jax.ffi.ffi_call("jaxinfer_attention", results, input_output_aliases={3: 1})(
             queries,
             keys,
-            values,
+            absent if values is None else values,
             cache.pool,
             cache.first_page,
             metadata.page_table,
             metadata.slots,
             metadata.query_lens,
             metadata.seq_lens,
-            jnp.zeros(0, jnp.float32) if params.slopes is None else params.slopes,
+            absent if params.slopes is None else params.slopes,
+            absent if params.sinks is None else params.sinks,
             bfloat16=self.dtype == jnp.bfloat16,
             page_size=np.int64(self.page_size),
             scale=np.float32(params.scale),

@@ -36,9 +36,10 @@ ffi::Error run_linear(F32 x, ffi::AnyBuffer weights, S32 line, S32 sizes, ffi::R
 }
 
 ffi::Error run_attention(F32 queries, F32 keys, F32 values, U32, S32 first_page, S32 page_table,
-                         S32 slots, S32 counts, S32 lengths, F32 slopes, ffi::Result<F32> out,
-                         ffi::Result<U32> cache, bool bfloat16, int64_t page_size, float scale,
-                         float soft_cap, int64_t window, bool float8, bool sees_ahead) {
+                         S32 slots, S32 counts, S32 lengths, F32 slopes, F32 sinks,
+                         ffi::Result<F32> out, ffi::Result<U32> cache, bool bfloat16,
+                         int64_t page_size, float scale, float soft_cap, int64_t window,
+                         bool float8, bool sees_ahead) {
   const auto shape = queries.dimensions();
   const int64_t page_words = cache->element_count() / cache->dimensions()[0];
   const Attention problem{queries.typed_data(),
@@ -62,7 +63,9 @@ ffi::Error run_attention(F32 queries, F32 keys, F32 values, U32, S32 first_page,
                           slopes.element_count() ? slopes.typed_data() : nullptr,
                           window,
                           float8,
-                          sees_ahead};
+                          sees_ahead,
+                          sinks.element_count() ? sinks.typed_data() : nullptr,
+                          values.element_count() ? 0 : out->dimensions()[2]};
   bfloat16 ? PagedAttention<BFloat16>(problem).run(*pool)
            : PagedAttention<Float32>(problem).run(*pool);
   return ffi::Error::Success();
@@ -112,6 +115,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxinfer_attention, run_attention,
                                   .Arg<S32>()
                                   .Arg<S32>()
                                   .Arg<S32>()
+                                  .Arg<F32>()
                                   .Arg<F32>()
                                   .Ret<F32>()
                                   .Ret<U32>()

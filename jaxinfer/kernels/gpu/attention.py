@@ -37,11 +37,15 @@ class GpuAttention(XlaAttention):
             return "it reads an fp8 KV cache only from compute capability 9.0 on"
         if shape.head_dim > HEAD_DIMS[-1]:
             return f"it needs heads of {HEAD_DIMS[-1]} or less, not {shape.head_dim}"
+        if shape.has_sinks or shape.latent_dim:
+            return "it has neither sinks nor latent attention"
         if self.page_size % STRIP:
             return f"it needs a page size that is a multiple of {STRIP}, not {self.page_size}"
         return None
 
-    def cache_shape(self, pages: int, kv_heads: int, head_dim: int) -> jax.ShapeDtypeStruct:
+    def cache_shape(
+        self, pages: int, kv_heads: int, head_dim: int, latent_dim: int = 0
+    ) -> jax.ShapeDtypeStruct:
         # A head's keys and values in a page are one run of memory.
         shape = pages, kv_heads, 2, self.page_size, bucket_for(head_dim, HEAD_DIMS)
         return jax.ShapeDtypeStruct(shape, self.kv_dtype)
@@ -64,11 +68,13 @@ class GpuAttention(XlaAttention):
         self,
         queries: jax.Array,
         keys: jax.Array,
-        values: jax.Array,
+        values: jax.Array | None,
         cache: jax.Array,
         metadata: AttentionMetadata,
         params: AttentionParams,
+        latent_dim: int = 0,
     ) -> tuple[jax.Array, jax.Array]:
+        assert values is not None
         (tokens, heads, head_dim), kv_heads = queries.shape, keys.shape[1]
         shape = AttentionShape(heads, kv_heads, head_dim, params)
         plan: Plan = metadata.plan or self.with_plan(metadata, shape).plan

@@ -35,11 +35,15 @@ class TpuAttention(XlaAttention):
     def unsupported(self, shape: AttentionShape) -> str | None:
         if self.has_alibi and shape.params.soft_cap:
             return "it cannot apply ALiBi after a soft cap"
+        if shape.latent_dim:
+            return "it has no latent attention"
         if self.page_size not in PAGE_SIZES:
             return "its pages hold a power of two of tokens, from 16 to 512"
         return None
 
-    def cache_shape(self, pages: int, kv_heads: int, head_dim: int) -> jax.ShapeDtypeStruct:
+    def cache_shape(
+        self, pages: int, kv_heads: int, head_dim: int, latent_dim: int = 0
+    ) -> jax.ShapeDtypeStruct:
         layout = pages, self.page_size, kv_heads, self._width(head_dim), self.kv_dtype
         return jax.ShapeDtypeStruct(private.tpu_attention_cache_shape(*layout), self.kv_dtype)
 
@@ -47,11 +51,13 @@ class TpuAttention(XlaAttention):
         self,
         queries: jax.Array,
         keys: jax.Array,
-        values: jax.Array,
+        values: jax.Array | None,
         cache: jax.Array,
         metadata: AttentionMetadata,
         params: AttentionParams,
+        latent_dim: int = 0,
     ) -> tuple[jax.Array, jax.Array]:
+        assert values is not None
         tokens, heads, head_dim = queries.shape
         # The kernel masks other sequences' scores, but only multiplies their values by zero. So
         # a NaN is moved from the value to the key, where it can harm only its own sequence.
@@ -62,6 +68,9 @@ class TpuAttention(XlaAttention):
         width = self._width(head_dim)
         queries, keys, values = (pad_to(a, (*a.shape[:2], width)) for a in (queries, keys, values))
         decodes, rows = jnp.sum(metadata.query_lens == 1), jnp.sum(metadata.query_lens > 0)
+        # With a sink, even one of no weight, the kernel clears its sums between prefills. It would
+        # otherwise multiply them by zero, and pass a NaN on.
+        sinks = jnp.full(heads, -jnp.inf, jnp.float32) if params.sinks is None else params.sinks
         token_bytes = cache[0, 0].size * cache.dtype.itemsize
         with jax.default_matmul_precision(full_precision(self.kv_dtype)):
             out, cache = tokamax.ops.ragged_paged_attention(
@@ -74,9 +83,7 @@ class TpuAttention(XlaAttention):
                 metadata.page_table[metadata.slots].ravel(),
                 jnp.cumulative_sum(metadata.query_lens, include_initial=True),
                 jnp.stack([decodes, decodes, rows]),
-                # It has no weight. With a sink the kernel clears its sums between prefills, where
-                # it would otherwise multiply them by zero, and pass a NaN on.
-                attention_sink=jnp.full(heads, -jnp.inf, jnp.float32),
+                attention_sink=sinks,
                 sm_scale=params.scale,
                 sliding_window=params.window or None,
                 soft_cap=params.soft_cap or None,

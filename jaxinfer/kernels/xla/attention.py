@@ -19,8 +19,10 @@ class XlaAttention(AttentionBackend):
     name = "xla"
     on_cpu: bool = False
 
-    def cache_shape(self, pages: int, kv_heads: int, head_dim: int) -> jax.ShapeDtypeStruct:
-        shape = pages, self.page_size, 2, kv_heads, head_dim
+    def cache_shape(
+        self, pages: int, kv_heads: int, head_dim: int, latent_dim: int = 0
+    ) -> jax.ShapeDtypeStruct:
+        shape = pages, self.page_size, 1 if latent_dim else 2, kv_heads, head_dim
         return jax.ShapeDtypeStruct(shape, storage_dtype(self.kv_dtype, self.on_cpu))
 
     def _for_products(self, array: jax.Array) -> jax.Array:
@@ -35,14 +37,15 @@ class XlaAttention(AttentionBackend):
         self,
         queries: jax.Array,
         keys: jax.Array,
-        values: jax.Array,
+        values: jax.Array | None,
         cache: jax.Array,
         metadata: AttentionMetadata,
         params: AttentionParams,
+        latent_dim: int = 0,
     ) -> tuple[jax.Array, jax.Array]:
         tokens, rows = len(queries), len(metadata.slots)
         pages = jnp.where(jnp.arange(tokens) < metadata.num_tokens, metadata.pages, len(cache))
-        fresh = self.to_kv_dtype(jnp.stack([keys, values], 1))
+        fresh = self.to_kv_dtype(jnp.stack([keys] if values is None else [keys, values], 1))
         fresh = jax.lax.bitcast_convert_type(fresh, cache.dtype)
         cache = cache.at[pages, metadata.positions % self.page_size].set(fresh, mode="drop")
         starts = jnp.cumsum(metadata.query_lens) - metadata.query_lens
@@ -61,6 +64,7 @@ class XlaAttention(AttentionBackend):
                 metadata.page_table,
                 cache,
                 params,
+                value_dim=out.shape[2],
             )
             return out.at[places].set(result.astype(out.dtype), mode="drop")
 
@@ -73,7 +77,8 @@ class XlaAttention(AttentionBackend):
         def prefill(out: jax.Array, row: jax.Array, offsets: jax.Array) -> jax.Array:
             return attend_rows(out, row[None], offsets)
 
-        out = jax.lax.fori_loop(0, -(-decodes // group), decode, jnp.zeros_like(queries))
+        out = jnp.zeros_like(queries[..., : latent_dim or None])
+        out = jax.lax.fori_loop(0, -(-decodes // group), decode, out)
         if tokens > 1:
             chunks = jnp.where(metadata.query_lens > 1, metadata.query_lens, 0)
             out = for_each_tile(chunks, min(PREFILL_TILE, tokens), prefill, out)
@@ -88,9 +93,10 @@ class XlaAttention(AttentionBackend):
         page_table: jax.Array,
         cache: jax.Array,
         params: AttentionParams,
+        value_dim: int,
     ) -> jax.Array:
         """A running softmax over the context, for as many blocks as the longest sequence has."""
-        sequences, tokens, _, head_dim = queries.shape
+        sequences, tokens, heads, head_dim = queries.shape
         kv_heads = cache.shape[3]
         grouped = queries.reshape(sequences, tokens, kv_heads, -1, head_dim).swapaxes(1, 2)
         block_pages = max(1, KV_BLOCK // self.page_size)
@@ -102,7 +108,7 @@ class XlaAttention(AttentionBackend):
             largest, total, weighted = carry
             pages = page_table[slots[:, None], index * block_pages + jnp.arange(block_pages)]
             kv = self._for_products(jax.lax.bitcast_convert_type(cache[pages], self.kv_dtype))
-            kv = kv.reshape(sequences, block, 2, kv_heads, head_dim)
+            kv = kv.reshape(sequences, block, -1, kv_heads, head_dim)
             places = index * block + jnp.arange(block)
             # A weight of zero would not cancel a NaN in a page that another sequence now owns.
             is_own = (places >= oldest[:, None]) & (places < lengths[:, None])
@@ -111,7 +117,7 @@ class XlaAttention(AttentionBackend):
             scores = _scores(scores, positions[:, None, :, None, None] - places, params)
             new_largest = jnp.maximum(largest, scores.max(-1, keepdims=True))
             weights, decay = jnp.exp(scores - new_largest), jnp.exp(largest - new_largest)
-            part = product("shtgk,skhd->shtgd", weights, kv[:, :, 1])
+            part = product("shtgk,skhd->shtgd", weights, kv[:, :, -1, :, :value_dim])
             return (
                 new_largest,
                 total * decay + weights.sum(-1, keepdims=True),
@@ -119,10 +125,13 @@ class XlaAttention(AttentionBackend):
             )
 
         zeros = jnp.zeros((*grouped.shape[:-1], 1), jnp.float32)
-        start = zeros + NO_SCORE, zeros, jnp.zeros(grouped.shape, jnp.float32)
+        start = zeros + NO_SCORE, zeros, zeros.repeat(value_dim, -1)
         first = jnp.where(lengths > 0, oldest, lengths.max()).min() // block
-        _, total, weighted = jax.lax.fori_loop(first, -(-lengths.max() // block), add_block, start)
-        return (weighted / total).swapaxes(1, 2).reshape(queries.shape)
+        end = -(-lengths.max() // block)
+        largest, total, weighted = jax.lax.fori_loop(first, end, add_block, start)
+        if params.sinks is not None:
+            total += jnp.exp(params.sinks.reshape(kv_heads, 1, -1, 1) - largest)
+        return (weighted / total).swapaxes(1, 2).reshape(sequences, tokens, heads, value_dim)
 
 
 def _scores(products: jax.Array, distances: jax.Array, params: AttentionParams) -> jax.Array:
