@@ -82,6 +82,15 @@ class AttentionMetadata(NamedTuple):
     plan: Any = None  # the backend's own, from `with_plan`
 
 
+class StateMetadata(NamedTuple):
+    """A step as a recurrent layer sees it. Unused rows have a query length of 0."""
+
+    num_tokens: jax.Array  # [] before the padding
+    rows: jax.Array  # [sequences] of the state's arrays
+    query_lens: jax.Array  # [sequences] sequences of one token come first
+    seq_lens: jax.Array  # [sequences] where it equals the query length, the state starts at zero
+
+
 class AttentionParams(NamedTuple):
     """How a query's product with a key becomes a score, in the order of these fields."""
 

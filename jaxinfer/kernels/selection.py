@@ -1,4 +1,4 @@
-"""Choosing a backend for each operation, and for each kind of attention layer."""
+"""Choosing a backend for each operation, and for each kind of attention or recurrent layer."""
 
 import logging
 import re
@@ -19,8 +19,10 @@ from jaxinfer.kernels.interfaces import (
     ExpertsBackend,
     MatmulBackend,
 )
+from jaxinfer.kernels.recurrence import RecurrenceBackend, RecurrenceShape
 from jaxinfer.kernels.xla.attention import XlaAttention
 from jaxinfer.kernels.xla.matmul import XlaMatmul
+from jaxinfer.kernels.xla.recurrence import XlaRecurrence
 from jaxinfer.platform import host
 
 logger = logging.getLogger(__name__)
@@ -35,13 +37,14 @@ class Backends:
     experts: ExpertsBackend
     vision_attention: AttentionBackend
     attention: dict[AttentionShape, AttentionBackend]
+    recurrence: dict[RecurrenceShape, RecurrenceBackend] = field(default_factory=dict)
     compiler_options: dict[str, str] = field(default_factory=dict)
     loops_wait_for_host: bool = False  # as on a GPU, where the host reads each loop's condition
 
     @property
     def names(self) -> list[str]:
-        attention = self.vision_attention, *self.attention.values()
-        return [self.matmul.name, self.experts.name, *(backend.name for backend in attention)]
+        mixers = self.vision_attention, *self.attention.values(), *self.recurrence.values()
+        return [self.matmul.name, self.experts.name, *(backend.name for backend in mixers)]
 
     @property
     def attention_names(self) -> str:
@@ -49,7 +52,7 @@ class Backends:
 
 
 def select_backends(
-    config: KernelConfig, device: Any, shapes: Collection[AttentionShape] = ()
+    config: KernelConfig, device: Any, shapes: Collection[AttentionShape | RecurrenceShape] = ()
 ) -> Backends:
     """The platform's tuned kernels, except for the shapes that they lack.
 
@@ -58,11 +61,13 @@ def select_backends(
     dtype, on_cpu = np.dtype(config.dtype), device.platform == "cpu"
     matmul = XlaMatmul(np.dtype(np.float32) if on_cpu else dtype, ("int8", "fp8"), on_cpu=on_cpu)
     attention = XlaAttention(dtype, config.block_size, on_cpu=on_cpu, fp8_cache=config.fp8_cache)
+    recurrence = XlaRecurrence("highest" if dtype == np.float32 else "high", on_cpu)
     portable = Backends(
         matmul=matmul,
         experts=matmul,
         vision_attention=attention,
-        attention=dict.fromkeys(shapes, attention),
+        attention={shape: attention for shape in shapes if isinstance(shape, AttentionShape)},
+        recurrence={shape: recurrence for shape in shapes if isinstance(shape, RecurrenceShape)},
         loops_wait_for_host=device.platform == "gpu",
     )
     if config.backend == "xla":
@@ -83,6 +88,12 @@ def select_backends(
             backends = replace(backends, attention=by_shape, vision_attention=attention)
         else:
             self_check.check_attention(tuned, attention, shape, device)
+    for kind, chosen in backends.recurrence.items():
+        if reason := chosen.unsupported(kind):
+            _give_way(config, device, reason)
+            backends = replace(backends, recurrence=backends.recurrence | {kind: recurrence})
+        elif chosen != recurrence:
+            self_check.check_recurrence(chosen, recurrence, kind, config.dtype, device)
     return backends
 
 
@@ -101,6 +112,7 @@ def _cpu_backends(config: KernelConfig, device: Any, portable: Backends) -> Back
         experts=CpuMatmul(),
         vision_attention=attention,
         attention=dict.fromkeys(portable.attention, attention),
+        recurrence=portable.recurrence,
         # XLA's threads would compete with the kernels' for the cores.
         compiler_options={"xla_disable_hlo_passes": "cpu-parallel-task-assigner"},
     )

@@ -19,6 +19,8 @@ from jaxinfer.kernels.interfaces import (
     MatmulBackend,
     Routing,
 )
+from jaxinfer.kernels.recurrence import RecurrenceBackend, RecurrenceShape
+from jaxinfer.kernels.recurrence_check import recur_steps, steps_to_check
 from jaxinfer.kernels.weight import W8A8_ROWS, Weight
 from jaxinfer.platform.compile_cache import can_run, compiled
 
@@ -108,6 +110,26 @@ def check_attention(
 
     tolerance = TOLERANCES["bfloat16" if tuned.fp8_cache else tuned.dtype.name]
     _require_small("attention", error, tolerance, device)
+
+
+def check_recurrence(
+    tuned: RecurrenceBackend,
+    portable: RecurrenceBackend,
+    shape: RecurrenceShape,
+    dtype: str,
+    device: jax.Device,
+) -> None:
+    """Against the portable path, in the model's own shape."""
+
+    def error() -> np.ndarray:
+        arguments = steps_to_check(shape, device.platform == "cpu")
+        ours, reference = (
+            _run(partial(recur_steps, backend, shape), arguments, device, (backend, shape))
+            for backend in (tuned, portable)
+        )
+        return (ours - reference) / np.abs(reference).max()
+
+    _require_small("recurrence", error, TOLERANCES[dtype], device)
 
 
 def _run(function: Callable[..., Any], arguments: Any, device: jax.Device, identity: Any) -> Any:
