@@ -76,7 +76,7 @@ class PublishedFp8:
             blocks = tuple(
                 -(-size // side) for size, side in zip(weight.shape, self.block, strict=True)
             )
-            layouts[blocks] = self.block[0]
+            layouts |= {blocks: self.block[0], (outputs, blocks[1]): 1}
         if scale.shape not in layouts:
             raise CheckpointError(
                 f"{scale.file}: {scale.name} has the shape {scale.shape}, which does not fit a "

@@ -2,7 +2,8 @@
 
 import json
 import re
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +42,7 @@ ASSETS = (
 )
 MODELOPT_FP8 = "FP8", "FP8_PER_CHANNEL_PER_TOKEN"
 FP8 = "F8_E4M3"
+MXFP4 = "MXFP4"  # our name for bytes that each hold two values of 4 bits
 DTYPES = {
     "BF16": ml_dtypes.bfloat16,
     "F16": np.float16,
@@ -59,9 +61,14 @@ class StoredTensor:
     shape: Shape
     stored_dtype: str
     offset: int  # in the file
+    # For a part of a tensor: the shape of the whole, and how the part is cut from it.
+    whole: Shape | None = field(default=None, kw_only=True)
+    cut: Callable[[np.ndarray], np.ndarray] = field(default=np.asarray, kw_only=True)
 
     @property
     def dtype(self) -> np.dtype:
+        if self.stored_dtype == MXFP4:
+            return np.dtype(np.uint8)
         if self.stored_dtype not in DTYPES:
             raise CheckpointError(
                 f"{self.file}: {self.name} is {self.stored_dtype}. "
@@ -69,18 +76,19 @@ class StoredTensor:
             )
         return np.dtype(DTYPES[self.stored_dtype])
 
-    @property
-    def itemsize(self) -> int:
-        return 1 if self.stored_dtype in EXPONENTS else self.dtype.itemsize
+    def part(self, shape: Shape, cut: Callable[[np.ndarray], np.ndarray]) -> "StoredTensor":
+        return replace(self, shape=shape, whole=self.shape, cut=cut)
 
     def read(self) -> np.ndarray:
-        """Memory-mapped, so that the OS can drop its pages and conversion stays small."""
-        return np.memmap(self.file, self.dtype, "r", self.offset, self.shape)
+        return self._mapped(self.dtype)
 
     def read_scales(self) -> np.ndarray:
-        if self.stored_dtype not in EXPONENTS:
-            return self.read()
-        return np.memmap(self.file, ml_dtypes.float8_e8m0fnu, "r", self.offset, self.shape)
+        is_exponents = self.stored_dtype in EXPONENTS
+        return self._mapped(ml_dtypes.float8_e8m0fnu) if is_exponents else self.read()
+
+    def _mapped(self, dtype: Any) -> np.ndarray:
+        """Memory-mapped, so that the OS can drop its pages and conversion stays small."""
+        return self.cut(np.memmap(self.file, dtype, "r", self.offset, self.whole or self.shape))
 
 
 Tensors = dict[str, StoredTensor]  # by name

@@ -1,9 +1,6 @@
 """A source's tensors under one set of names, however transformers and peft have saved them."""
 
 import logging
-import math
-import re
-from dataclasses import replace as with_fields
 from pathlib import Path
 
 import numpy as np
@@ -16,10 +13,9 @@ from jaxinfer_convert.families.base import Family
 from jaxinfer_convert.quantization import PublishedFp8
 from jaxinfer_convert.source import StoredTensor, Tensors
 from jaxinfer_convert.spec import ModelSpec
+from jaxinfer_convert.stacked import take_stacked
 
 logger = logging.getLogger(__name__)
-
-_FUSED_EXPERTS = re.compile(r".*\.(\d+)\.\w+\.experts\.(gate_up|down)_proj(_scale|_scale_inv)?")
 
 
 def read_tensors(
@@ -30,12 +26,10 @@ def read_tensors(
     embedding, head = origins["embed/embedding"].names[0], origins["head/kernel"].names[0]
     tensors: Tensors = {}
     for stored in source.stored_tensors(folders.weights).values():
-        for name, tensor in _unfused(family, family.name_of(stored.name), stored, fp8).items():
-            if (first := tensors.setdefault(name, tensor)) is not tensor:
-                raise CheckpointError(
-                    f"{tensor.file}: {first.name} and {tensor.name} are the same parameter. "
-                    "Remove one."
-                )
+        _add(tensors, family.name_of(stored.name), stored)
+    block = fp8.block[0] if fp8 and fp8.block else 0
+    for name, part in take_stacked(tensors, family, spec, block):
+        _add(tensors, name, part)
     if spec.tied_head:
         spec, tensors = _settle_tied_head(spec, tensors, embedding, head)
     if folders.adapter:
@@ -43,29 +37,11 @@ def read_tensors(
     return spec, tensors
 
 
-def _unfused(family: Family, name: str, tensor: StoredTensor, fp8: PublishedFp8 | None) -> Tensors:
-    """transformers may stack a layer's experts in one tensor, each with its gate before its up."""
-    match = _FUSED_EXPERTS.fullmatch(name)
-    if not match or not family.has_experts:
-        return {name: tensor}
-    layer, projections, scale = match[1], match[2].split("_"), match[3] or ""
-    experts, rows, columns = (*tensor.shape, 1, 1, 1)[:3]
-    parts = 1 if scale and rows == 1 else len(projections)  # one scale may serve both
-    block = fp8.block[0] if fp8 and fp8.block and tensor.stored_dtype == source.FP8 else 1
-    if not 0 < len(tensor.shape) <= 3 or (parts > 1 and rows % (parts * block)):
+def _add(tensors: Tensors, name: str, tensor: StoredTensor) -> None:
+    if (first := tensors.setdefault(name, tensor)) is not tensor:
         raise CheckpointError(
-            f"{tensor.file}: {tensor.name} has the shape {tensor.shape}, which does not split into "
-            "experts. Save the model with one tensor for each expert."
+            f"{tensor.file}: {first.name} and {tensor.name} are the same parameter. Remove one."
         )
-    shape = rows // parts, columns
-    size, unfused = math.prod(shape) * tensor.itemsize, {}
-    for expert in range(experts):
-        for index, projection in enumerate(projections):
-            module = family.modules[f"layers/{{layer}}/experts/{projection}"]
-            own = f"{module.format(layer=layer, expert=expert)}.weight{scale}"
-            offset = tensor.offset + (expert * parts + index % parts) * size
-            unfused[own] = with_fields(tensor, shape=shape, offset=offset)
-    return unfused
 
 
 def _settle_tied_head(

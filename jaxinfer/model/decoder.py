@@ -36,7 +36,7 @@ class DecoderLayer(nnx.Module):
     ) -> tuple[jax.Array, Any]:
         mixed, cache = self.mixer(self.mixer_norm(x), cache, metadata, rotation)
         x += self.mixer_output_norm(mixed)
-        return x + self.ffn_output_norm(self.ffn(self.ffn_norm(x), metadata.num_tokens)), cache
+        return x + self.ffn_output_norm(self.ffn(self.ffn_norm(x), metadata.num_tokens, x)), cache
 
 
 class Decoder(nnx.Module):

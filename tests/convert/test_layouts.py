@@ -45,6 +45,11 @@ def fuse_experts(tensors):
     return tensors | fused
 
 
+def fuse_and_transpose_experts(tensors):
+    fused = fuse_experts(tensors).items()
+    return {name: t.swapaxes(1, 2).copy() if t.ndim == 3 else t for name, t in fused}
+
+
 def without_prefix(tensors):
     return {re.sub(r"^(model|transformer)\.", "", name): value for name, value in tensors.items()}
 
@@ -53,6 +58,7 @@ def without_prefix(tensors):
     ("case", "edit", "settings"),
     [
         ("qwen3_moe", fuse_experts, {}),
+        ("qwen3_moe", fuse_and_transpose_experts, {}),
         ("mistral", dict, {"model_type": "ministral", "architectures": ["MinistralForCausalLM"]}),
         ("llama", without_prefix, {}),
         ("qwen3", without_prefix, {"architectures": ["Qwen3Model"]}),
@@ -119,7 +125,7 @@ def test_modelopt_s_other_formats_are_refused(tmp_path):
 
 
 @pytest.mark.parametrize("rows", [7, 16])
-def test_fused_experts_in_fp8_split_only_between_blocks(tmp_path, rows):
+def test_fused_experts_in_fp8_may_have_each_projection_s_blocks(tmp_path, rows):
     folder, draw = cases.write_case(tmp_path / "usual", "qwen3_moe"), np.random.RandomState(0)
     tensors, scales = load_file(folder / source.WEIGHTS), {}
     for name in [name for name in tensors if ".experts." in name]:
@@ -134,11 +140,7 @@ def test_fused_experts_in_fp8_split_only_between_blocks(tmp_path, rows):
     edit_json(folder / "config.json", quantization_config=config)
     fused = shutil.copytree(folder, tmp_path / "fused")
     save_file(with_scales(fuse_experts(tensors), fuse_experts(scales)), fused / source.WEIGHTS)
-    if 21 % rows:
-        with pytest.raises(CheckpointError, match="one tensor for each expert"):
-            converted(fused)
-    else:
-        assert_converts_alike(fused, folder)
+    assert_converts_alike(fused, folder)
 
 
 @pytest.mark.oracle

@@ -19,6 +19,7 @@ ACTIVATIONS: dict[str, Activation] = {
     "gelu_new": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
     "quick_gelu": "quick_gelu",
+    "relu2": "relu2",
 }
 _TOWER_LAYER = "encoder.layers.{layer}"
 TOWER_MODULES = {
@@ -63,10 +64,8 @@ class Family:
     inputs_first: tuple[str, ...] = ()  # modules stored as [in, out], unlike torch's Linear
     interleaves: Callable[[ModelSpec], int] = lambda _: 1  # how often that order repeats
     tower: str = ""  # the module of a vision tower, whose parts CLIP and SigLIP name alike
-
-    @property
-    def has_experts(self) -> bool:
-        return "layers/{layer}/router" in self.modules
+    # Stacked experts are [experts, in, out], and the gate's and up's outputs alternate.
+    interleaves_experts: bool = False
 
     def name_of(self, stored: str) -> str:
         """The name in `modules`. A model that was saved without its head lacks the first part."""

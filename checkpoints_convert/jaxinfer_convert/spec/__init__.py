@@ -5,18 +5,20 @@ checkpoints written without it.
 """
 
 from jaxinfer_convert.spec.attention import AttentionSpec, RopeSpec
-from jaxinfer_convert.spec.ffn import Activation, ExpertsSpec, MLPSpec
+from jaxinfer_convert.spec.ffn import Activation, ClampedGLU, ExpertsSpec, MLPSpec, RouterSpec
 from jaxinfer_convert.spec.layers import LayerNorms, LayerSpec
-from jaxinfer_convert.spec.model import QUANTIZED_DTYPES, ModelSpec, QuantizationSpec
+from jaxinfer_convert.spec.model import MXFP4_BLOCK, QUANTIZED_DTYPES, ModelSpec, QuantizationSpec
 from jaxinfer_convert.spec.norm import NormSpec
 from jaxinfer_convert.spec.parameter import Axis, Parameter, Parameters, Shape, plain_axis
 from jaxinfer_convert.spec.vision import VisionSpec
 
 __all__ = [
+    "MXFP4_BLOCK",
     "QUANTIZED_DTYPES",
     "Activation",
     "AttentionSpec",
     "Axis",
+    "ClampedGLU",
     "ExpertsSpec",
     "LayerNorms",
     "LayerSpec",
@@ -27,6 +29,7 @@ __all__ = [
     "Parameters",
     "QuantizationSpec",
     "RopeSpec",
+    "RouterSpec",
     "Shape",
     "VisionSpec",
     "plain_axis",

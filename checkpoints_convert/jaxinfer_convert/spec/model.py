@@ -18,22 +18,32 @@ from jaxinfer_convert.spec.parameter import (
 from jaxinfer_convert.spec.vision import VisionSpec
 
 QUANTIZED_DTYPES = {"int8": "int8", "fp8": "float8_e4m3fn"}
+MXFP4_BLOCK = 32  # inputs that share a scale
 Dtype = Literal["bfloat16", "float16", "float32"]
 
 
 class QuantizationSpec(Spec, frozen=True):
-    """Matrices stored in 8 bits. Each is multiplied by a float32 parameter `PATH_scale`."""
+    """Matrices stored in 8 bits or 4. Each is multiplied by a parameter `PATH_scale`.
 
-    kind: Literal["int8", "fp8"]
+    Scales are float32, except in MXFP4. There a byte holds the E2M1 values of two neighbouring
+    inputs, the first in its low bits, and a scale is a byte that stands for 2 ** (byte - 127).
+    """
+
+    kind: Literal["int8", "fp8", "mxfp4"]
     paths: tuple[str, ...]
     block: int = 0  # how many inputs of one output share a scale; 0 is all
+
+    def values(self, matrix: Parameter) -> Parameter:
+        if self.kind == "mxfp4":
+            return matrix._replace(dtype="uint8", inputs_in_an_element=2)
+        return matrix._replace(dtype=QUANTIZED_DTYPES[self.kind])
 
     def scales(self, matrix: Parameter) -> Parameter:
         assert matrix.input_axis is not None
         axes = list(matrix.axes)
         inputs = axes[matrix.input_axis].size
         axes[matrix.input_axis] = plain_axis(-(-inputs // (self.block or inputs)))
-        return Parameter(tuple(axes), dtype="float32")
+        return Parameter(tuple(axes), dtype="uint8" if self.kind == "mxfp4" else "float32")
 
 
 class ModelSpec(Spec, frozen=True):
@@ -62,12 +72,14 @@ class ModelSpec(Spec, frozen=True):
         if self.vision:
             declared |= self.vision.parameters(self.hidden_size)
         stored = {
-            path: parameter._replace(dtype=self.other_dtypes.get(path, self.dtype))
+            path: parameter._replace(
+                dtype=parameter.dtype or self.other_dtypes.get(path, self.dtype)
+            )
             for path, parameter in declared.items()
         }
         if quantization := self.quantization:
             for path in quantization.paths:
-                stored[path] = stored[path]._replace(dtype=QUANTIZED_DTYPES[quantization.kind])
+                stored[path] = quantization.values(stored[path])
                 stored[f"{path}_scale"] = quantization.scales(stored[path])
         return stored
 

@@ -31,11 +31,16 @@ class Parameter(NamedTuple):
     # For a matrix, the axis that a product sums over: -2 in a kernel, -1 in a token embedding.
     input_axis: int | None = None
     quantizable: bool = False
-    dtype: str = ""  # as stored; `ModelSpec.parameters` fills it in
+    dtype: str = ""  # as stored; `ModelSpec.parameters` fills it in, unless a spec insists on one
+    inputs_in_an_element: int = 1  # 2 for a kernel that is stored in 4 bits
 
     @property
     def shape(self) -> Shape:
-        return tuple(axis.size for axis in self.axes)
+        """As stored."""
+        sizes = [axis.size for axis in self.axes]
+        if self.input_axis is not None:
+            sizes[self.input_axis] //= self.inputs_in_an_element
+        return tuple(sizes)
 
     @property
     def size(self) -> int:

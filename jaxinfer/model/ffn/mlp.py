@@ -10,18 +10,30 @@ from jaxinfer_convert.spec import Activation, MLPSpec
 
 
 class MLP(nnx.Module):
-    def __init__(self, scope: Scope, spec: MLPSpec) -> None:
-        self.spec = spec
-        widening = ("mlp/gate", "mlp/up") if spec.gated else ("mlp/up",)
-        self.up = Linear(scope, *widening, bias=spec.bias)
-        self.down = Linear(scope, "mlp/down", bias=spec.bias, row_parallel=True)
+    """Unless `reduces`, the result is only this device's part of the sum."""
 
-    def __call__(self, x: jax.Array, num_tokens: jax.Array) -> jax.Array:
-        inner, activation = self.up(x, num_tokens), self.spec.activation
-        inner = gate(inner, activation) if self.spec.gated else ACTIVATIONS[activation](inner)
+    def __init__(
+        self, scope: Scope, spec: MLPSpec, path: str = "mlp", reduces: bool = True
+    ) -> None:
+        self.spec = spec
+        self.up = Linear(scope, *widening(path, spec.gated), bias=spec.bias)
+        self.down = Linear(scope, f"{path}/down", bias=spec.bias, row_parallel=reduces)
+
+    def __call__(
+        self, x: jax.Array, num_tokens: jax.Array, residual: jax.Array | None = None
+    ) -> jax.Array:
+        """Every FFN is offered `residual`, which is x before its norm."""
+        inner = activate(self.up(x, num_tokens), self.spec.activation, self.spec.gated)
         return self.down(inner, num_tokens)
 
 
-def gate(gate_and_up: jax.Array, activation: Activation) -> jax.Array:
-    gates, up = jnp.split(gate_and_up, 2, axis=-1)
+def widening(path: str, gated: bool) -> tuple[str, ...]:
+    """The projections that are fused to give the input of `activate`."""
+    return (f"{path}/gate", f"{path}/up") if gated else (f"{path}/up",)
+
+
+def activate(inner: jax.Array, activation: Activation, gated: bool) -> jax.Array:
+    if not gated:
+        return ACTIVATIONS[activation](inner)
+    gates, up = jnp.split(inner, 2, axis=-1)
     return ACTIVATIONS[activation](gates) * up
