@@ -81,6 +81,14 @@ class EngineConfig:
 def resolve(
     options: EngineOptions, spec: ModelSpec, hardware: Hardware, draft: ModelSpec | None = None
 ) -> EngineConfig:
+    for name, model in {"model": spec, "draft model": draft}.items():
+        if model and not model.attentions:
+            raise StartupError(f"The {name} has no attention layer. jaxinfer needs at least one.")
+        if model and model.is_recurrent and options.speculative:
+            raise StartupError(
+                f"--speculative-config cannot be used: the {name} has recurrent layers, whose "
+                "state cannot take back a rejected draft token. Leave it out."
+            )
     if (options.max_model_len or 0) > spec.longest_context:
         raise StartupError(
             f"--max-model-len {options.max_model_len} is beyond the positions that this model "

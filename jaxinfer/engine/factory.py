@@ -19,7 +19,8 @@ def create_engine(
     draft: Executor | None = None,
 ) -> EngineCore:
     def scheduler_for(executor: Executor) -> Scheduler:
-        return Scheduler(config, executor.info.cache_layout, executor.info.num_blocks)
+        info = executor.info
+        return Scheduler(config, info.cache_layout, info.num_blocks, info.num_states)
 
     if speculative is None:
         return EngineCore(executor, scheduler_for(executor), tasks)

@@ -17,10 +17,12 @@ from jaxinfer.config.resolved import EngineConfig
 from jaxinfer.executor import estimates
 from jaxinfer.executor.memory import DoesNotFit, MemoryBudget, MemoryPlan
 from jaxinfer.executor.programs import Programs
-from jaxinfer.model.cache import block_bytes
+from jaxinfer.model.cache import block_bytes, state_bytes
 from jaxinfer.model.sharded import Arrays, ShardedModel
 from jaxinfer.platform import host
 from jaxinfer_convert.store import Checkpoint
+
+STATES_A_SLOT = 4  # a running sequence's own, two snapshots of its prompt and one of its reply
 
 
 class ReplicaBuilder:
@@ -49,6 +51,9 @@ class ReplicaBuilder:
             block_bytes=sum(block_bytes(model.cache_layout) for model in self._models),
             layouts=tuple(model.cache_layout for model in self._models),
             step_tokens=scheduler.max_step_tokens,
+            state_bytes=state_bytes(self.model.cache_layout),
+            useful_states=scheduler.max_num_seqs
+            * (STATES_A_SLOT if scheduler.prefix_caching else 1),
         )
 
     def first_plan(self, estimate: MemoryBudget) -> MemoryPlan:
@@ -72,7 +77,7 @@ class ReplicaBuilder:
             scratch=sum(each.scratch_bytes() + _table_bytes(each) for each in self.programs(plan)),
             code=sum(each.code_bytes() for each in self.programs(plan)),
         )
-        if plan.num_blocks > budget.affordable_blocks:
+        if not budget.fits(plan):
             plan = budget.plan(self._config.memory, self.model.spec.context)
         return budget, plan
 
@@ -102,7 +107,8 @@ def is_out_of_memory(error: Exception) -> bool:
 
 
 def _table_bytes(programs: Programs) -> int:
-    return _bytes_on_device([like for name, like in programs.buffers.items() if name != "pools"])
+    buffers = programs.buffers.items()
+    return _bytes_on_device([like for name, like in buffers if name not in ("pools", "states")])
 
 
 def _bytes_on_device(shapes: Any) -> int:

@@ -20,6 +20,7 @@ from jaxinfer.executor.sampler_launcher import NO_RESULTS, SamplerLauncher
 from jaxinfer.executor.sampling_inputs import ROW, PenaltyState, Variant
 from jaxinfer.model.sharded import Arrays
 from jaxinfer.scheduling.plan import SAMPLE, Placement, StepPlan
+from jaxinfer.scheduling.recurrent_states import StateCopy
 from jaxinfer.scheduling.sequence import Tile
 
 
@@ -32,6 +33,7 @@ class DeviceExecutor:
             padded_vocab=model.padded_vocab,
             cache_layout=model.cache_layout,
             num_blocks=programs.plan.num_blocks,
+            num_states=programs.plan.num_states,
         )
         self.state: State = programs.allocate() | model.by_child(weights)
         self._config = config
@@ -41,6 +43,8 @@ class DeviceExecutor:
         self._sampler = SamplerLauncher(programs.sampler, config.logits_buckets, self.state)
         self._set_pages = programs.set_pages()
         self._set_penalties = programs.set_penalties()
+        if model.cache_layout.state_pools:
+            self._copy_state = programs.copy_state()
         if self._vision:
             self._embed_tile, self._place_tile = programs.embed_tile(), programs.place_tile()
         self._tile_entries: OrderedDict[bytes, int] = OrderedDict()  # least recently used first
@@ -62,6 +66,8 @@ class DeviceExecutor:
             blank = Tile(0, 0, b"", pixels, np.zeros((2, 3), np.float32))
             self._place(Placement(blank, first_row=0, num_rows=1, offset=0))
         self._load_prefix(0, np.zeros((self.info.cache_layout.num_tables, 1), np.int32))
+        if self.info.cache_layout.state_pools:
+            self._copy_states([StateCopy(0, 0)])
         for tokens, packer in self._packers.items():
             # Scratch memory depends only on the bucket, so a few real tokens are enough.
             count = min(tokens, self.info.max_model_len, 8)
@@ -84,7 +90,13 @@ class DeviceExecutor:
         for placement in plan.placements:
             self._place(placement)
         tokens = bucket_for(len(plan.inputs.token_ids), self._config.token_buckets)
+        self._copy_states(plan.restores)
         self._forward[tokens](self.state, packed=self._packers[tokens].pack(plan.inputs))
+        self._copy_states(plan.snapshots)
+
+    def _copy_states(self, copies: list[StateCopy]) -> None:
+        for source, target in copies:
+            self._copy_state(self.state, source=np.int32(source), target=np.int32(target))
 
     def _load_prefix(self, slot: int, pages: np.ndarray) -> None:
         padding = self.state["page_table"].shape[1] - pages.shape[1]

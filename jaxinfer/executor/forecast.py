@@ -115,9 +115,10 @@ def cost_of_a_token(
             share = active if parameter.num_experts else 1
             used += parameter.size * share
             read += parameter.size * (1 - (1 - share) ** batch)
-        attended = 2 * layer.mixer.head_dim * min(context, layer.mixer.window or context)
-        kv_elements += attended * layer.mixer.num_kv_heads
-        attention_products += attended * layer.mixer.num_heads
+    for attention in spec.attentions:
+        attended = 2 * attention.head_dim * min(context, attention.window or context)
+        kv_elements += attended * attention.num_kv_heads
+        attention_products += attended * attention.num_heads
     kv_bytes = 2 * kv_elements / (batch if prefill else 1)
     return weight_bytes * read / batch + kv_bytes, 2 * (used + attention_products)
 

@@ -60,6 +60,7 @@ class ExecutorInfo:
     padded_vocab: int
     cache_layout: CacheLayout
     num_blocks: int
+    num_states: int = 1
 
 
 class Executor(Protocol):

@@ -22,6 +22,7 @@ class DoesNotFit(StartupError):
 class MemoryPlan(NamedTuple):
     max_model_len: int
     num_blocks: int
+    num_states: int = 1  # of a model with recurrent layers
 
 
 @dataclass(frozen=True)
@@ -36,10 +37,19 @@ class MemoryBudget:
     block_bytes: int
     layouts: tuple[CacheLayout, ...]  # the model's, and the draft model's
     step_tokens: int
+    state_bytes: int = 0  # of one sequence, in all the recurrent layers
+    useful_states: int = 1
 
     @property
     def affordable_blocks(self) -> int:
-        return max(0, self.limit - self._bytes_beside_pool) // self.block_bytes
+        return self._blocks_beside(num_states=1)
+
+    def fits(self, plan: MemoryPlan) -> bool:
+        return plan.num_blocks <= self._blocks_beside(plan.num_states)
+
+    def _blocks_beside(self, num_states: int) -> int:
+        room = self.limit - self._bytes_beside_pool - num_states * self.state_bytes
+        return max(0, room) // self.block_bytes
 
     @property
     def _bytes_beside_pool(self) -> int:
@@ -58,12 +68,14 @@ class MemoryBudget:
 
     def describe(self, plan: MemoryPlan) -> str:
         pool = plan.num_blocks * self.block_bytes
-        total = self._bytes_beside_pool + pool
+        states = plan.num_states * self.state_bytes
+        total = self._bytes_beside_pool + pool + states
+        recurrent = f" + state pool {_size(states)} ({plan.num_states} states)" if states else ""
         return (
             f"weights {_size(self.weights)} + scratch {_size(self.scratch)} + code "
             f"{_size(self.code)} + runtime {_size(self.runtime)} + KV pool {_size(pool)} "
-            f"({plan.num_blocks} blocks, {self.kv_tokens(plan)} tokens) = {_size(total)} of "
-            f"{_size(self.limit)} a device"
+            f"({plan.num_blocks} blocks, {self.kv_tokens(plan)} tokens){recurrent} = "
+            f"{_size(total)} of {_size(self.limit)} a device"
         )
 
     def plan(self, config: MemoryConfig, context: int) -> MemoryPlan:
@@ -71,8 +83,9 @@ class MemoryBudget:
 
         By default, the cache takes `pool_bytes`, or one whole context if that is more.
         """
-        affordable, given = self.affordable_blocks, config.num_blocks
-        least = config.max_model_len or min(context, MIN_CONTEXT)
+        least, given = config.max_model_len or min(context, MIN_CONTEXT), config.num_blocks
+        num_states = self._num_states(config, given or self.blocks_needed(least))
+        affordable = self._blocks_beside(num_states)
         if given is not None and given > affordable:
             is_enough = self._spare_blocks >= self.blocks_needed(least)
             cure = f"--num-blocks {self._spare_blocks}" if is_enough else None
@@ -96,21 +109,27 @@ class MemoryBudget:
             cure = f"--max-model-len {shorter}" if shorter > 1 else None
             raise self._refusal(wanted, MemoryPlan(least, needed), cure)
         if given is not None:
-            return MemoryPlan(length, given)
-        # Rounded, because free memory varies a little, and a new size means compiling again.
-        unit = 1 << max(affordable.bit_length() - POOL_BITS, 0)
-        blocks = affordable // unit * unit
+            return MemoryPlan(length, given, num_states)
+        blocks = _rounded(affordable)
         if length < (config.max_model_len or context):
             length = max(self.longest_length(blocks, length), least)
         if config.pool_bytes is not None:
             blocks = min(blocks, config.pool_bytes // self.block_bytes)
-        return MemoryPlan(length, max(blocks, self.blocks_needed(length)))
+        return MemoryPlan(length, max(blocks, self.blocks_needed(length)), num_states)
+
+    def _num_states(self, config: MemoryConfig, least_blocks: int) -> int:
+        """States take up to half of the cache's memory, but none that `least_blocks` need."""
+        if not self.state_bytes:
+            return 1
+        room = self.limit - self._bytes_beside_pool
+        share = min(room // 2, room - least_blocks * self.block_bytes, config.pool_bytes or room)
+        return min(_rounded(max(1, share // self.state_bytes)), self.useful_states)
 
     def least_plan(self, config: MemoryConfig, context: int) -> MemoryPlan:
         """The smallest that the settings allow."""
         plan = self.plan(config, context)
         if config.num_blocks:
-            return plan
+            return plan._replace(num_states=1)
         length = config.max_model_len or min(context, MIN_CONTEXT)
         return MemoryPlan(length, self.blocks_needed(length))
 
@@ -126,6 +145,12 @@ class MemoryBudget:
             "To make room, raise --gpu-memory-utilization, lower --max-num-batched-tokens, use "
             "--quantization int8, or add memory or devices.",
         )
+
+
+def _rounded(count: int) -> int:
+    """Free memory varies a little, and a new size of pool means compiling again."""
+    unit = 1 << max(count.bit_length() - POOL_BITS, 0)
+    return count // unit * unit
 
 
 def _size(count: int) -> str:

@@ -50,6 +50,7 @@ class Programs:
 
         def forward(
             pools: cache.Pools,
+            states: cache.Pools,
             page_table: jax.Array,
             hidden: jax.Array,
             decoder: Arrays,
@@ -60,16 +61,19 @@ class Programs:
             is_sampled = inputs.token_ids == LAST_SAMPLED
             token_ids = jnp.where(is_sampled, last_tokens[inputs.token_slots], inputs.token_ids)
             inputs = inputs._replace(token_ids=token_ids)
-            kv_cache = cache.KVCache(model.cache_layout, pools, page_table, inputs)
+            caches = cache.StepCache(model.cache_layout, pools, states, page_table, inputs)
             module = model.bind(model.modules.decoder, decoder)
-            states = module(inputs, hidden[:tokens], kv_cache, self.plan.max_model_len)
-            hidden = jax.lax.dynamic_update_slice(hidden, states, (0, 0))
-            updated = {"pools": kv_cache.pools, "page_table": kv_cache.page_table, "hidden": hidden}
-            return updated, None
+            outputs = module(inputs, hidden[:tokens], caches, self.plan.max_model_len)
+            return {
+                "pools": caches.pools,
+                "states": caches.states,
+                "page_table": caches.page_table,
+                "hidden": jax.lax.dynamic_update_slice(hidden, outputs, (0, 0)),
+            }, None
 
         return self._compile(
             forward,
-            updates=("pools", "page_table", "hidden"),
+            updates=("pools", "states", "page_table", "hidden"),
             reads=("decoder", "last_tokens"),
             inputs={"packed": self._array((packer.size,), np.int32)},
             version=tokens,
@@ -86,6 +90,16 @@ class Programs:
         pages = self._array((layout.num_tables, self.buffers["page_table"].shape[1]), np.int32)
         inputs = {"slot": self._array((), np.int32), "pages": pages}
         return self._compile(set_pages, updates=("page_table",), inputs=inputs)
+
+    def copy_state(self) -> Program:
+        layout = self.model.cache_layout
+
+        def copy_state(states: cache.Pools, source: jax.Array, target: jax.Array) -> Any:
+            return {"states": cache.copy_state(layout, states, source, target)}, None
+
+        inputs = dict.fromkeys(("source", "target"), self._array((), np.int32))
+        depths = [pool.depth for pool in layout.state_pools]
+        return self._compile(copy_state, updates=("states",), inputs=inputs, identity=depths)
 
     def set_penalties(self) -> Program:
         def set_penalties(penalties: PenaltyState, slot: jax.Array, new: PenaltyState) -> Any:
@@ -180,11 +194,13 @@ class Programs:
         model, slots = self.model, self.config.max_num_seqs
         layout, mesh, hidden_size = model.cache_layout, model.mesh, model.spec.hidden_size
         pools = cache.pool_shapes(layout, self.plan.num_blocks)
+        states = cache.state_shapes(layout, self.plan.num_states)
         table_shape = cache.page_table_shape(layout, slots, self.plan.max_model_len)
         rows, vocab_slice = self.config.logits_buckets[-1], model.padded_vocab // mesh.size
         counts, bias_ids, biases = PenaltyState.empty(vocab_slice)
         buffers = {
             "pools": jax.tree.map(lambda shape: global_shape(shape, mesh), pools),
+            "states": jax.tree.map(lambda shape: global_shape(shape, mesh), states),
             "page_table": self._array(table_shape, np.int32),
             # The last forward pass's result. Before the next, image embeddings are put in it.
             "hidden": self._array((self.config.max_step_tokens, hidden_size), np.float32),

@@ -1,12 +1,17 @@
-"""The KV cache on the device. Its shapes all come from a CacheLayout, through this module."""
+"""KV pages and recurrent states on the device. Their shapes all come from a CacheLayout."""
 
 from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 
-from jaxinfer.kernels.interfaces import AttentionBackend, AttentionMetadata, AttentionShape
-from jaxinfer.scheduling.cache_layout import CacheLayout
+from jaxinfer.kernels.interfaces import (
+    AttentionBackend,
+    AttentionMetadata,
+    AttentionShape,
+    StateMetadata,
+)
+from jaxinfer.scheduling.cache_layout import CacheLayout, LayerPlace, StatePlace
 from jaxinfer.scheduling.cache_specs import blocks_for
 from jaxinfer.scheduling.plan import StepInputs
 
@@ -17,13 +22,40 @@ class PageFormat(NamedTuple):
     backend: AttentionBackend
     kv_heads: int
     head_dim: int
+    latent_dim: int = 0
+
+
+class StateFormat(NamedTuple):
+    shapes: tuple[tuple[int, ...], ...]  # of one sequence's float32 arrays in one layer
 
 
 def pool_shapes(layout: CacheLayout, num_blocks: int) -> Pools:
     return [
-        backend.pool_shapes(pool.depth, num_blocks * pool.width, kv_heads, head_dim)
-        for pool, (backend, kv_heads, head_dim) in zip(layout.pools, _formats(layout), strict=True)
+        backend.pool_shapes(pool.depth, num_blocks * pool.width, *sizes)
+        for pool, (backend, *sizes) in zip(layout.pools, _formats(layout), strict=True)
     ]
+
+
+def state_shapes(layout: CacheLayout, num_states: int) -> Pools:
+    """A state's layers are consecutive rows, so that it is copied as one slice."""
+    return [
+        [
+            jax.ShapeDtypeStruct((num_states * pool.depth, *shape), jnp.float32)
+            for shape in cast(StateFormat, pool.state_format).shapes
+        ]
+        for pool in layout.state_pools
+    ]
+
+
+def copy_state(layout: CacheLayout, states: Pools, source: jax.Array, target: jax.Array) -> Pools:
+    def copied(array: jax.Array, depth: int) -> jax.Array:
+        # Without the barrier, XLA fuses the read into the write, and then copies the whole pool.
+        rows = jax.lax.dynamic_slice_in_dim(array, source * depth, depth)
+        array, rows = jax.lax.optimization_barrier((array, rows))
+        return jax.lax.dynamic_update_slice_in_dim(array, rows, target * depth, 0)
+
+    pools = zip(layout.state_pools, states, strict=True)
+    return [[copied(array, pool.depth) for array in arrays] for pool, arrays in pools]
 
 
 def allocate_pools(layout: CacheLayout, num_blocks: int) -> Pools:
@@ -33,7 +65,12 @@ def allocate_pools(layout: CacheLayout, num_blocks: int) -> Pools:
 
 def block_bytes(layout: CacheLayout) -> int:
     """On one device, for each of `num_blocks`."""
-    return sum(a.size * a.dtype.itemsize for a in jax.tree.leaves(pool_shapes(layout, 1)))
+    return _bytes(pool_shapes(layout, 1))
+
+
+def state_bytes(layout: CacheLayout) -> int:
+    """On one device, for each of `num_states`."""
+    return _bytes(state_shapes(layout, 1))
 
 
 def page_table_shape(layout: CacheLayout, num_slots: int, max_length: int) -> tuple[int, int]:
@@ -47,13 +84,19 @@ def table_rows(layout: CacheLayout, page_table: jax.Array, slots: jax.Array) -> 
     return jnp.add.outer(first_rows, slots)
 
 
-class KVCache:
+class StepCache:
     """The cache during one forward pass. Each layer reads its part, and writes it back."""
 
     def __init__(
-        self, layout: CacheLayout, pools: Pools, page_table: jax.Array, inputs: StepInputs
+        self,
+        layout: CacheLayout,
+        pools: Pools,
+        states: Pools,
+        page_table: jax.Array,
+        inputs: StepInputs,
     ) -> None:
         self.pools = list(pools)
+        self.states = list(states)
         self._layout = layout
         self._backends = [page.backend for page in _formats(layout)]
         # The table is updated from the step's own tokens: a whole one is too large to send.
@@ -75,17 +118,34 @@ class KVCache:
             for table, slots in enumerate(table_rows(layout, page_table, inputs.slots))
         ]
         self._planned: dict[tuple[int, AttentionShape], AttentionMetadata] = {}
+        self._by_state = StateMetadata(
+            num_tokens, inputs.states, inputs.query_lens, inputs.seq_lens
+        )
 
-    def read(self, layer: int, shape: AttentionShape) -> tuple[Any, AttentionMetadata]:
-        pool, level, table = self._layout.layers[layer]
-        backend, depth = self._backends[pool], self._layout.pools[pool].depth
-        if (table, shape) not in self._planned:
-            self._planned[table, shape] = backend.with_plan(self._metadata[table], shape)
-        return backend.layer_cache(self.pools[pool], level, depth), self._planned[table, shape]
+    def read(self, layer: int, shape: Any) -> tuple[Any, Any]:
+        """The `cache` and `metadata` that the layer's mixer takes. `shape` is the mixer's."""
+        match self._layout.layers[layer]:
+            case LayerPlace(pool, level, table):
+                backend, depth = self._backends[pool], self._layout.pools[pool].depth
+                if (table, shape) not in self._planned:
+                    self._planned[table, shape] = backend.with_plan(self._metadata[table], shape)
+                pages = backend.layer_cache(self.pools[pool], level, depth)
+                return pages, self._planned[table, shape]
+            case StatePlace(pool, level):
+                rows = self._by_state.rows * self._layout.state_pools[pool].depth + level
+                return self.states[pool], self._by_state._replace(rows=rows)
+        return None, self._by_state  # a layer with no mixer needs only `num_tokens`
 
     def write(self, layer: int, cache: Any) -> None:
-        pool, level, _ = self._layout.layers[layer]
-        self.pools[pool] = self._backends[pool].updated_pool(self.pools[pool], level, cache)
+        match self._layout.layers[layer]:
+            case LayerPlace(pool, level, _):
+                self.pools[pool] = self._backends[pool].updated_pool(self.pools[pool], level, cache)
+            case StatePlace(pool, _):
+                self.states[pool] = list(cache)
+
+
+def _bytes(shapes: Pools) -> int:
+    return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(shapes))
 
 
 def _formats(layout: CacheLayout) -> list[PageFormat]:

@@ -35,7 +35,7 @@ class CausalLM(nnx.Module):
         self.block_size = config.kernels.block_size
 
     def cache_layout(self) -> CacheLayout:
-        specs = [layer.mixer.cache_spec for layer in self.decoder.layers]
+        specs = [layer.mixer and layer.mixer.cache_spec for layer in self.decoder.layers]
         return CacheLayout.of(specs, self.block_size)
 
 
@@ -44,5 +44,5 @@ def stored_parameters(config: ModelConfig) -> Parameters:
 
 
 def backends_for(config: ModelConfig, device: Any, tp_size: int) -> Backends:
-    shapes = dict.fromkeys(attention_shape(layer.mixer, tp_size) for layer in config.spec.layers)
+    shapes = dict.fromkeys(attention_shape(spec, tp_size) for spec in config.spec.attentions)
     return select_backends(config.kernels, device, shapes)

@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxinfer.kernels.interfaces import AttentionMetadata
-from jaxinfer.model.cache import KVCache
+from jaxinfer.model.cache import StepCache
 from jaxinfer.model.ffn.experts import Experts
 from jaxinfer.model.ffn.mlp import MLP
 from jaxinfer.model.layers import Embedding, Norm, call_traced_once
@@ -24,19 +23,26 @@ PARTS: dict[type, Any] = {AttentionSpec: Attention, MLPSpec: MLP, ExpertsSpec: E
 
 class DecoderLayer(nnx.Module):
     def __init__(self, scope: Scope, spec: LayerSpec) -> None:
-        self.mixer_norm = Norm(scope, "attention_norm", spec.norms.input)
-        self.mixer = PARTS[type(spec.mixer)](scope, spec.mixer)
-        self.mixer_output_norm = Norm(scope, "attention_output_norm", spec.norms.output)
-        self.ffn_norm = Norm(scope, "mlp_norm", spec.norms.input)
-        self.ffn = PARTS[type(spec.ffn)](scope, spec.ffn)
-        self.ffn_output_norm = Norm(scope, "mlp_output_norm", spec.norms.output)
+        self.rope = spec.attention.rope if spec.attention else None
+        self.mixer: Any = spec.mixer and PARTS[type(spec.mixer)](scope, spec.mixer)
+        self.ffn: Any = spec.ffn and PARTS[type(spec.ffn)](scope, spec.ffn)
+        if spec.mixer:
+            self.mixer_norm = Norm(scope, "attention_norm", spec.norms.input)
+            self.mixer_output_norm = Norm(scope, "attention_output_norm", spec.norms.output)
+        if spec.ffn:
+            self.ffn_norm = Norm(scope, "mlp_norm", spec.norms.input)
+            self.ffn_output_norm = Norm(scope, "mlp_output_norm", spec.norms.output)
 
     def __call__(
-        self, x: jax.Array, cache: Any, metadata: AttentionMetadata, rotation: Rotation | None
+        self, x: jax.Array, cache: Any, metadata: Any, rotation: Rotation | None
     ) -> tuple[jax.Array, Any]:
-        mixed, cache = self.mixer(self.mixer_norm(x), cache, metadata, rotation)
-        x += self.mixer_output_norm(mixed)
-        return x + self.ffn_output_norm(self.ffn(self.ffn_norm(x), metadata.num_tokens, x)), cache
+        """`cache` and `metadata` are of the mixer's kind, from `StepCache.read`."""
+        if self.mixer:
+            mixed, cache = self.mixer(self.mixer_norm(x), cache, metadata, rotation)
+            x += self.mixer_output_norm(mixed)
+        if self.ffn:
+            x += self.ffn_output_norm(self.ffn(self.ffn_norm(x), metadata.num_tokens, x))
+        return x, cache
 
 
 class Decoder(nnx.Module):
@@ -52,7 +58,7 @@ class Decoder(nnx.Module):
         self.takes_images = spec.vision is not None
 
     def __call__(
-        self, inputs: StepInputs, image_rows: jax.Array, cache: KVCache, max_length: int
+        self, inputs: StepInputs, image_rows: jax.Array, cache: StepCache, max_length: int
     ) -> jax.Array:
         """[tokens, hidden]. An IMAGE token takes its row of `image_rows` as its embedding."""
         x = self.embed(inputs.token_ids)
@@ -62,11 +68,11 @@ class Decoder(nnx.Module):
             x += self.positions[...][inputs.positions]
         rotations = {
             rope: rope and Rotation.at(inputs.positions, rope, max_length)
-            for rope in dict.fromkeys(layer.mixer.spec.rope for layer in self.layers)
+            for rope in dict.fromkeys(layer.rope for layer in self.layers)
         }
         for index, layer in enumerate(self.layers):
-            rotation = rotations[layer.mixer.spec.rope]
-            layer_cache, metadata = cache.read(index, layer.mixer.shape)
+            rotation = rotations[layer.rope]
+            layer_cache, metadata = cache.read(index, layer.mixer and layer.mixer.shape)
             x, layer_cache = call_traced_once(layer, x, layer_cache, metadata, rotation)
             cache.write(index, layer_cache)
         return x

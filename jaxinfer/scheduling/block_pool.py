@@ -51,6 +51,10 @@ class BlockPool:
             self.free_pages -= len(block.pages)
         block.holders += 1
 
+    def touch(self, block: Block) -> None:
+        """Make a cached block that nobody holds the last to be evicted."""
+        self._evictable.move_to_end(block)
+
     def release(self, block: Block) -> None:
         block.holders -= 1
         if block.holders:

@@ -8,6 +8,8 @@ Gemma 3 27B has 10 full and 52 windowed layers. Its pages are 2 layers deep, a f
 pages, and a windowed block 26. A model with one kind of layer has one page in a block.
 
 `num_blocks` counts memory in blocks of all the layers: 31 pages each in that example.
+
+Recurrent layers have no blocks. Each of `num_states` holds one sequence's state in all of them.
 """
 
 import math
@@ -16,7 +18,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from jaxinfer.scheduling.cache_specs import CacheSpec, blocks_for
+from jaxinfer.scheduling.cache_specs import CacheSpec, KVSpec, RecurrentState, SharedKV, blocks_for
 
 
 class Pool(NamedTuple):
@@ -26,7 +28,7 @@ class Pool(NamedTuple):
 
 
 class Group(NamedTuple):
-    spec: CacheSpec
+    spec: KVSpec
     pool: int
     tables: range  # a page table for each page of a block
 
@@ -37,33 +39,55 @@ class LayerPlace(NamedTuple):
     table: int
 
 
+class StatePool(NamedTuple):
+    state_format: Hashable
+    depth: int  # layers
+
+
+class StatePlace(NamedTuple):
+    pool: int  # of `state_pools`
+    level: int  # which of its layers it is
+
+
 @dataclass(frozen=True)
 class CacheLayout:
     block_size: int
     pools: tuple[Pool, ...]
     groups: tuple[Group, ...]
-    layers: tuple[LayerPlace, ...]
+    state_pools: tuple[StatePool, ...]
+    layers: tuple[LayerPlace | StatePlace | None, ...]
 
     @classmethod
-    def of(cls, specs: Sequence[CacheSpec], block_size: int) -> "CacheLayout":
-        """`specs` has one for each layer."""
-        sizes = Counter(specs)
+    def of(cls, specs: Sequence[CacheSpec | None], block_size: int) -> "CacheLayout":
+        """`specs` has one for each layer, or None for a layer with no mixer."""
+        sizes = Counter(spec for spec in specs if isinstance(spec, KVSpec))
         pools: list[Pool] = []
-        groups: dict[CacheSpec, Group] = {}
+        groups: dict[KVSpec, Group] = {}
         table = 0
-        for page_format in dict.fromkeys(spec.page_format for spec in specs):
+        for page_format in dict.fromkeys(spec.page_format for spec in sizes):
             members = {spec: n for spec, n in sizes.items() if spec.page_format == page_format}
             depth = math.gcd(*members.values())
-            for spec, size in members.items():
-                groups[spec] = Group(spec, len(pools), range(table, table + size // depth))
+            for member, size in members.items():
+                groups[member] = Group(member, len(pools), range(table, table + size // depth))
                 table += size // depth
             pools.append(Pool(page_format, depth, sum(members.values()) // depth))
-        layers = []
+        states = Counter(spec for spec in specs if isinstance(spec, RecurrentState))
+        layers: list[LayerPlace | StatePlace | None] = []
         for index, spec in enumerate(specs):
-            group = groups[spec]
-            page, level = divmod(specs[:index].count(spec), pools[group.pool].depth)
-            layers.append(LayerPlace(group.pool, level, group.tables[page]))
-        return cls(block_size, tuple(pools), tuple(groups.values()), tuple(layers))
+            rank = specs[:index].count(spec)
+            match spec:
+                case None:
+                    layers.append(None)
+                case SharedKV(source):
+                    layers.append(layers[source])
+                case RecurrentState():
+                    layers.append(StatePlace(list(states).index(spec), rank))
+                case _:
+                    group = groups[spec]
+                    page, level = divmod(rank, pools[group.pool].depth)
+                    layers.append(LayerPlace(group.pool, level, group.tables[page]))
+        state_pools = tuple(StatePool(spec.state_format, depth) for spec, depth in states.items())
+        return cls(block_size, tuple(pools), tuple(groups.values()), state_pools, tuple(layers))
 
     @property
     def num_tables(self) -> int:

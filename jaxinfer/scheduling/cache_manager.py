@@ -1,5 +1,6 @@
-"""The one owner of the KV cache on the host: which blocks each sequence holds, in every group."""
+"""The one owner of the cache on the host: the blocks and the state that each sequence holds."""
 
+from bisect import bisect_left
 from dataclasses import dataclass
 from functools import partial
 
@@ -8,6 +9,7 @@ import numpy as np
 from jaxinfer.scheduling.block_pool import Block, BlockPool, block_key, root_key
 from jaxinfer.scheduling.cache_layout import CacheLayout, Group
 from jaxinfer.scheduling.cache_specs import blocks_for
+from jaxinfer.scheduling.recurrent_states import RecurrentStates
 from jaxinfer.scheduling.sequence import Sequence
 
 
@@ -22,7 +24,12 @@ class _Holding:
 
 class CacheManager:
     def __init__(
-        self, layout: CacheLayout, num_blocks: int, max_step_tokens: int, prefix_caching: bool
+        self,
+        layout: CacheLayout,
+        num_blocks: int,
+        num_states: int,
+        max_step_tokens: int,
+        prefix_caching: bool,
     ) -> None:
         self.layout = layout
         self.num_blocks = num_blocks
@@ -31,6 +38,13 @@ class CacheManager:
         self._prefix_caching = prefix_caching
         self._pools = [BlockPool(num_blocks * pool.width) for pool in layout.pools]
         self._holdings: dict[Sequence, _Holding] = {}
+        self.states = (
+            RecurrentStates(
+                num_states, layout.block_size, max_step_tokens, self._key, prefix_caching
+            )
+            if layout.state_pools
+            else None
+        )
 
     @property
     def used_blocks(self) -> float:
@@ -42,27 +56,40 @@ class CacheManager:
         return self.layout.blocks_needed(length, self._max_step_tokens) <= self.num_blocks
 
     def match(self, sequence: Sequence) -> int:
-        """The length of the longest cached prefix from which every group can resume."""
-        hit, agreed = self._shareable_blocks(sequence), None
-        while hit != agreed:  # a shorter prefix needs other blocks of a windowed group
-            agreed = hit
-            for group in self.layout.groups:
-                is_cached = partial(self._is_cached, sequence, group)
-                hit = group.spec.longest_hit(is_cached, hit, self._block_size)
+        """The length of the longest cached prefix from which every layer can resume."""
+        hit = self._kv_hit(sequence, self._shareable_blocks(sequence))
+        while self.states and (resumable := self.states.longest_hit(sequence, hit)) < hit:
+            hit = self._kv_hit(sequence, resumable)
         return hit * self._block_size
 
-    def will_match_more(self, sequence: Sequence, matched: int) -> bool:
-        """Whether a running prefill is about to cache the block after `sequence`'s match."""
-        index = matched // self._block_size
-        return index < self._shareable_blocks(sequence) and any(
-            holding.committed <= index < len(other.tokens) // self._block_size
-            and other.uncomputed
-            and self._key(other, index) == self._key(sequence, index)
-            for other, holding in self._holdings.items()
-        )
+    def wait_for_prefix(self, sequence: Sequence, matched: int) -> bool:
+        """Whether a running prefill will extend `sequence`'s match, if need be by a snapshot."""
+        size, limit = self._block_size, self._shareable_blocks(sequence)
+        if self.states:
+            limit = min(limit, self.states.last_stop(sequence) // size)
+        index = matched // size
+        for other, holding in self._holdings.items() if index < limit else ():
+            blocks = min(limit, len(other.tokens) // size)
+            if index >= blocks or not other.uncomputed or self._differ(sequence, other, index):
+                continue
+            if self.states:
+                differ = partial(self._differ, sequence, other)
+                common = bisect_left(range(blocks), True, key=differ) * size
+                if self.states.request_snapshot(other, common, saved=common - matched):
+                    return True
+            elif holding.committed <= index:
+                return True
+        return False
+
+    def longest_chunk(self, sequence: Sequence) -> int:
+        """The most tokens of a prefill that the next step may have."""
+        uncomputed = sequence.uncomputed
+        return min(uncomputed, self.states.until_stop(sequence)) if self.states else uncomputed
 
     def admit(self, sequence: Sequence, matched: int) -> bool:
         """Take the prefix that `match` has just found, and reserve the rest: all, or nothing."""
+        if self.states and not self.states.pool.free_pages:
+            return False
         hit = matched // self._block_size
         holding = _Holding([], committed=hit)
         unheld = [0] * len(self._pools)  # cached pages that stop being free
@@ -74,6 +101,9 @@ class CacheManager:
         missing = self._missing(holding, len(sequence.tokens), matched)
         if not self._has_room(missing, unheld):
             return False
+        if self.states:
+            shared = self._kv_hit(sequence, self._shareable_blocks(sequence)) * self._block_size
+            self.states.admit(sequence, matched, shared)
         for group, blocks in zip(self.layout.groups, holding.blocks, strict=True):
             for block in blocks.values():
                 self._pools[group.pool].share(block)
@@ -107,6 +137,8 @@ class CacheManager:
         writes it is planned.
         """
         holding = self._holdings[sequence]
+        if self.states:
+            self.states.commit(sequence)
         if sequence.computed // self._block_size <= holding.committed:
             return
         full = min(sequence.computed, len(sequence.tokens)) // self._block_size
@@ -123,6 +155,8 @@ class CacheManager:
         """Release all of a sequence's blocks. They stay cached, unless its KV `is_corrupt`."""
         self.commit(sequence)
         holding = self._holdings.pop(sequence)
+        if self.states:
+            self.states.free(sequence, is_corrupt)
         if is_corrupt:
             for group in self.layout.groups:
                 for key in sequence.block_keys[: holding.committed]:
@@ -176,6 +210,20 @@ class CacheManager:
             for index in indices:
                 blocks[index] = self._pools[group.pool].allocate(len(group.tables))
         holding.reserved = min(indices.stop for indices in missing)
+
+    def _kv_hit(self, sequence: Sequence, limit: int) -> int:
+        """The most leading blocks, up to `limit`, after which every group can resume."""
+        hit, agreed = limit, None
+        while hit != agreed:  # a shorter prefix needs other blocks of a windowed group
+            agreed = hit
+            for group in self.layout.groups:
+                is_cached = partial(self._is_cached, sequence, group)
+                hit = group.spec.longest_hit(is_cached, hit, self._block_size)
+        return hit
+
+    def _differ(self, sequence: Sequence, other: Sequence, index: int) -> bool:
+        """In that block, or any before it."""
+        return self._key(sequence, index) != self._key(other, index)
 
     def _shareable_blocks(self, sequence: Sequence) -> int:
         """A token whose logits are needed must be computed, so a hit ends before it."""

@@ -66,4 +66,19 @@ class WindowedKV:
         return end
 
 
-CacheSpec = FullKV | WindowedKV
+@dataclass(frozen=True)
+class SharedKV:
+    """The keys and values of an earlier layer. It takes no memory of its own."""
+
+    layer: int
+
+
+@dataclass(frozen=True)
+class RecurrentState:
+    """A state of fixed size for each sequence, in place of blocks."""
+
+    state_format: Hashable  # layers with equal formats are stacked in the same arrays
+
+
+KVSpec = FullKV | WindowedKV
+CacheSpec = KVSpec | SharedKV | RecurrentState

@@ -7,6 +7,7 @@ from typing import Annotated, Any, NamedTuple
 import numpy as np
 
 from jaxinfer.scheduling.cache_manager import CacheManager
+from jaxinfer.scheduling.recurrent_states import StateCopy
 from jaxinfer.scheduling.sequence import Sequence, Tile
 
 # In place of a token id:
@@ -32,6 +33,7 @@ class StepInputs(NamedTuple):
     token_slots: PerToken
     pages: Annotated[Any, "tables", "tokens"]  # where each token's KV is written
     slots: PerSequence
+    states: PerSequence  # its recurrent state in the pool, if the model has such layers
     query_lens: PerSequence  # tokens in this step
     seq_lens: PerSequence  # tokens in the sequence after this step
 
@@ -49,6 +51,8 @@ class StepPlan(NamedTuple):
     inputs: StepInputs
     prefix_pages: dict[int, np.ndarray]  # by slot, the page tables of a new prefix hit
     placements: list[Placement]
+    restores: list[StateCopy]  # before the forward pass, from snapshots
+    snapshots: list[StateCopy]  # after it
 
 
 @dataclass(slots=True)
@@ -112,7 +116,9 @@ def build_step(
     for _, _, num_rows, offset in placements:
         token_ids[offset : offset + num_rows] = [IMAGE] * num_rows
     inputs = _inputs(decodes + chunks, token_ids, query_lens, seq_lens, cache)
-    return Step(StepPlan(inputs, prefix_pages, placements), admitted, indices, drafts)
+    restores, snapshots = cache.states.plan_copies(counts) if cache.states else ([], [])
+    plan = StepPlan(inputs, prefix_pages, placements, restores, snapshots)
+    return Step(plan, admitted, indices, drafts)
 
 
 def _inputs(
@@ -144,6 +150,7 @@ def _inputs(
         token_slots=np.array(token_slots, np.int32),
         pages=cache.pages(blocks).repeat(block_tokens, axis=1),
         slots=np.array([sequence.slot for sequence in sequences], np.int32),
+        states=np.array([*map(cache.states.index, sequences)] if cache.states else [], np.int32),
         query_lens=np.array(query_lens, np.int32),
         seq_lens=np.array(seq_lens, np.int32),
     )

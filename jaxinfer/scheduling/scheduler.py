@@ -15,8 +15,12 @@ from jaxinfer.scheduling.waiting import WaitingQueue
 
 
 class Scheduler:
-    def __init__(self, config: SchedulerConfig, layout: CacheLayout, num_blocks: int) -> None:
-        self.cache = CacheManager(layout, num_blocks, config.max_step_tokens, config.prefix_caching)
+    def __init__(
+        self, config: SchedulerConfig, layout: CacheLayout, num_blocks: int, num_states: int
+    ) -> None:
+        self.cache = CacheManager(
+            layout, num_blocks, num_states, config.max_step_tokens, config.prefix_caching
+        )
         self.waiting = WaitingQueue()
         self.running: list[Sequence] = []  # in order of admission
         self.preemptions = 0
@@ -89,7 +93,7 @@ class Scheduler:
         for sequence in self.waiting.in_order(self._shares):
             if not (places or self._displaceable(sequence, admitted)):
                 break
-            if self.cache.will_match_more(sequence, matched := self.cache.match(sequence)):
+            if self.cache.wait_for_prefix(sequence, matched := self.cache.match(sequence)):
                 # Waiting is cheaper than computing the same prefix twice. Its slot is kept.
                 if not places:
                     break
@@ -149,11 +153,12 @@ class Scheduler:
                 prefills.append(sequence)
         del decodes[self._max_step_tokens :]
         budget = self._max_step_tokens - len(decodes)
-        counts = {oldest: min(oldest.uncomputed, (budget + 1) // 2) for oldest in prefills[:1]}
+        longest = {sequence: self.cache.longest_chunk(sequence) for sequence in prefills}
+        counts = {oldest: min(longest[oldest], (budget + 1) // 2) for oldest in prefills[:1]}
         budget -= sum(counts.values())
         for sequence in sorted(prefills, key=lambda sequence: sequence.uncomputed):
             given = counts.get(sequence, 0)
-            counts[sequence] = min(sequence.uncomputed, given + budget)
+            counts[sequence] = min(longest[sequence], given + budget)
             budget -= counts[sequence] - given
         self._budget_tiles(counts)
         return dict.fromkeys(decodes, 1), {s: count for s, count in counts.items() if count}

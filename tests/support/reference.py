@@ -1,8 +1,13 @@
-"""transformers as the oracle. Run this file to record its outputs in tests/expected/ again."""
+"""transformers as the oracle. Run this file to record its outputs in tests/expected/ again.
+
+With names of `families.TINY` as arguments, it records only those.
+"""
 
 import copy
 import json
+import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -11,6 +16,7 @@ from safetensors.numpy import load_file
 
 import cases
 import drawing
+import families
 import tiny
 from serving import SMOLLM
 
@@ -19,7 +25,16 @@ def load(folder, dtype=torch.float32):
     # The faster paths leave out soft caps, and need aligned sizes.
     plain = {"attn_implementation": "eager", "experts_implementation": "eager"}
     options = plain if "tiny" in str(folder) else {}
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **options)
+    models = _auto_model(transformers.AutoConfig.from_pretrained(folder))
+    model, found = models.from_pretrained(folder, dtype=dtype, output_loading_info=True, **options)
+    assert not found["missing_keys"], found
+    return model
+
+
+def _auto_model(config):
+    if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
 
 
 @torch.no_grad()
@@ -27,19 +42,25 @@ def logprobs(model, ids):
     return model(torch.tensor([ids])).logits[0].float().log_softmax(-1)
 
 
-def saved_shapes(name):
+def saved_shapes(settings):
     """The tensors that transformers saves for a family."""
-    config = transformers.AutoConfig.for_model(**copy.deepcopy(cases.FAMILIES[name]))
+    config = transformers.AutoConfig.for_model(**copy.deepcopy(settings))
     with tempfile.TemporaryDirectory() as folder:
-        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+        _auto_model(config).from_config(config).save_pretrained(folder)
         tensors = load_file(Path(folder) / "model.safetensors")
     return {name: tensor.shape for name, tensor in sorted(tensors.items())}
 
 
-def tiny_outputs(name):
+def family_outputs(name):
+    case = families.TINY[name]
+    shapes = {key: list(shape) for key, shape in case.layout(saved_shapes(case.config)).items()}
+    return {"shapes": shapes} | tiny_outputs(name, partial(families.write_case, shapes=shapes))
+
+
+def tiny_outputs(name, write=cases.write_case):
     """Every pass has the full length, on which dynamic and longrope frequencies depend."""
     with tempfile.TemporaryDirectory(prefix="tiny") as folder:
-        model = load(cases.write_case(Path(folder), name))
+        model = load(write(Path(folder), name))
     start = len(cases.TINY_PROMPT)
     ids = cases.TINY_PROMPT + [0] * cases.TINY_REPLY
     for position in range(start, len(ids)):
@@ -123,14 +144,22 @@ def _write(name, outputs):
     (cases.EXPECTED / f"{name}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
-if __name__ == "__main__":
+def _record_the_rest():
     from jaxinfer_convert import hub
 
     _write("vision", {name: tiny_vision_outputs(name) for name in drawing.CONFIGS})
     _write("penalties", penalized_replies())
-    _write("tensors", {name: saved_shapes(name) for name in cases.FAMILIES})
+    _write("tensors", {name: saved_shapes(config) for name, config in cases.FAMILIES.items()})
     _write("tiny", {name: tiny_outputs(name) for name in cases.TINY_MODELS | cases.FAMILIES})
     _write(
         "smollm",
         real_outputs(hub.download(SMOLLM, hub.fetch_config(SMOLLM, None, None).name, None)),
     )
+
+
+if __name__ == "__main__":
+    families.RECORDED.mkdir(exist_ok=True)
+    for family in sys.argv[1:] or families.TINY:
+        _write(f"families/{family}", family_outputs(family))
+    if not sys.argv[1:]:
+        _record_the_rest()

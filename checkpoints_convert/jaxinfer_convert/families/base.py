@@ -53,6 +53,7 @@ class Family:
     """`modules` maps our module paths to torch's, with {layer} and {expert} for indices.
 
     Where several of ours map to one fused torch module, they split its outputs in the order listed.
+    A parameter that is no `.weight` or `.bias` maps by its whole path, to its whole name.
     """
 
     architectures: tuple[str, ...]
@@ -66,6 +67,8 @@ class Family:
     tower: str = ""  # the module of a vision tower, whose parts CLIP and SigLIP name alike
     # Stacked experts are [experts, in, out], and the gate's and up's outputs alternate.
     interleaves_experts: bool = False
+    # By path, for the parameters that need more than a transpose or a split.
+    own_origins: Callable[[ModelSpec], dict[str, Origin]] = lambda _: {}
 
     def name_of(self, stored: str) -> str:
         """The name in `modules`. A model that was saved without its head lacks the first part."""
@@ -82,17 +85,18 @@ class Family:
 
     def unused_tensors(self, spec: ModelSpec) -> str:
         """A pattern. A tower's layers after the one whose output is used are never run."""
-        if not spec.vision:
+        if not (spec.vision and self.tower):
             return self.unused
         used = "|".join(map(str, range(spec.vision.num_layers)))
         return rf"{self.unused}|{re.escape(self.tower)}\.encoder\.layers\.(?!({used})\.).*"
 
     def origins(self, spec: ModelSpec) -> dict[str, Origin]:
         """By parameter path."""
-        origins = self._text_origins(spec)
-        if spec.vision:
+        own = self.own_origins(spec)
+        origins = self._text_origins(spec, own)
+        if spec.vision and self.tower:
             origins |= self._vision_origins(spec.vision, spec.hidden_size)
-        return origins
+        return origins | own
 
     def _vision_origins(self, vision: VisionSpec, text_size: int) -> dict[str, Origin]:
         modules = {ours: f"{self.tower}.{theirs}" for ours, theirs in TOWER_MODULES.items()}
@@ -113,27 +117,40 @@ class Family:
             origins[path] = Origin((name,), (shape[1], *inputs), lambda t: t.reshape(len(t), -1).T)
         return origins
 
-    def _text_origins(self, spec: ModelSpec) -> dict[str, Origin]:
+    def _text_origins(self, spec: ModelSpec, own: dict[str, Origin]) -> dict[str, Origin]:
         parameters, origins = spec.text_parameters(), {}
-        for path, parameter in parameters.items():
-            shape = parameter.shape[1:] if parameter.num_experts else parameter.shape
-            module, _, leaf = path.rpartition("/")
-            layer = module.split("/")[1] if module.startswith("layers/") else ""
-            ours = module.replace(f"layers/{layer}/", "layers/{layer}/")
-            theirs = f"{self.modules[ours]}.{'bias' if leaf == 'bias' else 'weight'}"
-            experts = range(parameter.num_experts or 1)
-            fused = [name for name, other in self.modules.items() if other == self.modules[ours]]
-            widths = [parameters[f"{name.format(layer=layer)}/{leaf}"].shape[-1] for name in fused]
-            whole = (*shape[:-1], sum(widths))
-            flip = parameter.input_axis == -2 and self.modules[ours] not in self.inputs_first
-            groups = self.interleaves(spec) if len(fused) > 1 else 1
-            start = sum(widths[: fused.index(ours)])
-            origins[path] = Origin(
-                tuple(theirs.format(layer=layer, expert=expert) for expert in experts),
-                whole[::-1] if flip else whole,
-                partial(_cut, flip=flip, groups=groups, start=start, width=shape[-1]),
-            )
-        return origins
+        by_tensor: dict[str, list[str]] = {}  # our paths, in the order of `modules`
+        rank = {ours: index for index, ours in enumerate(self.modules)}
+        for path in sorted(parameters.keys() - own, key=lambda path: rank[self._key(path)]):
+            by_tensor.setdefault(self._tensor_name(path), []).append(path)
+        for name, paths in by_tensor.items():
+            widths = [parameters[path].shape[-1] for path in paths]
+            groups = self.interleaves(spec) if len(paths) > 1 else 1
+            for index, path in enumerate(paths):
+                parameter = parameters[path]
+                shape = parameter.shape[1:] if parameter.num_experts else parameter.shape
+                whole = (*shape[:-1], sum(widths))
+                flip = parameter.input_axis == -2 and not self.is_inputs_first(name)
+                start = sum(widths[:index])
+                origins[path] = Origin(
+                    tuple(name.format(expert=e) for e in range(parameter.num_experts or 1)),
+                    whole[::-1] if flip else whole,
+                    partial(_cut, flip=flip, groups=groups, start=start, width=shape[-1]),
+                )
+        return {path: own.get(path) or origins[path] for path in parameters}
+
+    def _key(self, path: str) -> str:
+        """A parameter's entry in `modules`."""
+        whole = re.sub(r"^layers/\d+/", "layers/{layer}/", path)
+        return whole if whole in self.modules else whole.rpartition("/")[0]
+
+    def _tensor_name(self, path: str) -> str:
+        """With {expert} still open."""
+        key, leaf = self._key(path), path.rpartition("/")[2]
+        name = self.modules[key].replace("{layer}", path.split("/")[1])
+        if key.count("/") == path.count("/"):
+            return name
+        return f"{name}.{'bias' if leaf == 'bias' else 'weight'}"
 
 
 def _root(name: str) -> str:
@@ -161,8 +178,11 @@ def read_windows(config: Config, layers: int, slides: Callable[[int], bool]) -> 
 
 
 def with_attention(spec: ModelSpec, **changes: Any) -> ModelSpec:
-    """The spec with these fields changed in the attention of every layer."""
-    layers = (replace(layer, mixer=replace(layer.mixer, **changes)) for layer in spec.layers)
+    """The spec with these fields changed in the attention of every layer that has it."""
+    layers = (
+        replace(layer, mixer=replace(layer.attention, **changes)) if layer.attention else layer
+        for layer in spec.layers
+    )
     return replace(spec, layers=tuple(layers))
 
 

@@ -63,10 +63,10 @@ def _read_gemma3(config: Config) -> ModelSpec:
         rope_theta=config.get("rope_local_base_freq"),
     )
     spec = _read_shared(far, lambda index: (index + 1) % period > 0)
-    rope = read_rope(near, spec.layers[0].mixer.head_dim, spec.context)
+    rope = read_rope(near, spec.attentions[0].head_dim, spec.context)
     layers = tuple(
-        replace(layer, mixer=replace(layer.mixer, rope=rope)) if layer.mixer.window else layer
-        for layer in spec.layers
+        replace(layer, mixer=replace(attention, rope=rope)) if attention.window else layer
+        for layer, attention in zip(spec.layers, spec.attentions, strict=True)
     )
     return with_attention(replace(spec, layers=layers), qk_norm=spec.final_norm)
 

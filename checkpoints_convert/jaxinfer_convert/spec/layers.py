@@ -21,16 +21,29 @@ class LayerNorms(Spec, frozen=True):
 
 
 class LayerSpec(Spec, frozen=True):
-    mixer: MixerSpec  # mixes across tokens, and owns the layer's cache
-    ffn: FFNSpec
+    """A layer may lack either part, and then lacks that part's norms too."""
+
+    mixer: MixerSpec | None  # mixes across tokens, and owns the layer's cache
+    ffn: FFNSpec | None
     norms: LayerNorms
+
+    @property
+    def attention(self) -> AttentionSpec | None:
+        """The mixer, if it attends over a KV cache."""
+        return self.mixer if isinstance(self.mixer, AttentionSpec) else None
+
+    @property
+    def is_recurrent(self) -> bool:
+        return self.mixer is not None and self.attention is None
 
     def parameters(self, hidden: Axis) -> Parameters:
         before = self.norms.input.parameters(hidden.size)
         after = self.norms.output.parameters(hidden.size) if self.norms.output else None
-        return (
-            nested({"attention_norm": before})
-            | self.mixer.parameters(hidden)
-            | nested({"attention_output_norm": after, "mlp_norm": before, "mlp_output_norm": after})
-            | self.ffn.parameters(hidden)
-        )
+        parameters: Parameters = {}
+        if self.mixer:
+            parameters |= nested({"attention_norm": before}) | self.mixer.parameters(hidden)
+            parameters |= nested({"attention_output_norm": after})
+        if self.ffn:
+            parameters |= nested({"mlp_norm": before, "mlp_output_norm": after})
+            parameters |= self.ffn.parameters(hidden)
+        return parameters

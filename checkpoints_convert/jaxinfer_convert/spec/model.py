@@ -4,6 +4,7 @@ from typing import Literal
 
 import msgspec
 
+from jaxinfer_convert.spec.attention import AttentionSpec
 from jaxinfer_convert.spec.layers import LayerSpec
 from jaxinfer_convert.spec.norm import NormSpec
 from jaxinfer_convert.spec.parameter import (
@@ -64,7 +65,15 @@ class ModelSpec(Spec, frozen=True):
     @property
     def longest_context(self) -> int:
         """The longest sequence whose positions every layer can encode."""
-        return min(layer.mixer.longest_context(self.context) for layer in self.layers)
+        return min(attention.longest_context(self.context) for attention in self.attentions)
+
+    @property
+    def attentions(self) -> list[AttentionSpec]:
+        return [layer.attention for layer in self.layers if layer.attention]
+
+    @property
+    def is_recurrent(self) -> bool:
+        return any(layer.is_recurrent for layer in self.layers)
 
     def parameters(self) -> Parameters:
         """Every leaf of the checkpoint, with its stored dtype."""
