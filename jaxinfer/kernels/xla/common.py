@@ -1,10 +1,13 @@
-"""What the portable matmul and attention share."""
+"""What the portable kernels share."""
 
 from collections.abc import Callable
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+T = TypeVar("T")
 
 
 def storage_dtype(dtype: np.dtype, on_cpu: bool) -> np.dtype:
@@ -31,14 +34,14 @@ def full_precision(dtype: np.dtype) -> str | None:
 def for_each_tile(
     sizes: jax.Array,
     tile: int,
-    fill: Callable[[jax.Array, jax.Array, jax.Array], jax.Array],
-    out: jax.Array,
-) -> jax.Array:
+    fill: Callable[[T, jax.Array, jax.Array], T],
+    out: T,
+) -> T:
     """Split each group of `sizes[i]` rows into tiles, and run `out = fill(out, i, offsets)`."""
     tiles = -(-sizes // tile)
     ends = jnp.cumsum(tiles)
 
-    def body(number: jax.Array, out: jax.Array) -> jax.Array:
+    def body(number: jax.Array, out: T) -> T:
         group = jnp.sum(ends <= number)
         return fill(out, group, (number - ends[group] + tiles[group]) * tile + jnp.arange(tile))
 

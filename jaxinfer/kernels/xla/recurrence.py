@@ -46,7 +46,7 @@ class Operands(NamedTuple):
 
 @dataclass(frozen=True)
 class XlaRecurrence(RecurrenceBackend):
-    """A tuned backend may replace a whole operation, or only `convolve` or `scan`."""
+    """A tuned backend may replace a whole operation, or only one of its stages."""
 
     name = "xla"
     precision: str = "highest"  # of a prefill's float32 matmuls
@@ -118,7 +118,7 @@ class XlaRecurrence(RecurrenceBackend):
     def convolve(
         self, x: jax.Array, weights: Convolution, tails: jax.Array, metadata: StateMetadata
     ) -> tuple[jax.Array, jax.Array]:
-        """The convolution of x, and the updated pool of tails. It has no loop."""
+        """The convolution of x, and the updated pool of tails [rows, width - 1, ..., channels]."""
         tokens, kept, counts = len(x), tails.shape[1], metadata.query_lens
         ends = jnp.cumsum(counts)
         starts = ends - counts
@@ -140,52 +140,72 @@ class XlaRecurrence(RecurrenceBackend):
         last = ends[:, None] + jnp.arange(-kept, 0)
         latest = inputs(jnp.arange(len(counts))[:, None], last, x[jnp.maximum(last, 0)])
         rows = jnp.where(counts > 0, metadata.rows, len(tails))
-        return y, tails.at[rows].set(latest, mode="drop")
+        return y, tails.at[rows].set(latest.reshape(-1, *tails.shape[1:]), mode="drop")
 
     def scan(
         self, operands: Operands, matrices: jax.Array, metadata: StateMetadata, transposed: bool
     ) -> tuple[jax.Array, jax.Array]:
         """[tokens, heads, value_dim], and the updated pool of S, or if `transposed` of S.T."""
-        (tokens, groups, _), counts = operands.keys.shape, metadata.query_lens
-        starts, resumes = jnp.cumsum(counts) - counts, metadata.seq_lens > counts
-        axes = "vk" if transposed else "kv"
+        out, matrices = self.decode(operands, matrices, metadata, transposed)
+        if len(out) == 1:
+            return out, matrices
+        return self.prefill(operands, out, matrices, metadata, transposed)
 
-        def advance(
-            carry: Carry,
-            function: Callable[[Operands, jax.Array], Carry],
-            places: jax.Array,
-            rows: jax.Array,
-            has_state: jax.Array,
-        ) -> Carry:
-            """Places and rows past the end are unused. A token of zeros leaves S as it is."""
-            out, pool = carry
-            part = jax.tree.map(lambda a: a.at[places].get(mode="fill", fill_value=0), operands)
-            before = self._read(pool, rows, has_state)
-            by_group = before.reshape(*rows.shape, groups, -1, *pool.shape[2:])
-            y, after = function(_grouped(part), by_group)
-            out = out.at[places].set(y.reshape(len(places), *out.shape[1:]), mode="drop")
-            return out, pool.at[rows].set(after.reshape(before.shape), mode="drop")
-
+    def decode(
+        self, operands: Operands, matrices: jax.Array, metadata: StateMetadata, transposed: bool
+    ) -> tuple[jax.Array, jax.Array]:
+        """The part of `scan` for the sequences of one token."""
+        tokens, counts = len(operands.keys), metadata.query_lens
         decodes, group = jnp.sum(counts == 1), 1 if self.on_cpu else min(DECODE_GROUP, len(counts))
+        step = partial(_step, "vk" if transposed else "kv")
 
-        def decode(index: jax.Array, carry: Carry) -> Carry:
+        def advance(index: jax.Array, carry: Carry) -> Carry:
             chosen = index * group + jnp.arange(group)
             places = jnp.where(chosen < decodes, chosen, tokens)
             rows = jnp.where(chosen < decodes, metadata.rows[chosen], len(matrices))
-            return advance(carry, partial(_step, axes), places, rows, resumes[chosen])
+            return self._advance(step, operands, carry, places, rows, metadata.seq_lens[chosen] > 1)
 
-        def prefill(carry: Carry, sequence: jax.Array, offsets: jax.Array) -> Carry:
+        start = jnp.zeros_like(operands.values), matrices
+        return jax.lax.fori_loop(0, -(-decodes // group), advance, start)
+
+    def prefill(
+        self,
+        operands: Operands,
+        out: jax.Array,
+        matrices: jax.Array,
+        metadata: StateMetadata,
+        transposed: bool,
+    ) -> tuple[jax.Array, jax.Array]:
+        """The part of `scan` for the longer sequences, whose results it adds to `out`."""
+        tokens, counts = len(out), metadata.query_lens
+        starts = jnp.cumsum(counts) - counts
+        chunk = partial(_chunk, "vk" if transposed else "kv", self.precision)
+
+        def advance(carry: Carry, sequence: jax.Array, offsets: jax.Array) -> Carry:
             places = jnp.where(offsets < counts[sequence], starts[sequence] + offsets, tokens)
-            has_state = resumes[sequence] | (offsets[0] > 0)
-            chunk = partial(_chunk, axes, self.precision)
-            return advance(carry, chunk, places, metadata.rows[sequence], has_state)
+            has_state = metadata.seq_lens[sequence] - counts[sequence] + offsets[0] > 0
+            return self._advance(chunk, operands, carry, places, metadata.rows[sequence], has_state)
 
-        carry = jnp.zeros_like(operands.values), matrices
-        carry = jax.lax.fori_loop(0, -(-decodes // group), decode, carry)
-        if tokens > 1:
-            sizes = jnp.where(counts > 1, counts, 0)
-            carry = for_each_tile(sizes, min(CHUNK, tokens), prefill, carry)
-        return carry
+        sizes = jnp.where(counts > 1, counts, 0)
+        return for_each_tile(sizes, min(CHUNK, tokens), advance, (out, matrices))
+
+    def _advance(
+        self,
+        function: Callable[[Operands, jax.Array], Carry],
+        operands: Operands,
+        carry: Carry,
+        places: jax.Array,
+        rows: jax.Array,
+        has_state: jax.Array,
+    ) -> Carry:
+        """Places and rows past the end are unused. A token of zeros leaves S as it is."""
+        (out, pool), groups = carry, operands.keys.shape[1]
+        part = jax.tree.map(lambda a: a.at[places].get(mode="fill", fill_value=0), operands)
+        before = self._read(pool, rows, has_state)
+        by_group = before.reshape(*rows.shape, groups, -1, *pool.shape[2:])
+        y, after = function(_grouped(part), by_group)
+        out = out.at[places].set(y.reshape(len(places), *out.shape[1:]), mode="drop")
+        return out, pool.at[rows].set(after.reshape(before.shape), mode="drop")
 
     def _read(self, pool: jax.Array, rows: jax.Array, has_state: jax.Array) -> jax.Array:
         """`pool[rows]` or zeros, read at once.
