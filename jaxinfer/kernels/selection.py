@@ -104,6 +104,7 @@ def _cpu_backends(config: KernelConfig, device: Any, portable: Backends) -> Back
     from jaxinfer.kernels.cpu import build
     from jaxinfer.kernels.cpu.attention import CpuAttention
     from jaxinfer.kernels.cpu.matmul import CpuMatmul
+    from jaxinfer.kernels.cpu.recurrence import CpuRecurrence
 
     build.register()
     attention = CpuAttention(np.dtype(config.dtype), config.block_size, fp8_cache=config.fp8_cache)
@@ -112,7 +113,7 @@ def _cpu_backends(config: KernelConfig, device: Any, portable: Backends) -> Back
         experts=CpuMatmul(),
         vision_attention=attention,
         attention=dict.fromkeys(portable.attention, attention),
-        recurrence=portable.recurrence,
+        recurrence=dict.fromkeys(portable.recurrence, CpuRecurrence()),
         # XLA's threads would compete with the kernels' for the cores.
         compiler_options={"xla_disable_hlo_passes": "cpu-parallel-task-assigner"},
     )

@@ -1,8 +1,9 @@
-// The kernels as XLA custom calls. matmul.py and attention.py describe the shapes.
+// The kernels as XLA custom calls. The Python files beside this one describe the shapes.
 #include <sys/mman.h>
 
 #include "attention.h"
 #include "linear.h"
+#include "recurrence.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace ffi = xla::ffi;
@@ -71,6 +72,33 @@ ffi::Error run_attention(F32 queries, F32 keys, F32 values, U32, S32 first_page,
   return ffi::Error::Success();
 }
 
+const float* unless_empty(F32 array) { return array.element_count() ? array.typed_data() : nullptr; }
+
+std::vector<Run> runs_of(S32 rows, S32 counts, S32 lengths) {
+  return jaxinfer::runs_of(rows.typed_data(), counts.typed_data(), lengths.typed_data(),
+                           rows.element_count());
+}
+
+ffi::Error run_convolve(F32, S32 rows, S32 counts, S32 lengths, F32 x, F32 taps, F32 bias,
+                        ffi::Result<F32> out, ffi::Result<F32> tails) {
+  const Convolution problem{x.typed_data(),      taps.typed_data(),   unless_empty(bias),
+                            tails->typed_data(), out->typed_data(),   x.dimensions()[0],
+                            x.dimensions()[1],   taps.dimensions()[0]};
+  convolve(problem, runs_of(rows, counts, lengths), *pool);
+  return ffi::Error::Success();
+}
+
+ffi::Error run_scan(F32, S32 rows, S32 counts, S32 lengths, F32 values, F32 queries, F32 keys,
+                    F32 decay, F32 beta, ffi::Result<F32> out, ffi::Result<F32> matrices) {
+  const auto shape = matrices->dimensions();
+  const Scan problem{queries.typed_data(), keys.typed_data(),    values.typed_data(),
+                     decay.typed_data(),   unless_empty(beta),   matrices->typed_data(),
+                     out->typed_data(),    keys.dimensions()[0], keys.dimensions()[1],
+                     shape[1],             shape[3],             shape[2]};
+  scan(problem, runs_of(rows, counts, lengths), *pool);
+  return ffi::Error::Success();
+}
+
 // Attention clears each tile that it begins, so a new pool may hold anything. Its memory is claimed
 // from the system in the background, which takes seconds; that call changes no byte.
 ffi::Error run_new_pool(ffi::Result<U32> out) {
@@ -126,5 +154,15 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxinfer_attention, run_attention,
                                   .Attr<int64_t>("window")
                                   .Attr<bool>("float8")
                                   .Attr<bool>("sees_ahead"));
+
+// The pool, and a StateMetadata's rows, query lengths and sequence lengths.
+static auto bind_state() { return ffi::Ffi::Bind().Arg<F32>().Arg<S32>().Arg<S32>().Arg<S32>(); }
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxinfer_convolve, run_convolve,
+                              bind_state().Arg<F32>().Arg<F32>().Arg<F32>().Ret<F32>().Ret<F32>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    jaxinfer_scan, run_scan,
+    bind_state().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>().Ret<F32>().Ret<F32>());
 
 #pragma GCC visibility pop

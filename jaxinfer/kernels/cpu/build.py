@@ -36,7 +36,8 @@ def register() -> None:
     except OSError as error:
         raise BackendUnavailable(f"{error}; delete that file, and it is compiled again") from None
     library.jaxinfer_start(host.cpu_threads())
-    for name in ("jaxinfer_linear", "jaxinfer_attention", "jaxinfer_new_pool"):
+    for kernel in ("linear", "attention", "new_pool", "convolve", "scan"):
+        name = f"jaxinfer_{kernel}"
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), platform="cpu")
 
 
