@@ -160,6 +160,7 @@ def _gpu_backends(config: KernelConfig, device: Any, portable: Backends) -> Back
         from jaxinfer.kernels.gpu.common import Card
         from jaxinfer.kernels.gpu.experts import GpuExperts
         from jaxinfer.kernels.gpu.matmul import GpuMatmul
+        from jaxinfer.kernels.gpu.recurrence import GpuRecurrence
 
     formats = ("int8", "fp8") if capability >= FP8_CAPABILITY else ("int8",)
     attention = GpuAttention(
@@ -173,6 +174,7 @@ def _gpu_backends(config: KernelConfig, device: Any, portable: Backends) -> Back
     return replace(
         backends,
         attention=dict.fromkeys(portable.attention, attention),
+        recurrence=dict.fromkeys(portable.recurrence, GpuRecurrence()),
         # That pass counts each in-place update of a shared KV pool as a new copy of it, and would
         # recompute parts of the step to save memory that is never taken.
         compiler_options={"xla_disable_hlo_passes": "rematerialization"},

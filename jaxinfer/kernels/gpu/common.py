@@ -39,6 +39,14 @@ def swizzled(shape: tuple[int, ...], dtype: np.dtype, columns: int) -> Any:
     return plgpu.SMEM(shape, dtype, transforms=(plgpu.TilingTransform((8, columns)), swizzle))
 
 
+def store(out: Ref, values: jax.Array) -> None:
+    """To global memory, in a layout whose warps may write parts of its 32-byte sectors."""
+    if jax.__version_info__ >= (0, 12):
+        plgpu.store(out, values, optimized=False)
+    else:
+        out[...] = values
+
+
 def wait_for_stage(barriers: Ref, turn: jax.Array, turns: Any, stages: int, copies: int) -> None:
     """For a ring in which each turn has `copies`. With cp.async, `barriers` is None."""
     if barriers is not None:
