@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import jax
 import jax.numpy as jnp
 
-H100, A100, B200 = 9.0, 8.0, 10.0
+H100, A100, A10, B200 = 9.0, 8.0, 8.6, 10.0
 
 
 def model_mma(monkeypatch, plgpu):
@@ -61,7 +61,7 @@ def interpreted(card, monkeypatch):
 
     if card != H100:
         model_mma(monkeypatch, plgpu)
-    if card == A100:
+    if card < H100:
         model_cp_async(monkeypatch, plgpu)
     try:
         with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)):
