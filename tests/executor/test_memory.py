@@ -51,7 +51,26 @@ def plan(budget, context, length=None, blocks=None, pool_bytes=None):
     ],
 )
 def test_budget_choices(context, length, blocks, pool_bytes, expected):
-    assert plan(BUDGET, context, length, blocks, pool_bytes) == expected
+    assert plan(BUDGET, context, length, blocks, pool_bytes) == MemoryPlan(*expected)
+
+
+@pytest.mark.parametrize(
+    ("length", "blocks", "pool_bytes", "useful", "expected"),
+    [
+        (None, None, None, 99, (3968, 248, 25)),  # half of the 5,000 bytes each
+        (None, None, None, 4, (7296, 456, 4)),
+        (None, None, 1000, 99, (6400, 400, 10)),
+        (7000, None, None, 99, (7000, 440, 6)),  # a given context comes first
+        (None, 490, None, 99, (7840, 490, 1)),
+    ],
+)
+def test_recurrent_states_share_the_memory_with_pages(length, blocks, pool_bytes, useful, expected):
+    budget = replace(BUDGET, state_bytes=100, useful_states=useful)
+    found = plan(budget, 99_999, length, blocks, pool_bytes)
+    assert found == expected
+    assert budget.fits(found) and f"({found.num_states} states)" in budget.describe(found)
+    with pytest.raises(StartupError, match="state pool"):
+        plan(budget, 99_999, blocks=491)
 
 
 def test_a_few_pages_seldom_change_the_plan():

@@ -1,7 +1,8 @@
-"""An executor with no device and no JAX, which checks every read of the KV cache.
+"""An executor with no device and no JAX, which checks every read of the cache.
 
 A place in a page holds the whole context of the token that wrote it, and the layer. So a stale,
 foreign or missing page is noticed, and the next token is a function of what the cache really holds.
+A recurrent state likewise holds the whole context that it has seen.
 """
 
 import random
@@ -31,7 +32,7 @@ from jaxinfer.frontend.request import Request
 from jaxinfer.frontend.stop_strings import StopStrings
 from jaxinfer.frontend.token_mask import TokenMask
 from jaxinfer.scheduling.cache_layout import CacheLayout
-from jaxinfer.scheduling.cache_specs import FullKV
+from jaxinfer.scheduling.cache_specs import FullKV, KVSpec
 from jaxinfer.scheduling.plan import LAST_SAMPLED, SAMPLE
 
 VOCAB, PADDED_VOCAB = 3, 8
@@ -61,10 +62,23 @@ class Results(NamedTuple):
 
 
 class FakeExecutor:
-    def __init__(self, config, specs, block_size, num_blocks, model=next_token, vocab=PADDED_VOCAB):
+    def __init__(
+        self,
+        config,
+        specs,
+        block_size,
+        num_blocks,
+        model=next_token,
+        vocab=PADDED_VOCAB,
+        num_states=1,
+    ):
         layout = CacheLayout.of(specs, block_size)
-        self.info = ExecutorInfo(config.max_num_seqs, 1 << 20, vocab, layout, num_blocks)
-        self._config, self._specs, self._model = config, specs, model
+        self.info = ExecutorInfo(
+            config.max_num_seqs, 1 << 20, vocab, layout, num_blocks, num_states
+        )
+        self._config, self._model = config, model
+        self._specs = {layer: spec for layer, spec in enumerate(specs) if isinstance(spec, KVSpec)}
+        self._states = [None] * num_states
         self._memory, self._table, self._last, self._penalized = {}, {}, {}, {}
         self._contexts = []  # of each token of the last forward pass
         self._draw = random.Random(0)
@@ -94,22 +108,37 @@ class FakeExecutor:
         for slot, pages in plan.prefix_pages.items():
             self._table |= {(t, slot, column): p for (t, column), p in np.ndenumerate(pages)}
         places = list(zip(inputs.token_slots.tolist(), inputs.positions.tolist(), strict=True))
-        self._contexts = []
+        self._contexts, first = [], min(self._specs)
         for offset, (slot, position) in enumerate(places[:count]):
             for table, page in enumerate(inputs.pages[:, offset].tolist()):
                 self._table[table, slot, position // layout.block_size] = page
             token = int(inputs.token_ids[offset])
-            before = self._memory[self._address(0, slot, position - 1)][1] if position else ()
+            before = self._memory[self._address(first, slot, position - 1)][1] if position else ()
             self._contexts.append((*before, self._last[slot] if token == LAST_SAMPLED else token))
-            for layer in range(len(self._specs)):
+            for layer in self._specs:
                 self._memory[self._address(layer, slot, position)] = layer, self._contexts[-1]
         # As in a real kernel, a layer writes all of the step's tokens before any of them attends.
         for (slot, position), context in zip(places, self._contexts, strict=False):
-            for layer, spec in enumerate(self._specs):
+            for layer, spec in self._specs.items():
                 oldest = max(0, position + 1 - getattr(spec, "window", position + 1))
                 for seen in range(oldest, position + 1):
                     found = self._memory[self._address(layer, slot, seen)]
                     assert found == (layer, context[: seen + 1])
+        if layout.state_pools:
+            self._advance_states(plan)
+
+    def _advance_states(self, plan):
+        states, inputs = self._states, plan.inputs
+        for source, target in plan.restores:
+            states[target] = states[source]
+        assert len(set(inputs.states)) == len(inputs.slots)
+        ends = inputs.query_lens.cumsum()
+        for state, count, end in zip(inputs.states, inputs.query_lens, ends, strict=True):
+            context = self._contexts[end - 1]
+            assert len(context) == count or states[state] == context[:-count]
+            states[state] = context
+        for source, target in plan.snapshots:
+            states[target] = states[source]
 
     def _address(self, layer, slot, position):
         layout = self.info.cache_layout
@@ -150,9 +179,10 @@ def fake_engine(
     specs=ONE_LAYER,
     speculative=None,
     draft_specs=None,
+    num_states=1,
 ):
     config = SchedulerConfig(slots, (step_tokens,), (1,), prefix_caching)
-    executors = [FakeExecutor(config, specs, block_size, num_blocks)]
+    executors = [FakeExecutor(config, specs, block_size, num_blocks, num_states=num_states)]
     if draft_specs:
         executors.append(FakeExecutor(config, draft_specs, block_size, num_blocks, _mostly_right))
     tasks = TaskFactory(tokenizer(), VOCAB, PADDED_VOCAB, random.Random(0))
