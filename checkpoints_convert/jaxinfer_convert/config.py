@@ -56,6 +56,15 @@ class Config:
             self.refuse(key, f"it must be a list of {length} numbers")
         return tuple(map(float, values))
 
+    def per_layer(self, key: str, layers: int, known: tuple[T, ...]) -> list[T] | None:
+        values = self.get(key)
+        if values is not None and not (
+            isinstance(values, list) and len(values) == layers and all(v in known for v in values)
+        ):
+            choices = " or ".join(map(str, known))
+            self.refuse(key, f"it must give {choices} for each of {layers} layers")
+        return values
+
     def flag(self, key: str, default: bool) -> bool:
         value = self.get(key, default)
         if not isinstance(value, bool):

@@ -8,12 +8,13 @@ from jaxinfer.config.resolved import ModelConfig
 from jaxinfer.kernels.selection import Backends, select_backends
 from jaxinfer.model.decoder import Decoder, Head
 from jaxinfer.model.mixers.attention import attention_shape
+from jaxinfer.model.mixers.latent import latent_shape
 from jaxinfer.model.params import Scope
 from jaxinfer.model.precision import served_formats
 from jaxinfer.model.sharding import with_expert_sharding
 from jaxinfer.model.vision.tower import VisionTower
 from jaxinfer.scheduling.cache_layout import CacheLayout
-from jaxinfer_convert.spec import Parameters
+from jaxinfer_convert.spec import AttentionSpec, Parameters
 
 
 class CausalLM(nnx.Module):
@@ -44,5 +45,10 @@ def stored_parameters(config: ModelConfig) -> Parameters:
 
 
 def backends_for(config: ModelConfig, device: Any, tp_size: int) -> Backends:
-    shapes = dict.fromkeys(attention_shape(spec, tp_size) for spec in config.spec.attentions)
+    shapes = dict.fromkeys(
+        attention_shape(spec, tp_size)
+        if isinstance(spec, AttentionSpec)
+        else latent_shape(spec, tp_size)
+        for spec in config.spec.attentions
+    )
     return select_backends(config.kernels, device, shapes)

@@ -10,19 +10,34 @@ from flax import nnx
 from jaxinfer.model.cache import StepCache
 from jaxinfer.model.ffn.experts import Experts
 from jaxinfer.model.ffn.mlp import MLP
+from jaxinfer.model.layer_inputs import InputGate, LayerInputs
 from jaxinfer.model.layers import Embedding, Norm, call_traced_once
-from jaxinfer.model.mixers.attention import Attention
+from jaxinfer.model.mixers.attention import Attention, SharedCache
+from jaxinfer.model.mixers.latent import LatentAttention
 from jaxinfer.model.params import Scope
 from jaxinfer.model.rope import Rotation
 from jaxinfer.scheduling.plan import IMAGE, StepInputs
-from jaxinfer_convert.spec import AttentionSpec, ExpertsSpec, LayerSpec, MLPSpec, ModelSpec
+from jaxinfer_convert.spec import (
+    AttentionSpec,
+    ExpertsSpec,
+    LatentAttentionSpec,
+    LayerInputsSpec,
+    LayerSpec,
+    MLPSpec,
+    ModelSpec,
+)
 
 # The module for each kind of part.
-PARTS: dict[type, Any] = {AttentionSpec: Attention, MLPSpec: MLP, ExpertsSpec: Experts}
+PARTS: dict[type, Any] = {
+    AttentionSpec: Attention,
+    LatentAttentionSpec: LatentAttention,
+    MLPSpec: MLP,
+    ExpertsSpec: Experts,
+}
 
 
 class DecoderLayer(nnx.Module):
-    def __init__(self, scope: Scope, spec: LayerSpec) -> None:
+    def __init__(self, scope: Scope, spec: LayerSpec, inputs: LayerInputsSpec | None) -> None:
         self.rope = spec.attention.rope if spec.attention else None
         self.mixer: Any = spec.mixer and PARTS[type(spec.mixer)](scope, spec.mixer)
         self.ffn: Any = spec.ffn and PARTS[type(spec.ffn)](scope, spec.ffn)
@@ -32,17 +47,23 @@ class DecoderLayer(nnx.Module):
         if spec.ffn:
             self.ffn_norm = Norm(scope, "mlp_norm", spec.norms.input)
             self.ffn_output_norm = Norm(scope, "mlp_output_norm", spec.norms.output)
+        self.branch_scale = spec.branch_scale
+        self.input_gate = InputGate(scope, inputs) if inputs else None
+        self.scale = scope.array("scale") if spec.learned_scale else None
 
     def __call__(
-        self, x: jax.Array, cache: Any, metadata: Any, rotation: Rotation | None
+        self, x: jax.Array, cache: Any, metadata: Any, rotation: Rotation | None, own_input: Any
     ) -> tuple[jax.Array, Any]:
         """`cache` and `metadata` are of the mixer's kind, from `StepCache.read`."""
         if self.mixer:
             mixed, cache = self.mixer(self.mixer_norm(x), cache, metadata, rotation)
-            x += self.mixer_output_norm(mixed)
+            x += self.mixer_output_norm(mixed) * self.branch_scale
         if self.ffn:
-            x += self.ffn_output_norm(self.ffn(self.ffn_norm(x), metadata.num_tokens, x))
-        return x, cache
+            fed = self.ffn(self.ffn_norm(x), metadata.num_tokens, x)
+            x += self.ffn_output_norm(fed) * self.branch_scale
+        if self.input_gate:
+            x += self.input_gate(x, own_input, metadata.num_tokens)
+        return x if self.scale is None else x * self.scale[...], cache
 
 
 class Decoder(nnx.Module):
@@ -52,9 +73,15 @@ class Decoder(nnx.Module):
             scope.enter("positions").array("embedding") if spec.learned_positions else None
         )
         self.layers = nnx.List(
-            DecoderLayer(scope.enter(f"layers/{index}"), layer)
+            DecoderLayer(scope.enter(f"layers/{index}"), layer, spec.layer_inputs)
             for index, layer in enumerate(spec.layers)
         )
+        self.layer_inputs = (
+            LayerInputs(scope, spec.layer_inputs, len(spec.layers)) if spec.layer_inputs else None
+        )
+        # For each layer that shares keys and values, the layer that makes them.
+        sources = [layer.kv_source for layer in spec.layers]
+        self.kv_makers = tuple(i if i in sources else source for i, source in enumerate(sources))
         self.takes_images = spec.vision is not None
 
     def __call__(
@@ -70,10 +97,20 @@ class Decoder(nnx.Module):
             rope: rope and Rotation.at(inputs.positions, rope, max_length)
             for rope in dict.fromkeys(layer.rope for layer in self.layers)
         }
-        for index, layer in enumerate(self.layers):
+        own_inputs: Any = [None] * len(self.layers)
+        if self.layer_inputs:
+            own_inputs = self.layer_inputs(inputs.token_ids, x, inputs.query_lens.sum())
+        shared_kv: dict[int, Any] = {}
+        for index, (layer, maker) in enumerate(zip(self.layers, self.kv_makers, strict=True)):
             rotation = rotations[layer.rope]
             layer_cache, metadata = cache.read(index, layer.mixer and layer.mixer.shape)
-            x, layer_cache = call_traced_once(layer, x, layer_cache, metadata, rotation)
+            if maker is not None:
+                layer_cache = SharedCache(layer_cache, shared_kv.get(maker))
+            x, layer_cache = call_traced_once(
+                layer, x, layer_cache, metadata, rotation, own_inputs[index]
+            )
+            if maker is not None:
+                layer_cache, shared_kv[maker] = layer_cache
             cache.write(index, layer_cache)
         return x
 
@@ -89,11 +126,12 @@ class Head(nnx.Module):
             if spec.tied_head
             else _vocabulary_scope(scope, "head").matrix("kernel", backend=self.backend)
         )
-        self.soft_cap = spec.logit_soft_cap
+        self.scale, self.soft_cap = spec.logit_scale, spec.logit_soft_cap
 
     def __call__(self, hidden: jax.Array, num_rows: jax.Array) -> jax.Array:
         """[rows, this device's slice of the padded vocabulary] float32."""
         logits = self.backend.matmul(self.norm(hidden), self.weight.get_value(), num_rows)
+        logits *= self.scale
         return self.soft_cap * jnp.tanh(logits / self.soft_cap) if self.soft_cap else logits
 
 

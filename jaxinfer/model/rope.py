@@ -46,6 +46,8 @@ def frequencies(rope: RopeSpec, max_length: int) -> np.ndarray:
     match rope.kind:
         case "linear":
             return plain / rope.factor
+        case "proportional":
+            return plain / rope.factor * (np.arange(len(plain)) < rope.turning_pairs)
         case "longrope":
             factors = rope.long_factors if stretched else rope.short_factors
             return 1 / (np.array(factors, np.float32) * periods)

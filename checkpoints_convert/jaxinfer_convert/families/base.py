@@ -69,6 +69,8 @@ class Family:
     interleaves_experts: bool = False
     # By path, for the parameters that need more than a transpose or a split.
     own_origins: Callable[[ModelSpec], dict[str, Origin]] = lambda _: {}
+    own_unused: Callable[[ModelSpec], str] = lambda _: ""  # more of `unused`, for this model
+    layer_keys: tuple[str, ...] = ()  # those that `read_spec` follows in `per_layer_config`
 
     def name_of(self, stored: str) -> str:
         """The name in `modules`. A model that was saved without its head lacks the first part."""
@@ -85,10 +87,11 @@ class Family:
 
     def unused_tensors(self, spec: ModelSpec) -> str:
         """A pattern. A tower's layers after the one whose output is used are never run."""
+        unused = f"{self.unused}|{self.own_unused(spec)}"
         if not (spec.vision and self.tower):
-            return self.unused
+            return unused
         used = "|".join(map(str, range(spec.vision.num_layers)))
-        return rf"{self.unused}|{re.escape(self.tower)}\.encoder\.layers\.(?!({used})\.).*"
+        return rf"{unused}|{re.escape(self.tower)}\.encoder\.layers\.(?!({used})\.).*"
 
     def origins(self, spec: ModelSpec) -> dict[str, Origin]:
         """By parameter path."""
@@ -163,17 +166,22 @@ def _cut(tensor: np.ndarray, flip: bool, groups: int, start: int, width: int) ->
     return grouped[..., start // groups : (start + width) // groups].reshape(*tensor.shape[:-1], -1)
 
 
+def without_language_model(name: str) -> str:
+    """Wrappers have put the text model at `language_model.model` and `model.language_model`."""
+    return name.replace("language_model.", "", 1)
+
+
+def next_layer(spec: ModelSpec) -> str:
+    """The tensors of a multi-token prediction head that is stored as one layer past the last."""
+    return rf"model\.layers\.{len(spec.layers)}\..*"
+
+
 def read_windows(config: Config, layers: int, slides: Callable[[int], bool]) -> list[int]:
     """Each layer's window. `slides` is the family's rule for configs without `layer_types`."""
     window = config.count("sliding_window") if config.get("sliding_window") else 0
-    kinds = config.get("layer_types")
+    kinds = config.per_layer("layer_types", layers, ("sliding_attention", "full_attention"))
     if kinds is None:
         return [window if slides(index) else 0 for index in range(layers)]
-    known = ("sliding_attention", "full_attention")
-    if not (isinstance(kinds, list) and len(kinds) == layers and all(k in known for k in kinds)):
-        config.refuse(
-            "layer_types", f"it must give {' or '.join(known)} for each of {layers} layers"
-        )
     return [window if kind == "sliding_attention" else 0 for kind in kinds]
 
 

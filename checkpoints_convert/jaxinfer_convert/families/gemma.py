@@ -1,13 +1,17 @@
 """Gemma 2, and the text model of Gemma 3."""
 
-import re
 from collections.abc import Callable
 
 from msgspec.structs import replace
 
 from jaxinfer_convert.config import Config
 from jaxinfer_convert.families import llama
-from jaxinfer_convert.families.base import Family, with_attention, with_layers
+from jaxinfer_convert.families.base import (
+    Family,
+    with_attention,
+    with_layers,
+    without_language_model,
+)
 from jaxinfer_convert.families.llama import LAYER, read_decoder
 from jaxinfer_convert.families.rope import read_rope
 from jaxinfer_convert.spec import LayerNorms, ModelSpec
@@ -77,5 +81,5 @@ GEMMA3 = Family(
     _read_gemma3,
     MODULES,
     unused=r"(model\.)?(vision_tower|multi_modal_projector)\..*",
-    usual_name=lambda name: re.sub(r"language_model\.", "", name, count=1),
+    usual_name=without_language_model,
 )

@@ -1,6 +1,7 @@
 """Rotary settings, from either of the layouts that transformers has written."""
 
 import math
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -25,19 +26,27 @@ def read_rotary_dim_rope(config: Config, head_dim: int, context: int) -> RopeSpe
     return read_partial_rope(config.with_defaults(partial_rotary_factor=share), head_dim, context)
 
 
+def read_proportional_rope(config: Config, head_dim: int, context: int) -> RopeSpec:
+    """Gemma 4 may pair dimensions as if it rotated all of a head, and turn only the first pairs."""
+    rope = rope_section(config)
+    if rope.get("rope_type") != "proportional":
+        return read_rope(config, head_dim, context)
+    share = rope.number("partial_rotary_factor", config.number("partial_rotary_factor", 1.0))
+    if share > 1:
+        rope.refuse("partial_rotary_factor", "it must not exceed 1")
+    return replace(
+        _plain(config, head_dim, head_dim),
+        kind="proportional",
+        factor=_factor(rope, 1.0),
+        turning_pairs=int(share * head_dim // 2),
+    )
+
+
 def read_partial_rope(config: Config, head_dim: int, context: int, phi: bool = False) -> RopeSpec:
     """For a family that follows `partial_rotary_factor`. Phi has older names for longrope."""
     rope = rope_section(config)
-    theta = rope.number("rope_theta", config.number("rope_theta", 10000.0))
-    if theta <= 1:
-        (rope if rope.get("rope_theta") is not None else config).refuse(
-            "rope_theta", "it must be above 1"
-        )
     share = rope.number("partial_rotary_factor", config.number("partial_rotary_factor", 1.0))
-    dims = int(head_dim * share)
-    if dims % 2 or not 0 < dims <= head_dim:
-        config.refuse("head_dim", f"rotary positions need an even part of a head, not {dims}")
-    plain = RopeSpec(dims, theta)
+    plain = _plain(config, int(head_dim * share), head_dim)
     original = config.count(
         "original_max_position_embeddings", rope.count("original_max_position_embeddings", context)
     )
@@ -69,6 +78,23 @@ def read_partial_rope(config: Config, head_dim: int, context: int, phi: bool = F
             return rope.refuse(kind_key, "use default, linear, dynamic, llama3, yarn or longrope")
 
 
+def _plain(config: Config, dims: int, head_dim: int) -> RopeSpec:
+    rope = rope_section(config)
+    theta = rope.number("rope_theta", config.number("rope_theta", 10000.0))
+    if theta <= 1:
+        (rope if rope.get("rope_theta") is not None else config).refuse(
+            "rope_theta", "it must be above 1"
+        )
+    if dims % 2 or not 0 < dims <= head_dim:
+        config.refuse("head_dim", f"rotary positions need an even part of a head, not {dims}")
+    return RopeSpec(dims, theta)
+
+
+def yarn_gain(factor: float, weight: float) -> float:
+    """YaRN's `mscale`."""
+    return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+
 def _factor(rope: Config, default: float | None = None) -> float:
     factor = rope.number("factor", default)
     if factor == 0:
@@ -78,10 +104,7 @@ def _factor(rope: Config, default: float | None = None) -> float:
 
 def _yarn(rope: Config, plain: RopeSpec, original: int, context: int) -> RopeSpec:
     factor = _factor(rope, context / original)
-
-    def gain(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(factor, 1))
-
+    gain = partial(yarn_gain, factor)
     amplitude = gain(1)
     if rope.get("mscale") and rope.get("mscale_all_dim"):
         amplitude = gain(rope.number("mscale")) / gain(rope.number("mscale_all_dim"))

@@ -4,8 +4,10 @@ Every checkpoint holds its spec. A new field needs a default that keeps the mean
 checkpoints written without it.
 """
 
-from jaxinfer_convert.spec.attention import AttentionSpec, RopeSpec
+from jaxinfer_convert.spec.attention import AttentionSpec, QueryGain, RopeSpec
 from jaxinfer_convert.spec.ffn import Activation, ClampedGLU, ExpertsSpec, MLPSpec, RouterSpec
+from jaxinfer_convert.spec.latent import LatentAttentionSpec
+from jaxinfer_convert.spec.layer_inputs import LayerInputsSpec
 from jaxinfer_convert.spec.layers import LayerNorms, LayerSpec
 from jaxinfer_convert.spec.model import MXFP4_BLOCK, QUANTIZED_DTYPES, ModelSpec, QuantizationSpec
 from jaxinfer_convert.spec.norm import NormSpec
@@ -20,6 +22,8 @@ __all__ = [
     "Axis",
     "ClampedGLU",
     "ExpertsSpec",
+    "LatentAttentionSpec",
+    "LayerInputsSpec",
     "LayerNorms",
     "LayerSpec",
     "MLPSpec",
@@ -28,6 +32,7 @@ __all__ = [
     "Parameter",
     "Parameters",
     "QuantizationSpec",
+    "QueryGain",
     "RopeSpec",
     "RouterSpec",
     "Shape",

@@ -2,15 +2,19 @@
 
 from jaxinfer_convert.spec.attention import AttentionSpec
 from jaxinfer_convert.spec.ffn import FFNSpec
+from jaxinfer_convert.spec.latent import LatentAttentionSpec
 from jaxinfer_convert.spec.norm import NormSpec
 from jaxinfer_convert.spec.parameter import (
     Axis,
+    Parameter,
     Parameters,
     Spec,
     nested,
+    plain_axis,
 )
 
-MixerSpec = AttentionSpec
+AnyAttentionSpec = AttentionSpec | LatentAttentionSpec
+MixerSpec = AnyAttentionSpec
 
 
 class LayerNorms(Spec, frozen=True):
@@ -26,11 +30,17 @@ class LayerSpec(Spec, frozen=True):
     mixer: MixerSpec | None  # mixes across tokens, and owns the layer's cache
     ffn: FFNSpec | None
     norms: LayerNorms
+    branch_scale: float = 1.0  # of what each part adds to the residual stream
+    learned_scale: bool = False  # of the whole residual stream, at the layer's end
 
     @property
-    def attention(self) -> AttentionSpec | None:
+    def attention(self) -> AnyAttentionSpec | None:
         """The mixer, if it attends over a KV cache."""
-        return self.mixer if isinstance(self.mixer, AttentionSpec) else None
+        return self.mixer if isinstance(self.mixer, AnyAttentionSpec) else None
+
+    @property
+    def kv_source(self) -> int | None:
+        return self.mixer.kv_source if isinstance(self.mixer, AttentionSpec) else None
 
     @property
     def is_recurrent(self) -> bool:
@@ -46,4 +56,6 @@ class LayerSpec(Spec, frozen=True):
         if self.ffn:
             parameters |= nested({"mlp_norm": before, "mlp_output_norm": after})
             parameters |= self.ffn.parameters(hidden)
+        if self.learned_scale:
+            parameters["scale"] = Parameter((plain_axis(1),))
         return parameters

@@ -4,8 +4,8 @@ from typing import Literal
 
 import msgspec
 
-from jaxinfer_convert.spec.attention import AttentionSpec
-from jaxinfer_convert.spec.layers import LayerSpec
+from jaxinfer_convert.spec.layer_inputs import LayerInputsSpec
+from jaxinfer_convert.spec.layers import AnyAttentionSpec, LayerSpec
 from jaxinfer_convert.spec.norm import NormSpec
 from jaxinfer_convert.spec.parameter import (
     Axis,
@@ -61,6 +61,8 @@ class ModelSpec(Spec, frozen=True):
     dtype: Dtype = "bfloat16"  # of the parameters that the next two fields do not list
     other_dtypes: dict[str, Dtype] = msgspec.field(default_factory=dict)  # by path
     quantization: QuantizationSpec | None = None
+    logit_scale: float = 1.0
+    layer_inputs: LayerInputsSpec | None = None
 
     @property
     def longest_context(self) -> int:
@@ -68,7 +70,7 @@ class ModelSpec(Spec, frozen=True):
         return min(attention.longest_context(self.context) for attention in self.attentions)
 
     @property
-    def attentions(self) -> list[AttentionSpec]:
+    def attentions(self) -> list[AnyAttentionSpec]:
         return [layer.attention for layer in self.layers if layer.attention]
 
     @property
@@ -95,7 +97,8 @@ class ModelSpec(Spec, frozen=True):
     def text_parameters(self) -> Parameters:
         vocab, hidden = Axis("vocab", self.vocab_size), plain_axis(self.hidden_size)
         positions = {"embedding": Parameter((plain_axis(self.context), hidden))}
-        return nested(
+        inputs = self.layer_inputs.parameters(hidden, len(self.layers)) if self.layer_inputs else {}
+        return inputs | nested(
             {
                 "embed": {"embedding": Parameter((vocab, hidden), input_axis=-1, quantizable=True)},
                 "positions": positions if self.learned_positions else None,

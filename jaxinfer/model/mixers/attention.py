@@ -1,6 +1,6 @@
 """Multi-head and grouped-query attention over the paged KV cache."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +13,18 @@ from jaxinfer.model.layers import Linear, Norm
 from jaxinfer.model.params import Scope
 from jaxinfer.model.rope import Rotation
 from jaxinfer.model.sharding import AXIS, shard_units, sum_over_devices
-from jaxinfer.scheduling.cache_specs import CacheSpec, FullKV, WindowedKV
+from jaxinfer.scheduling.cache_specs import CacheSpec, FullKV, SharedKV, WindowedKV
 from jaxinfer_convert.spec import AttentionSpec, Axis, NormSpec
+
+
+class SharedCache(NamedTuple):
+    """The cache of layers that share keys and values.
+
+    Each of them writes this step's keys and values again, so that no kernel knows of the sharing.
+    """
+
+    pages: Any
+    kv: tuple[jax.Array, jax.Array] | None  # None until the first of the layers has made them
 
 
 def attention_shape(spec: AttentionSpec, tp_size: int) -> AttentionShape:
@@ -22,7 +32,7 @@ def attention_shape(spec: AttentionSpec, tp_size: int) -> AttentionShape:
     heads, kv_heads = (shard_units(axis, tp_size).shape[1] for axis in spec.head_axes)
     slopes = tuple(_slopes(spec, tp_size)[0].tolist()) if spec.alibi_slopes else None
     params = AttentionParams(spec.scale, spec.soft_cap, slopes, spec.window)
-    return AttentionShape(heads, kv_heads, spec.head_dim, params)
+    return AttentionShape(heads, kv_heads, spec.head_dim, params, has_sinks=spec.sinks)
 
 
 def _slopes(spec: AttentionSpec, tp_size: int) -> np.ndarray:
@@ -56,36 +66,66 @@ class Attention(nnx.Module):
         self.spec = spec
         self.shape = nnx.static(attention_shape(spec, scope.tp_size))
         self.backend = scope.backends.attention[self.shape]
-        names = "query", "key", "value", *(["gate"] if spec.output_gate else [])
-        self.qkv = Linear(scope, *(f"attention/{name}" for name in names), bias=spec.qkv_bias)
+        paths = (f"attention/{name}" for name in spec.projections)
+        self.qkv = Linear(scope, *paths, bias=spec.qkv_bias)
         self.out = Linear(scope, "attention/out", bias=spec.out_bias, row_parallel=True)
         self.query_norm = _qk_norm(scope, "query_norm", spec, spec.head_axes[0])
-        self.key_norm = _qk_norm(scope, "key_norm", spec, spec.head_axes[1])
+        if spec.kv_source is None:
+            self.key_norm = _qk_norm(scope, "key_norm", spec, spec.head_axes[1])
         self.sinks = scope.array("attention/sinks") if spec.sinks else None
 
     @property
     def cache_spec(self) -> CacheSpec:
+        if self.spec.kv_source is not None:
+            return SharedKV(self.spec.kv_source)
         page = PageFormat(self.backend, self.shape.kv_heads, self.shape.head_dim)
         return WindowedKV(page, self.spec.window) if self.spec.window else FullKV(page)
 
     def __call__(
         self, x: jax.Array, cache: Any, metadata: AttentionMetadata, rotation: Rotation | None
     ) -> tuple[jax.Array, Any]:
-        spec, shape, params = self.spec, self.shape, self.shape.params
-        qkv = self.qkv(x, metadata.num_tokens).reshape(len(x), -1, shape.head_dim)
+        """`cache` is the backend's, or a SharedCache around it."""
+        is_shared = isinstance(cache, SharedCache)
+        pages, kv = cache if is_shared else (cache, None)
+        projected = self._project(x, metadata.num_tokens)
+        queries = self._queries(projected["query"], metadata.positions, rotation)
+        keys, values = kv = kv or self._keys_and_values(projected, rotation)
+        mixed, pages = self.backend.attend(queries, keys, values, pages, metadata, self._params())
+        if self.spec.output_gate:
+            mixed *= jax.nn.sigmoid(projected["gate"])
+        result = self.out(mixed.reshape(len(x), -1), metadata.num_tokens)
+        return result, SharedCache(pages, kv) if is_shared else pages
+
+    def _project(self, x: jax.Array, num_tokens: jax.Array) -> dict[str, jax.Array]:
+        """[tokens, heads, head_dim] for each of the spec's projections."""
+        spec, shape = self.spec, self.shape
+        fused = self.qkv(x, num_tokens).reshape(len(x), -1, shape.head_dim)
         if spec.qkv_clip:
-            qkv = jnp.clip(qkv, -spec.qkv_clip, spec.qkv_clip)
-        ends = np.cumsum([shape.heads, shape.kv_heads, shape.kv_heads])
-        queries, keys, values, gates = jnp.split(qkv, ends, axis=1)
-        queries, keys = self.query_norm(queries), self.key_norm(keys)
-        if rotation:
-            queries, keys = rotation.apply(queries), rotation.apply(keys)
-        if spec.alibi_slopes:
-            by_device = jnp.array(_slopes(spec, jax.lax.axis_size(AXIS)))
+            fused = jnp.clip(fused, -spec.qkv_clip, spec.qkv_clip)
+        names = spec.projections
+        heads = [shape.kv_heads if name in ("key", "value") else shape.heads for name in names]
+        return dict(zip(names, jnp.split(fused, np.cumsum(heads)[:-1], axis=1), strict=True))
+
+    def _queries(self, x: jax.Array, positions: jax.Array, rotation: Rotation | None) -> jax.Array:
+        x = self.query_norm(x)
+        if gain := self.spec.query_gain:
+            periods = (positions // gain.period).astype(jnp.float32)
+            x *= 1 + gain.beta * jnp.log1p(periods)[:, None, None]
+        return rotation.apply(x) if rotation else x
+
+    def _keys_and_values(
+        self, projected: dict[str, jax.Array], rotation: Rotation | None
+    ) -> tuple[jax.Array, jax.Array]:
+        keys = self.key_norm(projected["key"])
+        values = projected["key" if self.spec.keys_as_values else "value"]
+        if (eps := self.spec.value_norm_eps) is not None:
+            values *= jax.lax.rsqrt(jnp.mean(values * values, -1, keepdims=True) + eps)
+        return rotation.apply(keys) if rotation else keys, values
+
+    def _params(self) -> AttentionParams:
+        """With this device's slopes and sinks."""
+        params = self.shape.params
+        if self.spec.alibi_slopes:
+            by_device = jnp.array(_slopes(self.spec, jax.lax.axis_size(AXIS)))
             params = params._replace(slopes=by_device[jax.lax.axis_index(AXIS)])
-        if self.sinks is not None:
-            params = params._replace(sinks=self.sinks[...])
-        mixed, cache = self.backend.attend(queries, keys, values, cache, metadata, params)
-        if spec.output_gate:
-            mixed *= jax.nn.sigmoid(gates)
-        return self.out(mixed.reshape(len(x), -1), metadata.num_tokens), cache
+        return params if self.sinks is None else params._replace(sinks=self.sinks[...])
