@@ -116,9 +116,9 @@ def cost_of_a_token(
             used += parameter.size * share
             read += parameter.size * (1 - (1 - share) ** batch)
     for attention in spec.attentions:
-        attended = 2 * attention.head_dim * min(context, attention.window or context)
-        kv_elements += attended * attention.num_kv_heads
-        attention_products += attended * attention.num_heads
+        elements, products = attention.cost(context)
+        kv_elements += elements
+        attention_products += products
     kv_bytes = 2 * kv_elements / (batch if prefill else 1)
     return weight_bytes * read / batch + kv_bytes, 2 * (used + attention_products)
 
