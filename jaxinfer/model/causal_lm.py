@@ -9,12 +9,13 @@ from jaxinfer.kernels.selection import Backends, select_backends
 from jaxinfer.model.decoder import Decoder, Head
 from jaxinfer.model.mixers.attention import attention_shape
 from jaxinfer.model.mixers.latent import latent_shape
+from jaxinfer.model.mixers.recurrent import recurrence_shape
 from jaxinfer.model.params import Scope
 from jaxinfer.model.precision import served_formats
 from jaxinfer.model.sharding import with_expert_sharding
 from jaxinfer.model.vision.tower import VisionTower
 from jaxinfer.scheduling.cache_layout import CacheLayout
-from jaxinfer_convert.spec import AttentionSpec, Parameters
+from jaxinfer_convert.spec import AttentionSpec, Parameters, RecurrentSpec
 
 
 class CausalLM(nnx.Module):
@@ -51,4 +52,6 @@ def backends_for(config: ModelConfig, device: Any, tp_size: int) -> Backends:
         else latent_shape(spec, tp_size)
         for spec in config.spec.attentions
     )
-    return select_backends(config.kernels, device, shapes)
+    mixers = (layer.mixer for layer in config.spec.layers)
+    recurrent = [recurrence_shape(m, tp_size) for m in mixers if isinstance(m, RecurrentSpec)]
+    return select_backends(config.kernels, device, [*shapes, *recurrent])

@@ -14,23 +14,30 @@ from jaxinfer.model.layer_inputs import InputGate, LayerInputs
 from jaxinfer.model.layers import Embedding, Norm, call_traced_once
 from jaxinfer.model.mixers.attention import Attention, SharedCache
 from jaxinfer.model.mixers.latent import LatentAttention
+from jaxinfer.model.mixers.recurrent import GatedDelta, Mamba, ShortConv
 from jaxinfer.model.params import Scope
 from jaxinfer.model.rope import Rotation
 from jaxinfer.scheduling.plan import IMAGE, StepInputs
 from jaxinfer_convert.spec import (
     AttentionSpec,
     ExpertsSpec,
+    GatedDeltaSpec,
     LatentAttentionSpec,
     LayerInputsSpec,
     LayerSpec,
+    MambaSpec,
     MLPSpec,
     ModelSpec,
+    ShortConvSpec,
 )
 
 # The module for each kind of part.
 PARTS: dict[type, Any] = {
     AttentionSpec: Attention,
     LatentAttentionSpec: LatentAttention,
+    ShortConvSpec: ShortConv,
+    GatedDeltaSpec: GatedDelta,
+    MambaSpec: Mamba,
     MLPSpec: MLP,
     ExpertsSpec: Experts,
 }

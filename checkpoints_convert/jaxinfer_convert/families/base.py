@@ -63,7 +63,8 @@ class Family:
     usual_name: Callable[[str], str] = str  # for a tensor published under several names
     base_prefix: str = "model"  # of all but the head
     inputs_first: tuple[str, ...] = ()  # modules stored as [in, out], unlike torch's Linear
-    interleaves: Callable[[ModelSpec], int] = lambda _: 1  # how often that order repeats
+    # How often that order repeats, in the fused tensor that holds a path.
+    interleaves: Callable[[ModelSpec, str], int] = lambda spec, path: 1
     tower: str = ""  # the module of a vision tower, whose parts CLIP and SigLIP name alike
     # Stacked experts are [experts, in, out], and the gate's and up's outputs alternate.
     interleaves_experts: bool = False
@@ -128,7 +129,7 @@ class Family:
             by_tensor.setdefault(self._tensor_name(path), []).append(path)
         for name, paths in by_tensor.items():
             widths = [parameters[path].shape[-1] for path in paths]
-            groups = self.interleaves(spec) if len(paths) > 1 else 1
+            groups = self.interleaves(spec, paths[0]) if len(paths) > 1 else 1
             for index, path in enumerate(paths):
                 parameter = parameters[path]
                 shape = parameter.shape[1:] if parameter.num_experts else parameter.shape

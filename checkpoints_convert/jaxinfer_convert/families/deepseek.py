@@ -112,7 +112,7 @@ MODULES = (
 _family = partial(
     Family,
     modules=MODULES,
-    interleaves=lambda spec: spec.attentions[0].num_heads,
+    interleaves=lambda spec, _: spec.attentions[0].num_heads,
     own_unused=next_layer,
 )
 DEEPSEEK_V3 = _family(("DeepseekV3ForCausalLM", "DeepseekV3Model"), _read_deepseek)

@@ -27,5 +27,5 @@ INTERNLM2 = Family(
         "final_norm": "model.norm",
         "head": "output",
     },
-    interleaves=lambda spec: spec.layers[0].mixer.num_kv_heads,
+    interleaves=lambda spec, _: spec.layers[0].mixer.num_kv_heads,
 )

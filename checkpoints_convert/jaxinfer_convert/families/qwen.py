@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from jaxinfer_convert.config import Config
 from jaxinfer_convert.families.base import Family, read_experts, with_attention
 from jaxinfer_convert.families.llama import LAYER, MODULES, read_decoder, read_mlp
-from jaxinfer_convert.spec import ModelSpec
+from jaxinfer_convert.spec import ExpertsSpec, ModelSpec
 
 
 def _read_shared(config: Config) -> ModelSpec:
@@ -31,6 +31,11 @@ def _read_qwen3_moe(config: Config) -> ModelSpec:
     spec = _read_shared(config.with_values(max_window_layers=0))
     expert = read_mlp(config, "moe_intermediate_size")
     experts = read_experts(config, expert, renormalized=config.flag("norm_topk_prob", False))
+    return with_attention(with_sparse_layers(spec, config, experts), qk_norm=spec.final_norm)
+
+
+def with_sparse_layers(spec: ModelSpec, config: Config, experts: ExpertsSpec) -> ModelSpec:
+    """The spec with `experts` in the layers that the config gives them."""
     step, dense = config.count("decoder_sparse_step", 1), config.get("mlp_only_layers", [])
     if not isinstance(dense, list):
         config.refuse("mlp_only_layers", "it must be a list of layers")
@@ -38,7 +43,7 @@ def _read_qwen3_moe(config: Config) -> ModelSpec:
         layer if index in dense or (index + 1) % step else replace(layer, ffn=experts)
         for index, layer in enumerate(spec.layers)
     )
-    return with_attention(replace(spec, layers=layers), qk_norm=spec.final_norm)
+    return replace(spec, layers=layers)
 
 
 QWEN2 = Family(("Qwen2ForCausalLM", "Qwen2Model"), _read_qwen2, MODULES)

@@ -12,6 +12,7 @@ from jaxinfer_convert.spec.layers import LayerNorms, LayerSpec
 from jaxinfer_convert.spec.model import MXFP4_BLOCK, QUANTIZED_DTYPES, ModelSpec, QuantizationSpec
 from jaxinfer_convert.spec.norm import NormSpec
 from jaxinfer_convert.spec.parameter import Axis, Parameter, Parameters, Shape, plain_axis
+from jaxinfer_convert.spec.recurrent import GatedDeltaSpec, MambaSpec, RecurrentSpec, ShortConvSpec
 from jaxinfer_convert.spec.vision import VisionSpec
 
 __all__ = [
@@ -22,20 +23,24 @@ __all__ = [
     "Axis",
     "ClampedGLU",
     "ExpertsSpec",
+    "GatedDeltaSpec",
     "LatentAttentionSpec",
     "LayerInputsSpec",
     "LayerNorms",
     "LayerSpec",
     "MLPSpec",
+    "MambaSpec",
     "ModelSpec",
     "NormSpec",
     "Parameter",
     "Parameters",
     "QuantizationSpec",
     "QueryGain",
+    "RecurrentSpec",
     "RopeSpec",
     "RouterSpec",
     "Shape",
+    "ShortConvSpec",
     "VisionSpec",
     "plain_axis",
 ]

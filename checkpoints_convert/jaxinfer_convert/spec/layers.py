@@ -12,9 +12,10 @@ from jaxinfer_convert.spec.parameter import (
     nested,
     plain_axis,
 )
+from jaxinfer_convert.spec.recurrent import RecurrentSpec
 
 AnyAttentionSpec = AttentionSpec | LatentAttentionSpec
-MixerSpec = AnyAttentionSpec
+MixerSpec = AnyAttentionSpec | RecurrentSpec
 
 
 class LayerNorms(Spec, frozen=True):
@@ -44,7 +45,7 @@ class LayerSpec(Spec, frozen=True):
 
     @property
     def is_recurrent(self) -> bool:
-        return self.mixer is not None and self.attention is None
+        return isinstance(self.mixer, RecurrentSpec)
 
     def parameters(self, hidden: Axis) -> Parameters:
         before = self.norms.input.parameters(hidden.size)
