@@ -61,7 +61,7 @@ def select_backends(
     dtype, on_cpu = np.dtype(config.dtype), device.platform == "cpu"
     matmul = XlaMatmul(np.dtype(np.float32) if on_cpu else dtype, ("int8", "fp8"), on_cpu=on_cpu)
     attention = XlaAttention(dtype, config.block_size, on_cpu=on_cpu, fp8_cache=config.fp8_cache)
-    recurrence = XlaRecurrence("highest" if dtype == np.float32 else "high", on_cpu)
+    recurrence = XlaRecurrence(_recurrence_precision(dtype), on_cpu)
     portable = Backends(
         matmul=matmul,
         experts=matmul,
@@ -125,6 +125,7 @@ def _tpu_backends(config: KernelConfig, device: Any, portable: Backends) -> Back
 
         from jaxinfer.kernels.tpu.attention import TpuAttention
         from jaxinfer.kernels.tpu.experts import TpuExperts
+        from jaxinfer.kernels.tpu.recurrence import TpuRecurrence
 
     with jax.sharding.use_abstract_mesh(jax.sharding.Mesh([device], "one").abstract_mesh):
         chip = pltpu.get_tpu_info()
@@ -136,6 +137,7 @@ def _tpu_backends(config: KernelConfig, device: Any, portable: Backends) -> Back
     attention = TpuAttention(
         dtype, config.block_size, vmem_bytes=chip.vmem_capacity_bytes, fp8_cache=config.fp8_cache
     )
+    recurrence = TpuRecurrence(_recurrence_precision(dtype), generation=chip.generation)
     return replace(
         portable,
         matmul=replace(portable.matmul, w8a8_formats=w8a8),
@@ -144,6 +146,7 @@ def _tpu_backends(config: KernelConfig, device: Any, portable: Backends) -> Back
             shape: replace(attention, has_alibi=shape.params.slopes is not None)
             for shape in portable.attention
         },
+        recurrence=dict.fromkeys(portable.recurrence, recurrence),
     )
 
 
@@ -182,6 +185,10 @@ def _gpu_backends(config: KernelConfig, device: Any, portable: Backends) -> Back
 
 
 _TUNED = {"cpu": _cpu_backends, "tpu": _tpu_backends, "gpu": _gpu_backends}
+
+
+def _recurrence_precision(dtype: np.dtype) -> str:
+    return "highest" if dtype == np.float32 else "high"
 
 
 @contextmanager

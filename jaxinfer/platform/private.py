@@ -86,6 +86,13 @@ def _modest_tiles(request: Any) -> Any:
     return replace(tiles, tile_m=height, bucket_base=height)
 
 
+def tpu_causal_convolution(*arguments: Any, **options: Any) -> Any:
+    """tokamax's ragged convolution, which it does not export."""
+    from tokamax._src.ops.experimental.ragged_causal_conv1d import causal_conv1d
+
+    return causal_conv1d.ragged_causal_conv1d(*arguments, **options)
+
+
 def relabel_mosaic_registers(fragments: Any, layout: Any, shape: tuple[int, ...]) -> Any:
     """The same registers of a Mosaic GPU array, read under another layout."""
     registers = fragments.registers.reshape(layout.registers_shape(shape))
