@@ -54,7 +54,8 @@ class SamplerPrograms:
 
         # Not `model.identity`, so that models which differ only in their layers share it.
         sources = [param.source for param in params(module)]
-        identity = sources, model.spec.final_norm, model.spec.logit_soft_cap
+        spec = model.spec
+        identity = sources, spec.final_norm, spec.logit_scale, spec.logit_soft_cap
         return self._compile(head, size, identity, updates=("logits",), reads=("head", "hidden"))
 
     def penalize(self, size: int) -> Program:
