@@ -10,6 +10,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import cases
+import families
 import tiny
 from jaxinfer import CheckpointError, SamplingParams, StartupError
 from jaxinfer.kernels.weight import W8A8_ROWS, Weight
@@ -130,6 +131,16 @@ def test_experts_in_block_fp8_are_served_as_stored(tmp_path, caplog, whole):
         ours = scores(published, **options)
     assert "float32 weights as fp8" in caplog.text
     np.testing.assert_allclose(ours, scores(wide, **options), atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, SHARDED_XLA])
+def test_latent_attention_in_block_fp8_loads_exactly(tmp_path, options):
+    """A block of `kv_b_proj` spans parts of a head's key and of its value."""
+    source = families.write_case(tmp_path / "source", "deepseek_v3")
+    published, wide = publish(source, tmp_path, "blocks")
+    assert "layers/0/attention/value/kernel" in open_model(str(published)).spec.quantization.paths
+    np.testing.assert_allclose(scores(published, **options), scores(wide, **options), atol=1e-4)
 
 
 @pytest.mark.parametrize("fmt", ["int8", "fp8"])
