@@ -1,13 +1,21 @@
 """The GPU's attention without a GPU: in Mosaic's interpreter, and through the real compiler."""
 
+import itertools
+
 import jax
 import numpy as np
 import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import gpu_interpreter
-from attention_oracle import dense_attention, paged_attention, random_sequences
-from gpu_interpreter import A100, B200, H100
+from attention_oracle import (
+    attending,
+    dense_attention,
+    latent_dim_of,
+    paged_attention,
+    random_sequences,
+)
+from gpu_interpreter import A10, A100, B200, H100
 from jaxinfer.kernels.interfaces import AttentionMetadata, AttentionParams, AttentionShape
 from jaxinfer.platform.targets import Target
 from serving import in_new_process
@@ -37,13 +45,15 @@ def last_step(kernels, sequences, counts, params, bucket):
     lengths = [len(queries) for queries, _, _ in sequences]
     width = max(lengths) // size + 2
     table = np.random.RandomState(0).permutation(len(counts) * width).reshape(-1, width)
-    cache = np.full(kernels.cache_shape(table.size, kv_heads, head_dim).shape, np.nan)
+    latent_dim = latent_dim_of(sequences)
+    cache = np.full(kernels.cache_shape(table.size, kv_heads, head_dim, latent_dim).shape, np.nan)
     slots, spans = np.arange(len(counts))[::-1], []
     for slot, (_, keys, values), count in zip(slots, sequences, counts, strict=True):
         span = np.arange(len(keys) - count, len(keys))
         oldest = max(span[0] + 1 - params.window, 0) if params.window else 0
         seen = np.arange(oldest, span[0])
-        kv = np.pad(np.stack([keys, values], 2), [(0, 0)] * 3 + [(0, cache.shape[-1] - head_dim)])
+        kv = np.stack([keys] if latent_dim else [keys, values], 2)
+        kv = np.pad(kv, [(0, 0)] * 3 + [(0, cache.shape[-1] - head_dim)])
         cache[table[slot, seen // size], :, :, seen % size] = kv[seen]
         # To follow an entry that is not in use is to read zeros from beyond the pool.
         table[slot, : oldest // size] = table[slot, span[-1] // size + 1 :] = table.size
@@ -63,7 +73,7 @@ def last_step(kernels, sequences, counts, params, bucket):
         padded([sequence[i][-n:] for sequence, n in zip(sequences, counts, strict=True)], np.nan)
         for i in range(3)
     )
-    attend = jax.jit(lambda *arrays: kernels.attend(*arrays, params))
+    attend = jax.jit(attending(kernels, params, latent_dim))
     out, _ = attend(*new, cache.astype(kernels.kv_dtype), jax.tree.map(np.int32, batch))
     expected = [
         dense_attention(*sequence, params)[-n:]
@@ -104,6 +114,43 @@ def test_decodes_mixed_with_prefills(card, dtype, heads, kv_heads, head_dim, pag
     sequences = random_sequences(dtype, heads, kv_heads, head_dim, lengths)
     out, expected = last_step(gpu_kernels(card, page_size, dtype), sequences, counts, params, 80)
     np.testing.assert_allclose(out, expected, atol=TOLERANCE[dtype])
+
+
+@pytest.mark.usefixtures("interpreted")
+@pytest.mark.parametrize("card", [H100, pytest.param(A100, marks=pytest.mark.slow)])
+def test_a_sink_counts_once_in_a_split_context(card):
+    sequences = random_sequences("float16", 4, 2, 64, (1, 700, 9))
+    params = AttentionParams(0.125, window=600, sinks=np.float32([-np.inf, 1, 7, 120]))
+    out, expected = last_step(gpu_kernels(card, 64, "float16"), sequences, (1, 1, 9), params, 16)
+    np.testing.assert_allclose(out, expected, atol=TOLERANCE["float16"])
+
+
+@pytest.mark.usefixtures("interpreted")
+@pytest.mark.parametrize(
+    ("card", "kv_dtype", "heads", "kv_heads", "head_dim", "latent_dim"),
+    [
+        (H100, "float16", 16, 1, 576, 512),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [
+                (H100, "float16", 16, 2, 512, 0),
+                (H100, "float8_e4m3fn", 128, 1, 576, 512),
+                (H100, "float8_e4m3fn", 8, 1, 400, 0),
+                (H100, "float16", 4, 1, 80, 48),
+                (A100, "float16", 16, 1, 576, 512),
+                (A100, "float16", 8, 1, 512, 0),
+                (A10, "float16", 4, 2, 512, 0),
+                (A10, "float16", 16, 1, 576, 512),
+                (B200, "float16", 16, 1, 576, 512),
+            ]
+        ),
+    ],
+)
+def test_wide_heads_and_latent_rows(card, kv_dtype, heads, kv_heads, head_dim, latent_dim):
+    sequences = random_sequences(kv_dtype, heads, kv_heads, head_dim, (170, 21), latent_dim)
+    kernels = gpu_kernels(card, 32, "float16", fp8_cache=kv_dtype != "float16")
+    out, expected = last_step(kernels, sequences, (1, 5), AttentionParams(head_dim**-0.5), 8)
+    np.testing.assert_allclose(out, expected, atol=TOLERANCE["float16"])
 
 
 @pytest.mark.usefixtures("interpreted")
@@ -170,13 +217,19 @@ def test_jobs_cover_what_each_line_sees_once(group, window, aim):
     [
         (H100, 8, "bfloat16", 64, "page size"),
         (H100, 16, "float32", 64, "float32"),
-        (H100, 16, "bfloat16", 512, "heads of"),
+        (H100, 16, "bfloat16", 640, "heads of"),
     ],
 )
 def test_refusals(card, page_size, dtype, head_dim, reason):
     assert reason in gpu_kernels(card, page_size, dtype).unsupported(
         AttentionShape(4, 2, head_dim, AttentionParams(1.0))
     )
+
+
+def test_wide_heads_with_an_fp8_cache_are_refused_on_a_small_card():
+    shape = AttentionShape(8, 1, 512, AttentionParams(1.0))
+    assert gpu_kernels(12.0).unsupported(shape) is None
+    assert "shared memory" in gpu_kernels(12.0, fp8_cache=True).unsupported(shape)
 
 
 @pytest.mark.usefixtures("interpreted")
@@ -190,25 +243,28 @@ def test_an_fp8_cache(card, head_dim):
 
 def compile_attend(card, *layer):
     """The bytes of the pool, of what is updated in place, and of scratch memory."""
-    with Target({H100: "h100", A100: "a100"}[card], 1).devices() as devices:
+    from jax.experimental.mosaic.gpu.core import artificial_shared_memory_limit
+
+    name, shared_kib = {H100: ("h100", 227), A100: ("a100", 163), A10: ("a10", 99)}[card]
+    with Target(name, 1).devices() as devices, artificial_shared_memory_limit(shared_kib * 1024):
         return compile_on(Mesh(devices, "model"), card, *layer)
 
 
-def compile_on(mesh, card, tokens, heads, kv_heads, head_dim, page_size, dtype, params):
+def compile_on(mesh, card, tokens, heads, kv_heads, head_dim, page_size, dtype, params, latent=0):
     kernels = gpu_kernels(card, page_size, dtype)
     whole = PartitionSpec()
 
     def array(*shape, dtype=np.int32):
         return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, whole))
 
-    pool, rows = kernels.cache_shape(32768, kv_heads, head_dim), array(min(tokens, 64))
+    pool, rows = kernels.cache_shape(32768, kv_heads, head_dim, latent), array(min(tokens, 64))
     arguments = (
         *(array(tokens, h, head_dim, dtype=dtype) for h in (heads, kv_heads, kv_heads)),
         array(*pool.shape, dtype=dtype),
         AttentionMetadata(array(), array(tokens), array(tokens), rows, rows, rows, array(64, 2048)),
     )
     attend = jax.shard_map(
-        lambda *arrays: kernels.attend(*arrays, params),
+        attending(kernels, params, latent),
         mesh=mesh,
         in_specs=whole,
         out_specs=whole,
@@ -218,16 +274,31 @@ def compile_on(mesh, card, tokens, heads, kv_heads, head_dim, page_size, dtype, 
     return pool.size * pool.dtype.itemsize, memory.alias_size_in_bytes, memory.temp_size_in_bytes
 
 
-@pytest.mark.parametrize(("card", "architecture"), [(H100, "sm_90a"), (A100, "sm_80")])
+LAYERS = [
+    (1, 32, 8, 128, 16, "bfloat16", AttentionParams(0.09)),
+    (512, 4, 4, 64, 16, "float16", AttentionParams(0.125, slopes=SLOPES, sinks=SLOPES)),
+    (64, 7, 1, 256, 64, "bfloat16", AttentionParams(0.06, soft_cap=50.0, window=4096)),
+]
+LATENT_LAYER = 256, 128, 1, 576, 64, "bfloat16", AttentionParams(0.1), 512
+WIDE_LAYER = 16, 32, 4, 512, 64, "bfloat16", AttentionParams(1.0)
+
+
 @pytest.mark.parametrize(
-    "layer",
+    ("card", "layer"),
     [
-        (1, 32, 8, 128, 16, "bfloat16", AttentionParams(0.09)),
-        (512, 4, 4, 64, 16, "float16", AttentionParams(0.125, slopes=SLOPES)),
-        (64, 7, 1, 256, 64, "bfloat16", AttentionParams(0.06, soft_cap=50.0, window=4096)),
+        *itertools.product([H100, A100], LAYERS),
+        (H100, LATENT_LAYER),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [
+                (H100, WIDE_LAYER),
+                *itertools.product([A100, A10], [LATENT_LAYER, WIDE_LAYER]),
+            ]
+        ),
     ],
 )
-def test_compiles_and_leaves_the_pool_in_place(card, architecture, layer, monkeypatch, tmp_path):
+def test_compiles_and_leaves_the_pool_in_place(card, layer, monkeypatch, tmp_path):
+    architecture = {H100: "sm_90a", A100: "sm_80", A10: "sm_86"}[card]
     monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(tmp_path))
     pool, in_place, scratch = in_new_process(compile_attend, card, *layer)
     assert in_place == pool

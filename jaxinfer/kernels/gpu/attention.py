@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxinfer.config.resolved import bucket_for
-from jaxinfer.kernels.gpu.attention_kernel import STRIP, Config, Inputs, run_jobs
+from jaxinfer.kernels.gpu.attention_config import STRIP, Config
+from jaxinfer.kernels.gpu.attention_kernel import Inputs, run_jobs
 from jaxinfer.kernels.gpu.common import Card
 from jaxinfer.kernels.gpu.merge import merge
 from jaxinfer.kernels.gpu.schedule import TILE, Schedule, schedule
@@ -15,7 +16,8 @@ from jaxinfer.kernels.interfaces import AttentionMetadata, AttentionParams, Atte
 from jaxinfer.kernels.weight import pad_to
 from jaxinfer.kernels.xla.attention import XlaAttention
 
-HEAD_DIMS = 64, 128, 256  # other sizes are padded with zeros to the next of these
+HEAD_DIMS = 64, 128, 256, 512  # other sizes are padded with zeros to the next of these
+ROW_MULTIPLE, WIDEST_ROW = 64, 640  # of a latent row
 THREAD_BLOCKS = 512  # to aim for: about two waves, at two for each SM of an A100 or H100
 
 
@@ -35,26 +37,36 @@ class GpuAttention(XlaAttention):
             return f"it needs bfloat16 or float16, not {self.dtype}"
         if self.fp8_cache and self.compute_capability < 9:
             return "it reads an fp8 KV cache only from compute capability 9.0 on"
-        if shape.head_dim > HEAD_DIMS[-1]:
-            return f"it needs heads of {HEAD_DIMS[-1]} or less, not {shape.head_dim}"
-        if shape.has_sinks or shape.latent_dim:
-            return "it has neither sinks nor latent attention"
+        if (value_dim := shape.latent_dim or shape.head_dim) > HEAD_DIMS[-1]:
+            return f"it needs heads of {HEAD_DIMS[-1]} or less, not {value_dim}"
+        if shape.head_dim > WIDEST_ROW:
+            return f"it needs latent rows of {WIDEST_ROW} or less, not {shape.head_dim}"
         if self.page_size % STRIP:
             return f"it needs a page size that is a multiple of {STRIP}, not {self.page_size}"
+        if self._config(shape).stages < 1:
+            return (
+                f"this card's shared memory is too small for heads of {shape.head_dim} "
+                f"with a {self.kv_dtype} cache"
+            )
         return None
 
     def cache_shape(
         self, pages: int, kv_heads: int, head_dim: int, latent_dim: int = 0
     ) -> jax.ShapeDtypeStruct:
         # A head's keys and values in a page are one run of memory.
-        shape = pages, kv_heads, 2, self.page_size, bucket_for(head_dim, HEAD_DIMS)
+        runs, width = 1 if latent_dim else 2, _key_width(head_dim, latent_dim)
+        shape = pages, kv_heads, runs, self.page_size, width
         return jax.ShapeDtypeStruct(shape, self.kv_dtype)
 
     def with_plan(self, metadata: AttentionMetadata, shape: AttentionShape) -> AttentionMetadata:
+        if reason := self.unsupported(shape):
+            raise ValueError(f"The GPU attention kernel cannot run: {reason}")
         config, group = self._config(shape), shape.heads // shape.kv_heads
         context = metadata.page_table.shape[1] * self.page_size
-        aim = -(-THREAD_BLOCKS // shape.kv_heads)
-        runs = metadata.pages[:, None] * 2 * shape.kv_heads + jnp.arange(2 * shape.kv_heads)
+        thread_blocks = THREAD_BLOCKS // 2 if config.is_wide else THREAD_BLOCKS
+        aim = -(-thread_blocks // (shape.kv_heads * config.slabs))
+        page_runs = len(config.widths) * shape.kv_heads
+        runs = metadata.pages[:, None] * page_runs + jnp.arange(page_runs)
         rows = runs * self.page_size + metadata.positions[:, None] % self.page_size
         is_real = jnp.arange(len(rows))[:, None] < metadata.num_tokens
         plan = Plan(
@@ -74,12 +86,10 @@ class GpuAttention(XlaAttention):
         params: AttentionParams,
         latent_dim: int = 0,
     ) -> tuple[jax.Array, jax.Array]:
-        assert values is not None
         (tokens, heads, head_dim), kv_heads = queries.shape, keys.shape[1]
-        shape = AttentionShape(heads, kv_heads, head_dim, params)
+        shape = AttentionShape(heads, kv_heads, head_dim, params, latent_dim=latent_dim)
         plan: Plan = metadata.plan or self.with_plan(metadata, shape).plan
         group, width = heads // kv_heads, cache.shape[-1]
-        queries, keys, values = (pad_to(a, (*a.shape[:2], width)) for a in (queries, keys, values))
 
         def by_line(per_head: jax.Array) -> jax.Array:
             """From [tokens, heads, ...] to [KV heads, lines and a tile of padding, ...]."""
@@ -88,28 +98,35 @@ class GpuAttention(XlaAttention):
             padding = [(0, 0), (0, TILE)] + [(0, 0)] * len(rest)
             return jnp.pad(grouped.reshape(kv_heads, -1, *rest), padding)
 
+        def on_each_line(per_head: jax.Array | None) -> jax.Array | None:
+            if per_head is None:
+                return None
+            return by_line(jnp.tile(per_head.astype(jnp.float32), (tokens, 1)))
+
         # Whole rows of a flat view are scattered, so that XLA does not change the pool's layout.
-        fresh = self.to_kv_dtype(jnp.stack([keys, values], 2)).reshape(-1, width)
+        fresh = jnp.stack([keys] if values is None else [keys, values], 2).reshape(-1, head_dim)
+        fresh = self.to_kv_dtype(pad_to(fresh, (len(fresh), width)))
         flat = cache.reshape(-1, width).at[plan.pool_rows].set(fresh, mode="drop")
-        cache, slopes = flat.reshape(cache.shape), params.slopes
+        cache = flat.reshape(cache.shape)
         inputs = Inputs(
             plan.schedule.jobs,
             metadata.page_table,
             cache,
-            by_line(queries.astype(self.dtype)),
+            by_line(pad_to(queries.astype(self.dtype), (tokens, heads, width))),
             plan.line_positions,
-            None if slopes is None else by_line(jnp.tile(slopes.astype(jnp.float32), (tokens, 1))),
+            on_each_line(params.slopes),
+            on_each_line(params.sinks),
         )
-        out = merge(plan.schedule, *run_jobs(self._config(shape), inputs))[..., :head_dim]
-        out = out.reshape(tokens, group, kv_heads, head_dim).swapaxes(1, 2)
-        return out.reshape(tokens, heads, head_dim).astype(queries.dtype), cache
+        out = merge(plan.schedule, *run_jobs(self._config(shape), inputs))
+        out = out[..., : latent_dim or head_dim].reshape(tokens, group, kv_heads, -1)
+        return out.swapaxes(1, 2).reshape(tokens, heads, -1).astype(queries.dtype), cache
 
     def _config(self, shape: AttentionShape) -> Config:
-        if reason := self.unsupported(shape):
-            raise ValueError(f"The GPU attention kernel cannot run: {reason}")
         return Config(
             dtype=self.dtype,
-            head_dim=bucket_for(shape.head_dim, HEAD_DIMS),
+            head_dim=_key_width(shape.head_dim, shape.latent_dim),
+            value_dim=bucket_for(shape.latent_dim or shape.head_dim, HEAD_DIMS),
+            is_latent=shape.latent_dim > 0,
             page_size=self.page_size,
             card=Card(self.compute_capability),
             scale=shape.params.scale,
@@ -117,3 +134,10 @@ class GpuAttention(XlaAttention):
             window=shape.params.window,
             kv_dtype=self.kv_dtype,
         )
+
+
+def _key_width(head_dim: int, latent_dim: int) -> int:
+    """That of the values, or more for a latent row."""
+    return max(
+        bucket_for(latent_dim or head_dim, HEAD_DIMS), -(-head_dim // ROW_MULTIPLE) * ROW_MULTIPLE
+    )

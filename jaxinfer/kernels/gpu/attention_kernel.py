@@ -1,6 +1,7 @@
 """The attention kernel: one warpgroup takes one job and one KV head through a running softmax.
 
 Keys and values stream from their pages into a ring in shared memory, ahead of the arithmetic.
+Results too wide for a warpgroup's registers are cut into slabs, with a warpgroup for each.
 """
 
 import functools
@@ -10,75 +11,18 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxinfer.kernels.gpu.common import COMPILER_PARAMS, Card, Ref, swizzled, wait_for_stage
+from jaxinfer.kernels.gpu.attention_config import STRIP, Config
+from jaxinfer.kernels.gpu.common import COMPILER_PARAMS, Ref, wait_for_stage
+from jaxinfer.kernels.gpu.grid import flat_grid, grid_indices
 from jaxinfer.kernels.gpu.schedule import TILE, Jobs
 from jaxinfer.kernels.xla.attention import NO_SCORE
 from jaxinfer.platform.private import relabel_mosaic_registers
 
-RING_BYTES = 64 * 1024  # so that two jobs with heads of 128 share an SM of an A100
 WARPGROUP = 128  # threads; the merge needs an element of a line for each
-STRIP = 16  # the fewest lines that a warpgroup moves at once
 LOG2_E = math.log2(math.e)  # scores are kept in base 2, which the hardware exponentiates
-
-
-@dataclass(frozen=True)
-class Config:
-    dtype: np.dtype
-    head_dim: int
-    page_size: int
-    card: Card
-    scale: float
-    soft_cap: float
-    window: int
-    kv_dtype: np.dtype
-
-    @property
-    def widens(self) -> bool:
-        """Whether a block goes from the ring into a buffer of `dtype` before it is multiplied."""
-        return self.kv_dtype != self.dtype
-
-    @property
-    def block(self) -> int:
-        """Tokens in a stage of the ring. The widest heads leave few registers for scores."""
-        return 64 if self.head_dim <= 128 else 32
-
-    @property
-    def piece(self) -> int:
-        """Tokens in one copy, which crosses neither a page nor a block."""
-        return math.gcd(self.page_size, self.block)
-
-    @property
-    def copies(self) -> int:
-        """That fill a stage with keys and values."""
-        return 2 * self.block // self.piece
-
-    @property
-    def stages(self) -> int:
-        return RING_BYTES // (2 * self.block * self.head_dim * self.dtype.itemsize)
-
-    @property
-    def layout(self) -> Any:
-        """Of scores and results in registers."""
-        return self.card.accumulator_layout(self.dtype)
-
-    @property
-    def swizzle(self) -> int:
-        """In bytes. A strip's four warps need two across a head, and wgmma one across a block."""
-        return min(self.head_dim // 2, self.block) * self.dtype.itemsize
-
-    @property
-    def strip_layout(self) -> Any:
-        return plgpu.Layout.SMEM_GMEM_COPY((STRIP, self.head_dim), self.dtype, self.swizzle)
-
-    def shared(self, *shape: int, dtype: np.dtype | None = None) -> Any:
-        """Tiles have the same columns in every type, so that one layout moves them all."""
-        dtype = dtype or self.dtype
-        columns = self.swizzle // self.dtype.itemsize
-        return swizzled((*shape, self.head_dim), dtype, columns)
 
 
 class Inputs(NamedTuple):
@@ -89,26 +33,29 @@ class Inputs(NamedTuple):
 
     jobs: Jobs
     page_table: Ref  # [slots, pages in a context]
-    pool: Ref  # [pages, KV heads, 2, page size, head_dim]
+    pool: Ref  # [pages, KV heads, 2 or 1, page size, head_dim]
     queries: Ref  # [KV heads, lines, head_dim]
     positions: Ref  # [lines]
     slopes: Ref | None  # [KV heads, lines]
+    sinks: Ref | None  # [KV heads, lines]
 
 
 @functools.partial(jax.jit, static_argnums=0)  # so that equal layers are lowered once
 def run_jobs(config: Config, inputs: Inputs) -> tuple[jax.Array, jax.Array]:
     """Each job's softmax over its own blocks, and the base-2 logarithm of its denominator.
 
-    They are [jobs, KV heads, TILE, head_dim or more] and [jobs, KV heads, TILE], and arbitrary
-    outside a job's lines and past head_dim.
+    They are [jobs, KV heads, TILE, value_dim or more] and [jobs, KV heads, TILE], and arbitrary
+    outside a job's lines and past value_dim.
     """
-    grid = len(inputs.jobs.slot), len(inputs.queries)
-    ring = config.shared(config.stages, config.block, dtype=config.kv_dtype)
-    scratch = [config.shared(TILE), ring, ring]
-    if config.card.has_tma:
-        scratch.append(plgpu.Barrier(num_arrivals=config.copies, num_barriers=config.stages))
-    if config.widens:
-        scratch.append(config.shared(2, config.block))
+    jobs, kv_heads = len(inputs.jobs.slot), len(inputs.queries)
+    blocks = [(config.block, width) for width in config.widths]
+    barriers = plgpu.Barrier(num_arrivals=config.copies, num_barriers=config.stages)
+    scratch = [
+        config.shared(TILE, config.head_dim),
+        [config.shared(config.stages, *block, dtype=config.kv_dtype) for block in blocks],
+        [config.shared(*block) for block in blocks if config.widens],
+        *([barriers] if config.card.has_tma else []),
+    ]
     leaves, structure = jax.tree.flatten(
         inputs._replace(pool=inputs.pool.reshape(-1, config.piece, config.head_dim))
     )
@@ -116,25 +63,33 @@ def run_jobs(config: Config, inputs: Inputs) -> tuple[jax.Array, jax.Array]:
     def paged_attention(*refs: Ref) -> None:
         given = jax.tree.unflatten(structure, refs[: len(leaves)])
         results, log_totals, tile, *ring_refs = refs[len(leaves) :]
-        index, head = jax.lax.axis_index("job"), jax.lax.axis_index("head")
+        # A head's slabs are neighbours, so that the second finds the keys in the L2 cache.
+        index, head, slab = grid_indices(kv_heads, config.slabs)
+        columns = pl.ds(slab * config.slab, config.slab)
         job = Jobs(*(field[index] for field in given.jobs))
 
         @pl.when(job.blocks > 0)
         def _() -> None:
-            ring = _Ring(config, given, job, head, *ring_refs)
+            ring = _Ring(config, given, job, head, columns, *ring_refs)
             result, log_total = _attend(config, given, job, head, ring, tile)
-            log_totals[index, head] = log_total
-            _store_lines(config, result, job.lines, tile, results.at[index, head])
+
+            @pl.when(slab == 0)
+            def _() -> None:
+                log_totals[index, head] = log_total
+
+            out = results.at[index, head, :, columns]
+            _store_lines(config, result, job.lines, tile.at[:, : config.slab], out)
 
     return plgpu.kernel(
         paged_attention,
         out_type=(
-            jax.ShapeDtypeStruct((*grid, TILE, max(config.head_dim, WARPGROUP)), config.dtype),
-            jax.ShapeDtypeStruct((*grid, TILE), jnp.float32),
+            jax.ShapeDtypeStruct(
+                (jobs, kv_heads, TILE, max(config.value_dim, WARPGROUP)), config.dtype
+            ),
+            jax.ShapeDtypeStruct((jobs, kv_heads, TILE), jnp.float32),
         ),
         scratch_types=scratch,
-        grid=grid,
-        grid_names=("job", "head"),
+        **flat_grid(jobs, kv_heads, config.slabs),
         compiler_params=COMPILER_PARAMS,
     )(*leaves)
 
@@ -147,10 +102,10 @@ class _Ring:
     inputs: Inputs
     job: Jobs
     head: jax.Array
-    keys: Ref  # [stages, block, head_dim]
-    values: Ref
+    columns: pl.Slice  # of the values: this warpgroup's slab
+    buffers: list[Ref]  # [stages, block, width] for each of `config.widths`
+    wide: list[Ref]  # [block, width] likewise, for an fp8 cache
     barriers: Ref = None  # [stages], with TMA
-    wide: Ref = None  # [2, block, head_dim], for an fp8 cache
 
     def start(self, turn: jax.Array) -> jax.Array:
         """The position of the first token of a turn's block."""
@@ -167,11 +122,13 @@ class _Ring:
             position = jnp.minimum(jnp.maximum(self.start(turn) + offset, job.oldest), job.newest)
             page = self.inputs.page_table[job.slot, jax.lax.div(position, config.page_size)]
             piece = jax.lax.rem(jax.lax.div(position, config.piece), pieces_in_page)
-            sources.append((page * kv_heads + self.head) * 2 * pieces_in_page + piece)
+            run = (page * kv_heads + self.head) * len(self.buffers)
+            sources.append(run * pieces_in_page + piece)
         for offset, source in zip(offsets, sources, strict=True):
-            for half, ring in enumerate((self.keys, self.values)):
+            for half, ring in enumerate(self.buffers):
+                columns = self.columns if half else slice(None)
                 plgpu.copy_gmem_to_smem(
-                    self.inputs.pool.at[source + half * pieces_in_page],
+                    self.inputs.pool.at[source + half * pieces_in_page, :, columns],
                     ring.at[stage, pl.ds(offset, config.piece)],
                     self.barriers.at[stage] if config.card.has_tma else None,
                     oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS,
@@ -182,16 +139,17 @@ class _Ring:
         config, job = self.config, self.job
         stage = jax.lax.rem(turn, config.stages)
         wait_for_stage(self.barriers, turn, job.blocks, config.stages, config.copies)
-        keys, values, start = self.keys.at[stage], self.values.at[stage], self.start(turn)
+        blocks, start = [buffer.at[stage] for buffer in self.buffers], self.start(turn)
         if config.widens:
-            keys, values = self._widened(keys, 0), self._widened(values, 1)
+            blocks = [self._widened(*pair) for pair in zip(blocks, self.wide, strict=True)]
             plgpu.commit_smem()
+        keys, values = blocks[0], blocks[0].at[:, self.columns] if config.is_latent else blocks[1]
 
         # A weight of zero would not stop a stale NaN. Stale keys are masked with their scores.
         @pl.when((start < job.oldest) | (start + config.block - 1 > job.newest))
         def _() -> None:
-            layout = config.strip_layout
-            lines = plgpu.broadcasted_iota(jnp.int32, (STRIP, config.head_dim), 0, layout=layout)
+            layout = config.strip_layout(config.slab)
+            lines = plgpu.broadcasted_iota(jnp.int32, (STRIP, config.slab), 0, layout=layout)
             for offset in range(0, config.block, STRIP):
                 strip, places = values.at[pl.ds(offset, STRIP)], lines + (start + offset)
                 seen = (places >= job.oldest) & (places <= job.newest)
@@ -201,12 +159,10 @@ class _Ring:
 
         return keys, values
 
-    def _widened(self, narrow: Ref, half: int) -> Ref:
-        wide = self.wide.at[half]
+    def _widened(self, narrow: Ref, wide: Ref) -> Ref:
+        layout = self.config.strip_layout(wide.shape[1])
         for offset in range(0, self.config.block, STRIP):
-            strip = plgpu.load(
-                narrow.at[pl.ds(offset, STRIP)], layout=self.config.strip_layout, optimized=False
-            )
+            strip = plgpu.load(narrow.at[pl.ds(offset, STRIP)], layout=layout, optimized=False)
             wide[pl.ds(offset, STRIP)] = strip.astype(jnp.float32).astype(self.config.dtype)
         return wide
 
@@ -254,20 +210,24 @@ def _attend(
         new_largest = jnp.maximum(largest, scores.max(1))
         weights = jnp.exp2(scores - across(new_largest, config.block))
         decay = jnp.exp2(largest - new_largest)
-        weighted *= across(decay, config.head_dim)
+        weighted *= across(decay, config.slab)
         weighted = _add_product(config, weighted, weights.astype(config.dtype), values)
         ring.refill(turn)
         return new_largest, total * decay + weights.sum(1), weighted
 
+    # The softmax starts with one key that has no value. In a tile's first job, that is the sink.
+    largest = plgpu.layout_cast(jnp.full(TILE, NO_SCORE, jnp.float32), line_layout)
+    if inputs.sinks is not None:
+        sinks = plgpu.load(inputs.sinks.at[head, lines], layout=line_layout, optimized=False)
+        is_first = job.first_block * config.block <= job.oldest
+        largest = jnp.maximum(largest, sinks * LOG2_E + jnp.where(is_first, 0.0, -jnp.inf))
     start = (
-        plgpu.layout_cast(jnp.full(TILE, NO_SCORE, jnp.float32), line_layout),
-        plgpu.layout_cast(jnp.zeros(TILE, jnp.float32), line_layout),
-        plgpu.layout_cast(jnp.zeros((TILE, config.head_dim), jnp.float32), layout),
+        largest,
+        plgpu.layout_cast(jnp.ones(TILE, jnp.float32), line_layout),
+        plgpu.layout_cast(jnp.zeros((TILE, config.slab), jnp.float32), layout),
     )
     largest, total, weighted = jax.lax.fori_loop(0, job.blocks, add_block, start)
-    # A line that saw anything has a total of 1 or more. The others yield zeros and NO_SCORE.
-    total = jnp.maximum(total, 1.0)
-    return weighted * across(1 / total, config.head_dim), largest + jnp.log2(total)
+    return weighted * across(1 / total, config.slab), largest + jnp.log2(total)
 
 
 def _tanh(x: jax.Array) -> jax.Array:
@@ -321,7 +281,7 @@ def _store_lines(config: Config, result: jax.Array, lines: jax.Array, tile: Ref,
     tile[...] = result.astype(config.dtype)
 
     def store(strip: Any) -> None:
-        out[strip, : config.head_dim] = plgpu.load(tile.at[strip], layout=config.strip_layout)
+        out[strip] = plgpu.load(tile.at[strip], layout=config.strip_layout(config.slab))
 
     for offset in range(0, TILE, STRIP):
         pl.when(offset < lines)(functools.partial(store, pl.ds(offset, STRIP)))

@@ -8,6 +8,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxinfer.kernels.gpu.common import COMPILER_PARAMS, Ref
+from jaxinfer.kernels.gpu.grid import flat_grid, grid_indices
 from jaxinfer.kernels.gpu.schedule import Schedule
 from jaxinfer.kernels.xla.attention import NO_SCORE
 
@@ -41,7 +42,7 @@ def weighted_means(
     def merge_splits(
         first_jobs: Ref, places: Ref, splits: Ref, results: Ref, log_totals: Ref, out: Ref
     ) -> None:
-        line, head = jax.lax.axis_index("line"), jax.lax.axis_index("head")
+        line, head = grid_indices(kv_heads)
         first, place, count = first_jobs[line], places[line], splits[line]
         layout = plgpu.Layout.WG_STRIDED((width,), vec_size=width // 128)
 
@@ -76,7 +77,6 @@ def weighted_means(
     return plgpu.kernel(
         merge_splits,
         out_type=jax.ShapeDtypeStruct((len(splits), kv_heads, width), results.dtype),
-        grid=(len(splits), kv_heads),
-        grid_names=("line", "head"),
+        **flat_grid(len(splits), kv_heads),
         compiler_params=COMPILER_PARAMS,
     )(first_jobs, places, splits, results, log_totals)

@@ -84,8 +84,8 @@ def schedule(
     # Fewer than `aim` tiles can each have more than a share.
     split_lines, most_split = None, max(aim, SMALL_BATCH)
     if tokens > most_split:
-        line, _, is_split = spread((line_splits > 1).astype(jnp.int32), most_split * group)
-        split_lines = jnp.where(is_split, line, tokens * group)
+        most_lines = max(aim * min(group, TILE), SMALL_BATCH * group)
+        split_lines = jnp.flatnonzero(line_splits > 1, size=most_lines, fill_value=tokens * group)
     return Schedule(
         jobs,
         first_job=jnp.where(used, (jnp.cumsum(splits) - splits)[tile], 0),
