@@ -13,9 +13,9 @@ from msgspec.structs import replace
 from jaxinfer_convert import cache, finding, generation, source, store
 from jaxinfer_convert.convert import convert_folder
 from jaxinfer_convert.errors import CheckpointError, DamagedCheckpoint, WriteError
+from jaxinfer_convert.expected_quantization import expected_quantization
 from jaxinfer_convert.families import find_family
-from jaxinfer_convert.quantization import PublishedFp8
-from jaxinfer_convert.spec import ModelSpec, QuantizationSpec
+from jaxinfer_convert.spec import ModelSpec
 
 logger = logging.getLogger(__name__)
 
@@ -88,10 +88,9 @@ def read_architecture(model: str, revision: str | None, download_dir: Path | Non
     with _with_cure(_CACHE_CURE):
         config = source.read_config(finding.find_config(model, revision, download_dir))
     is_float32 = config.get("dtype", config.get("torch_dtype")) == "float32"
-    spec = find_family(config).read_spec(config)
-    if fp8 := PublishedFp8.of(config):  # only the files say which tensors; this is the usual set
-        paths = tuple(path for path in spec.quantizable_paths() if path.startswith("layers/"))
-        spec = replace(spec, quantization=QuantizationSpec("fp8", paths, *fp8.block[1:]))
+    family = find_family(config)
+    spec = family.read_spec(config)
+    spec = replace(spec, quantization=expected_quantization(config, family, spec))
     return replace(spec, dtype="float32" if is_float32 else "bfloat16")
 
 

@@ -30,6 +30,27 @@ def quantize(matrix: Any, kind: str, axis: int) -> tuple[Any, Any]:
     return xp.nan_to_num(values).astype(QUANTIZED_DTYPES[kind]), scale
 
 
+def is_mxfp4(config: Config) -> bool:
+    """As gpt-oss's experts are published. Other models lay that format out in other ways."""
+    method = config.section("quantization_config").get("quant_method")
+    return (method, config.get("model_type")) == ("mxfp4", "gpt_oss")
+
+
+def _format_name(section: Config, schemes: list[Config]) -> str:
+    """What people call the format of a `quantization_config`."""
+    stated = section.get("quant_algo") or section.get("format") or section.get("quant_method")
+    widths = {
+        "NVFP4" if (kind, bits, group) == ("float", 4, 16) else f"{kind}{bits}"
+        for kind, bits, group in map(_scheme, schemes)
+    }
+    details = sorted(widths - {stated, "float8"})
+    return f"{stated} ({', '.join(details)})" if details else str(stated)
+
+
+def _scheme(weights: Config) -> list[Any]:
+    return [weights.get(key) for key in ("type", "num_bits", "group_size")]
+
+
 @dataclass(frozen=True)
 class PublishedFp8:
     """A source's `quantization_config`. Its scales are for a tensor, an output or a block."""
@@ -38,19 +59,24 @@ class PublishedFp8:
 
     @classmethod
     def of(cls, config: Config) -> "PublishedFp8 | None":
-        if not config.get("quantization_config"):
+        if not config.get("quantization_config") or is_mxfp4(config):
             return None
         section = config.section("quantization_config")
         method, key = section.get("quant_method"), "weight_block_size"
         is_fp8 = method in ("fp8", "fbgemm_fp8") or section.get("quant_algo") in MODELOPT_FP8
+        groups = section.section("config_groups")
+        schemes = [groups.section(name).section("weights") for name in groups.names()]
+        name = _format_name(section, schemes)
         if method == "compressed-tensors":
-            groups = section.section("config_groups")
-            schemes = [groups.section(name).section("weights") for name in groups.names()]
-            kinds = {repr([s.get(k) for k in ("type", "num_bits", "group_size")]) for s in schemes}
+            kinds = {repr(_scheme(scheme)) for scheme in schemes}
             is_fp8 = kinds == {repr(["float", 8, None])} and not section.get("transform_config")
             section, key = (schemes or [section])[0], "block_structure"
         if not is_fp8:
-            config.refuse("quantization_config", "use the model's unquantized or FP8 weights")
+            config.refuse(
+                "quantization_config",
+                f"jaxinfer does not read {name}, so use the model's unquantized or FP8 weights",
+            )
+        section.require("expert_dtype", "fp8")
         block = tuple(map(int, section.numbers(key, 2))) if section.get(key) else ()
         if 0 in block:
             section.refuse(key, "both sizes must be above 0")

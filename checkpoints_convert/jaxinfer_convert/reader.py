@@ -8,8 +8,8 @@ import numpy as np
 from jaxinfer_convert.errors import CheckpointError
 from jaxinfer_convert.families.base import Origin
 from jaxinfer_convert.quantization import OTHER_SCALES, PublishedFp8, quantize
-from jaxinfer_convert.source import FP8, StoredTensor
-from jaxinfer_convert.spec import ModelSpec, Parameters, QuantizationSpec, Shape
+from jaxinfer_convert.source import FP8, MXFP4, StoredTensor
+from jaxinfer_convert.spec import MXFP4_BLOCK, ModelSpec, Parameters, QuantizationSpec, Shape
 
 ALIGNMENT = 64
 QUANTIZED_AT_ONCE = 1024  # outputs, so that no float32 copy of a whole matrix is made
@@ -23,6 +23,9 @@ class ParameterReader:
         self._fp8 = fp8
         self._scales: dict[str, StoredTensor] = {}  # by the name of their weight
         self.weights = dict(tensors)  # every tensor that is not a scale
+        for name, tensor in tensors.items():
+            if tensor.stored_dtype == MXFP4:
+                self._scales[name] = self.weights.pop(f"{name}_scale")
         if fp8:
             for name in tensors:
                 if OTHER_SCALES.fullmatch(name) or _is_zero_offset(name, tensors[name]):
@@ -31,7 +34,27 @@ class ParameterReader:
                     self._scales[name] = self.weights.pop(scale)
 
     def quantization(self, spec: ModelSpec, asked: Any) -> QuantizationSpec | None:
-        """Published FP8 is kept bit for bit. Anything else is quantized if `asked` names a kind."""
+        """Published FP8 and MXFP4 are kept bit for bit. Anything else is quantized if `asked`."""
+        published = self._published_fp8(spec) or self._published_mxfp4()
+        if not published:
+            return QuantizationSpec(asked, spec.quantizable_paths()) if asked else None
+        if asked not in (None, published.kind):
+            raise CheckpointError(
+                f"These weights are {published.kind.upper()} already. Convert them without "
+                f"--quantization {asked}, and give that flag to `jaxinfer serve`."
+            )
+        return published
+
+    def _published_mxfp4(self) -> QuantizationSpec | None:
+        """Only stacked experts have it, so it is all of a parameter or none."""
+        paths = tuple(
+            path
+            for path, origin in self._origins.items()
+            if self.weights[origin.names[0]].stored_dtype == MXFP4
+        )
+        return QuantizationSpec("mxfp4", paths, MXFP4_BLOCK) if paths else None
+
+    def _published_fp8(self, spec: ModelSpec) -> QuantizationSpec | None:
         published, quantizable = [], set(spec.quantizable_paths())
         for path, origin in self._origins.items():
             narrow = [name for name in origin.names if self.weights[name].stored_dtype == FP8]
@@ -47,16 +70,11 @@ class ParameterReader:
                 self._fp8.outputs_in_a_scale(self.weights[name], self._scales[name])
             published.append(path)
         if not (published and self._fp8):
-            return QuantizationSpec(asked, spec.quantizable_paths()) if asked else None
-        if asked not in (None, "fp8"):
-            raise CheckpointError(
-                f"These weights are FP8 already. Convert them without --quantization {asked}, "
-                "and give that flag to `jaxinfer serve`."
-            )
+            return None
         return QuantizationSpec("fp8", tuple(published), *self._fp8.block[1:])
 
     def read(self, path: str, stored: Parameters) -> dict[str, np.ndarray]:
-        """The parameter, and its scales if it has 8 bits."""
+        """The parameter, and its scales if it is quantized."""
         origin, parameter = self._origins[path], stored[path]
         paths = [leaf for leaf in (path, f"{path}_scale") if leaf in stored]
         leaves = {leaf: _aligned(stored[leaf].shape, stored[leaf].dtype) for leaf in paths}
@@ -65,6 +83,9 @@ class ParameterReader:
             tensor = origin.transform(self.weights[name].read())
             if not scales:
                 values[...] = tensor
+            elif self.weights[name].stored_dtype == MXFP4:
+                exponents = self._scales[name].read_scales().view(np.uint8)
+                values[...], scales[0][...] = tensor, origin.transform(exponents)
             elif self._fp8 and name in self._scales:
                 published = self._fp8.read_scales(self.weights[name], self._scales[name])
                 values[...], scales[0][...] = tensor, origin.transform(published)

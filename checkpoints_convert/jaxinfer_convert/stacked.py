@@ -44,7 +44,7 @@ class _Stack:
         for end in ("scale", "scale_inv"):
             if scales := tensors.pop(f"{self.name}_{end}", None):
                 yield from self._split_fp8_scales(scales, f"weight_{end}", block)
-        if {f"{self.name}_blocks", f"{self.name}_scales"} <= tensors.keys():
+        if self.is_interleaved and {f"{self.name}_blocks", f"{self.name}_scales"} <= tensors.keys():
             values, scales = (tensors.pop(f"{self.name}_{end}") for end in ("blocks", "scales"))
             blocks = -(-self.inputs // MXFP4_BLOCK)
             size = blocks * MXFP4_BLOCK

@@ -14,7 +14,7 @@ from jaxinfer.executor.memory import DoesNotFit, MemoryBudget, MemoryPlan
 from jaxinfer.model.sharding import build_meshes
 from jaxinfer.platform import devices
 from jaxinfer.platform.targets import MAX_DEVICES, Target
-from jaxinfer_convert.spec import QUANTIZED_DTYPES, ExpertsSpec, ModelSpec, plain_axis
+from jaxinfer_convert.spec import MXFP4_BLOCK, QUANTIZED_DTYPES, ExpertsSpec, ModelSpec, plain_axis
 
 
 @dataclass(frozen=True)
@@ -107,20 +107,24 @@ def cost_of_a_token(
 
     Tokens are taken to pick their experts evenly and independently.
     """
-    read = used = 0.0 if prefill else spec.vocab_size * spec.hidden_size  # weights
+    used = 0.0 if prefill else spec.vocab_size * spec.hidden_size  # weights
+    read = weight_bytes * used
+    in_4_bits = spec.quantization and spec.quantization.kind == "mxfp4"
+    expert_bytes = 1 / 2 + 1 / MXFP4_BLOCK if in_4_bits else weight_bytes
     kv_elements = attention_products = 0.0
     for layer in spec.layers:
         active = layer.ffn.active / layer.ffn.count if isinstance(layer.ffn, ExpertsSpec) else 1
         for parameter in layer.parameters(plain_axis(spec.hidden_size)).values():
             share = active if parameter.num_experts else 1
             used += parameter.size * share
-            read += parameter.size * (1 - (1 - share) ** batch)
+            width = expert_bytes if parameter.num_experts else weight_bytes
+            read += width * parameter.size * (1 - (1 - share) ** batch)
     for attention in spec.attentions:
         elements, products = attention.cost(context)
         kv_elements += elements
         attention_products += products
     kv_bytes = 2 * kv_elements / (batch if prefill else 1)
-    return weight_bytes * read / batch + kv_bytes, 2 * (used + attention_products)
+    return read / batch + kv_bytes, 2 * (used + attention_products)
 
 
 def _others_that_fit(

@@ -62,6 +62,11 @@ class Routing(NamedTuple):
 @dataclass(frozen=True)
 class ExpertsBackend(WeightBackend):
     @abstractmethod
+    def pack_4_bit(self, codes: jax.Array, scales: jax.Array) -> tuple[jax.Array, jax.Array | None]:
+        """The `data` and `scales` of a Weight, from the bytes of [in, out] MXFP4 codes and of
+        their [blocks of inputs, out] scales."""
+
+    @abstractmethod
     def grouped_matmul(self, x: jax.Array, weight: Weight, routing: Routing) -> jax.Array:
         """Each row of x times its expert's matrix. An expert with no rows is not read.
 

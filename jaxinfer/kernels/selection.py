@@ -141,7 +141,7 @@ def _tpu_backends(config: KernelConfig, device: Any, portable: Backends) -> Back
     return replace(
         portable,
         matmul=replace(portable.matmul, w8a8_formats=w8a8),
-        experts=TpuExperts(dtype, w8a8_formats=w8a8),
+        experts=TpuExperts(dtype, converts_fp4=chip.generation >= 7, w8a8_formats=w8a8),
         attention={
             shape: replace(attention, has_alibi=shape.params.slopes is not None)
             for shape in portable.attention

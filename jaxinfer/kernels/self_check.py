@@ -76,17 +76,27 @@ def experts_error(
     x = draw.standard_normal((rows, inputs), np.float32)
     values = draw.integers(-15, 16, (experts, inputs, outputs)).astype(np.float32)
     scales = draw.choice(np.array([1, 2], np.float32), (experts, inputs // block, outputs)) / 512
+    if like.format == "mxfp4":
+        codes = draw.integers(0, 16, values.shape, np.uint8)
+        values = codes.view(jnp.float4_e2m1fn).astype(np.float32)
     exact = values * scales.repeat(block, 1)  # in every format
     sizes = np.ceil(np.multiply(EXPERT_SHARES, rows)).astype(np.int32)
     picked = np.repeat(np.arange(experts + 1, dtype=np.int32), [*sizes, rows - sizes.sum()])
 
     def multiply(x: Any, matrices: Any, scales: Any, picked: Any, sizes: Any) -> jax.Array:
-        data = jax.vmap(partial(backend.pack, fmt=like.format))(matrices)
+        if like.format == "mxfp4":
+            data, scales = jax.vmap(backend.pack_4_bit)(matrices, scales)
+        else:
+            data = jax.vmap(partial(backend.pack, fmt=like.format))(matrices)
         weight = replace(like, data=data, scales=scales, inputs=inputs, outputs=outputs)
         return backend.grouped_matmul(x, weight, Routing(picked, sizes, rows_per_expert))
 
-    stored = values, scales if like.scale_block else scales[:, 0]
-    arguments = x, *((exact, None) if like.scales is None else stored), picked, sizes
+    stored: Any = values, scales if like.scale_block else scales[:, 0]
+    if like.format == "mxfp4":
+        stored = codes, scales.astype(jnp.float8_e8m0fnu).view(np.uint8)
+    elif like.scales is None:
+        stored = exact, None
+    arguments = x, *stored, picked, sizes
     result = _run(multiply, arguments, device, (backend, jax.tree.structure(like)))
     expected = np.concatenate([x[picked == expert] @ exact[expert] for expert in range(experts)])
     return result[: len(expected)] - expected

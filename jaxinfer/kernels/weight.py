@@ -9,12 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 FP8 = np.dtype(jnp.float8_e4m3fn)
-WeightFormat = Literal["float32", "bfloat16", "int8", "fp8"]
+WeightFormat = Literal["float32", "bfloat16", "int8", "fp8", "mxfp4"]
 FORMAT_DTYPES: dict[WeightFormat, np.dtype] = {
     "float32": np.dtype(np.float32),
     "bfloat16": np.dtype(jnp.bfloat16),
     "int8": np.dtype(np.int8),
     "fp8": FP8,
+    "mxfp4": np.dtype(jnp.float4_e2m1fn),
 }
 # With fewer rows, a product waits for its weights' bytes, and rounding inputs would gain nothing.
 W8A8_ROWS = 256
@@ -26,7 +27,8 @@ class Weight:
     """An [inputs, outputs] matrix, or one for each expert along a first axis."""
 
     data: Any  # in the layout of the backend that packed it
-    scales: Any  # float32 for an 8-bit format, else None: [outputs], or [blocks of inputs, outputs]
+    # For 8 bits, float32 [outputs] or [blocks of inputs, outputs]. For 4, in the backend's layout.
+    scales: Any
     format: WeightFormat = field(metadata={"static": True})
     inputs: int = field(metadata={"static": True})
     outputs: int = field(metadata={"static": True})

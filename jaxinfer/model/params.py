@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxinfer.kernels.interfaces import WeightBackend
+from jaxinfer.kernels.interfaces import ExpertsBackend, WeightBackend
 from jaxinfer.kernels.selection import Backends
 from jaxinfer.kernels.weight import FORMAT_DTYPES, Weight, WeightFormat
 from jaxinfer.model.sharding import shard, shard_size, shard_starts
@@ -69,9 +69,7 @@ class MatrixSource(Source):
     allows_8_bit_inputs: bool
 
     def abstract(self) -> Weight:
-        shapes = [[shard_size(a, self.tp_size) for a in _axes(p)] for _, p in self.parameters]
-        *experts, inputs, _ = shapes[0]
-        outputs, block = sum(shape[-1] for shape in shapes), self._scale_block
+        (*experts, inputs, outputs), block = self._shape, self._scale_block
         packed = self.backend.packed_shape(inputs, outputs, self.format)
         scales = (*experts, inputs // block, outputs) if block else (*experts, outputs)
         return Weight(
@@ -100,6 +98,12 @@ class MatrixSource(Source):
             data=pack(jnp.concatenate(matrices, -1)),
             scales=jnp.concatenate(scales, -1) if scales else None,
         )
+
+    @property
+    def _shape(self) -> tuple[int, ...]:
+        """[..., in, out] on one device."""
+        shapes = [[shard_size(a, self.tp_size) for a in _axes(p)] for _, p in self.parameters]
+        return *shapes[0][:-1], sum(shape[-1] for shape in shapes)
 
     @property
     def _is_8_bit(self) -> bool:
@@ -147,6 +151,37 @@ class MatrixSource(Source):
         return jax.vmap(partial(jnp.take, axis=-2, mode="clip"))(by_device, blocks)
 
 
+@dataclass(frozen=True)
+class FourBitSource(MatrixSource):
+    """Experts that are stored and served in 4 bits. Every shard is whole blocks."""
+
+    backend: ExpertsBackend
+
+    def abstract(self) -> Weight:
+        experts, inputs, outputs = self._shape
+        codes, scales = (
+            jax.ShapeDtypeStruct((experts, rows, outputs), np.uint8)
+            for rows in (inputs, inputs // self.stored_block)
+        )
+        packed = jax.eval_shape(jax.vmap(self.backend.pack_4_bit), codes, scales)
+        return Weight(*packed, self.format, inputs, outputs, self.stored_block)
+
+    def build(self, stored: Stored) -> Weight:
+        codes, scales = [], []
+        for path, parameter in self.parameters:
+            pairs = jnp.stack([stored[path] & 15, stored[path] >> 4], -2)
+            whole = pairs.reshape([axis.size for axis in parameter.axes])
+            codes.append(shard(whole, parameter.axes, self.tp_size))
+            scales.append(self._sharded_scales(stored[f"{path}_scale"], parameter.axes))
+        pack = jax.vmap(jax.vmap(self.backend.pack_4_bit))  # over devices and experts
+        data, packed_scales = pack(jnp.concatenate(codes, -1), jnp.concatenate(scales, -1))
+        return replace(self.abstract(), data=data, scales=packed_scales)
+
+    @property
+    def _scale_block(self) -> int:
+        return self.stored_block
+
+
 def _axes(matrix: Parameter) -> tuple[Axis, ...]:
     """In the order [..., in, out]. A token embedding is a head's kernel, transposed."""
     return matrix.axes[::-1] if matrix.input_axis == -1 else matrix.axes
@@ -174,7 +209,8 @@ class Scope:
         """Matrices that are fused share the widest of their formats."""
         formats = [self.formats[f"{self.unit}/{path}"] for path in paths]
         fmt = max(formats, key=lambda fmt: FORMAT_DTYPES[fmt].itemsize)
-        source = MatrixSource(
+        kind: Any = FourBitSource if fmt == "mxfp4" else MatrixSource
+        source = kind(
             unit=self.unit,
             parameters=self._parameters(paths),
             tp_size=self.tp_size,

@@ -1,31 +1,41 @@
 """The format in which each matrix is served, given the checkpoint, the flags and the backend."""
 
 import logging
+from dataclasses import replace
 from typing import Any
+
+import msgspec
 
 from jaxinfer.config.resolved import ModelConfig
 from jaxinfer.errors import StartupError
 from jaxinfer.kernels.interfaces import MatmulBackend
 from jaxinfer.kernels.weight import WeightFormat
+from jaxinfer_convert.spec import Parameter
 
 logger = logging.getLogger(__name__)
 
 
 def served_formats(config: ModelConfig, backend: MatmulBackend) -> dict[str, WeightFormat]:
-    """By the path of each stored matrix."""
+    """By the path of each stored matrix. Those in 4 bits stay so, whatever the flags."""
+    if (stored := config.spec.quantization) and stored.kind == "mxfp4":
+        others = replace(config, spec=msgspec.structs.replace(config.spec, quantization=None))
+        return served_formats(others, backend) | dict.fromkeys(stored.paths, "mxfp4")
     formats: dict[str, Any] = {
-        path: "float32"
-        if config.keeps_float32 and parameter.dtype == "float32"
-        else config.kernels.dtype
+        path: "float32" if _stays_float32(config, parameter) else config.kernels.dtype
         for path, parameter in config.spec.parameters().items()
         if parameter.input_axis is not None
     }
     if kind := _quantization(config, backend):
-        stored = config.spec.quantization
         keeps_selection = stored and config.quantization in (None, stored.kind)
         paths = stored.paths if stored and keeps_selection else config.spec.quantizable_paths()
         formats |= dict.fromkeys(paths, kind)
     return formats
+
+
+def _stays_float32(config: ModelConfig, matrix: Parameter) -> bool:
+    """A 16-bit model that has a router in float32 needs those bits to pick its experts."""
+    is_singled_out = config.spec.dtype != "float32" and not matrix.quantizable
+    return matrix.dtype == "float32" and (config.keeps_float32 or is_singled_out)
 
 
 def _quantization(config: ModelConfig, backend: MatmulBackend) -> str | None:

@@ -3,6 +3,7 @@
 
 #include "attention.h"
 #include "linear.h"
+#include "mxfp4.h"
 #include "recurrence.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -28,7 +29,9 @@ ffi::Error run_linear(F32 x, ffi::AnyBuffer weights, S32 line, S32 sizes, ffi::R
                        x.dimensions()[0],
                        x.dimensions()[1],
                        out->dimensions()[1]};
-  if (pack == Int8::kPack)
+  if (pack == Mxfp4::kPack)
+    linear_mxfp4(problem, *pool);
+  else if (pack == Int8::kPack)
     linear<Int8>(problem, *pool);
   else
     pack == BFloat16::kPack ? linear<BFloat16>(problem, *pool)

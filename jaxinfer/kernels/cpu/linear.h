@@ -19,6 +19,23 @@ constexpr int kGroup = 4 * kPanel;  // columns in one task
 constexpr int kBlockRows = 96;
 constexpr int kBlockSteps = 768;
 
+// Each matrix's rows, cut into even blocks.
+struct RowBlocks {
+  struct Block {
+    int64_t matrix, top, rows;
+  };
+  std::vector<Block> all;
+  int64_t rows = 0;  // that are not padding
+
+  explicit RowBlocks(const Linear& p) {
+    for (int64_t matrix = 0; matrix < p.matrices; ++matrix)
+      for (int64_t left = p.sizes[matrix]; left; left -= all.back().rows) {
+        all.push_back({matrix, rows, divide_up(left, divide_up(left, kBlockRows))});
+        rows += all.back().rows;
+      }
+  }
+};
+
 // One pass: a few rows times a group's columns, over `steps` of the sum. The last has `units`.
 template <class Format, int kRows>
 void multiply_pass(const Word* left, int64_t left_stride, const Word* group, int64_t panel_words,
@@ -48,16 +65,8 @@ void linear(const Linear& p, ThreadPool& pool) {
   const int64_t steps = divide_up(p.inputs, Format::kPack), panel_words = steps * kPanel;
   // An odd number of cache lines, so that the rows of a pass fall in different cache sets.
   const int64_t left_stride = (divide_up(steps * Format::kLeftWords, 16) | 1) * 16;
-  struct Block {
-    int64_t matrix, top, rows;
-  };
-  std::vector<Block> blocks;
-  int64_t live_rows = 0;
-  for (int64_t matrix = 0; matrix < p.matrices; ++matrix)
-    for (int64_t left = p.sizes[matrix]; left; left -= blocks.back().rows) {
-      blocks.push_back({matrix, live_rows, divide_up(left, divide_up(left, kBlockRows))});
-      live_rows += blocks.back().rows;
-    }
+  const RowBlocks blocks(p);
+  const int64_t live_rows = blocks.rows;
   thread_local Scratch scratch, unit_scratch;
   float* const units = unit_scratch.get<float>(live_rows);
   Word* const left = scratch.get<Word>(live_rows * left_stride);
@@ -78,8 +87,8 @@ void linear(const Linear& p, ThreadPool& pool) {
   });
 
   const int64_t groups = p.outputs / kGroup;
-  pool.run(blocks.size() * groups, [&](int64_t task) {
-    const Block& block = blocks[task / groups];
+  pool.run(blocks.all.size() * groups, [&](int64_t task) {
+    const RowBlocks::Block& block = blocks.all[task / groups];
     const int64_t group = task % groups, top = block.top, rows = block.rows;
     const Word* weights = p.weights + (block.matrix * groups + group) * 4 * panel_words;
     // The next group arrives from memory at an even pace while this one is multiplied.

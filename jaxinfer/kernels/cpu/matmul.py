@@ -7,12 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxinfer.kernels import mxfp4
 from jaxinfer.kernels.cpu.arena import Arena, Region
 from jaxinfer.kernels.interfaces import ExpertsBackend, MatmulBackend, Routing
 from jaxinfer.kernels.weight import FORMAT_DTYPES, Weight, WeightFormat, WeightStore
 
 PANEL = 16  # columns of a weight panel, and tokens of a KV tile
 GROUP = 64  # columns in one task of the thread pool
+MXFP4_TILE = 128  # inputs whose scales fill a word
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,18 @@ class CpuMatmul(MatmulBackend, ExpertsBackend):
             return jax.lax.bitcast_convert_type(parts[:, 0], jnp.uint32).swapaxes(0, 1)
         halves = jax.lax.bitcast_convert_type(parts, jnp.uint16).astype(jnp.uint32)
         return (halves[:, 0] | halves[:, 1] << 16).swapaxes(0, 1)
+
+    def pack_4_bit(self, codes: jax.Array, scales: jax.Array) -> tuple[jax.Array, None]:
+        """As mxfp4.h gives it, with the scales among the values."""
+        codes, scales = mxfp4.padded(codes, scales, MXFP4_TILE, GROUP)
+        tiles, panels = len(codes) // MXFP4_TILE, codes.shape[1] // PANEL
+
+        def lines(array: jax.Array, in_a_word: int) -> jax.Array:
+            fields = array.reshape(tiles, -1, in_a_word, panels, PANEL)
+            return mxfp4.to_words(jnp.unstack(fields, axis=2), np.uint32)
+
+        words = jnp.concatenate([lines(scales, 4), lines(codes, 8)], 1)
+        return words.reshape(-1, panels, PANEL).swapaxes(0, 1), None
 
     def columns(self, weight: Weight, indices: jax.Array) -> jax.Array:
         data, panel, column = weight.data, indices // PANEL, indices % PANEL
@@ -77,4 +91,4 @@ class CpuMatmul(MatmulBackend, ExpertsBackend):
 
 
 def _in_a_word(fmt: WeightFormat) -> int:
-    return 4 // FORMAT_DTYPES[fmt].itemsize
+    return 32 // jax.dtypes.itemsize_bits(FORMAT_DTYPES[fmt])

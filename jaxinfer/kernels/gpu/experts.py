@@ -9,8 +9,16 @@ import numpy as np
 
 from jaxinfer.config.resolved import bucket_for
 from jaxinfer.errors import StartupError
+from jaxinfer.kernels import mxfp4
 from jaxinfer.kernels.gpu.common import Card, spread
-from jaxinfer.kernels.gpu.experts_kernel import ALIGNMENT, ROW_ALIGNMENT, Config, Inputs, run_tiles
+from jaxinfer.kernels.gpu.experts_kernel import (
+    ALIGNMENT,
+    NIBBLES,
+    ROW_ALIGNMENT,
+    Config,
+    Inputs,
+    run_tiles,
+)
 from jaxinfer.kernels.interfaces import ExpertsBackend, Routing
 from jaxinfer.kernels.weight import FORMAT_DTYPES, Weight, WeightFormat, pad_to
 from jaxinfer_convert.quantization import quantize
@@ -32,6 +40,17 @@ class GpuExperts(ExpertsBackend):
     def pack(self, matrix: jax.Array, fmt: WeightFormat) -> jax.Array:
         packed = self.packed_shape(len(matrix), matrix.shape[1], fmt)
         return pad_to(matrix.T.astype(packed.dtype), packed.shape)
+
+    def pack_4_bit(self, codes: jax.Array, scales: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """[out, in / 4] and [in / 128, out] words. Each holds a field from 4 blocks in a row."""
+        codes, scales = mxfp4.padded(codes, scales, ALIGNMENT, ALIGNMENT)
+        stages, outputs = len(scales) // NIBBLES, codes.shape[1]
+
+        def words(array: jax.Array, dtype: type) -> jax.Array:
+            blocks = jnp.unstack(array.reshape(stages, NIBBLES, -1, outputs), axis=1)
+            return mxfp4.to_words(blocks, dtype).reshape(-1, outputs)
+
+        return words(codes, np.uint16).T, words(scales, np.uint32)
 
     def grouped_matmul(self, x: jax.Array, weight: Weight, routing: Routing) -> jax.Array:
         if weight.scale_block % SMALLEST_SCALE_BLOCK:

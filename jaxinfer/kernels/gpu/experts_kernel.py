@@ -1,7 +1,7 @@
 """The grouped matmul: one warpgroup multiplies a tile of rows by a panel of one expert's outputs.
 
 It computes the transposed product, with the weights as the left operand. A tile can then have as
-few as 16 rows, and 8-bit weights are widened in registers.
+few as 16 rows, and weights of 8 bits or 4 are widened in registers.
 """
 
 import functools
@@ -15,6 +15,7 @@ import numpy as np
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxinfer.kernels import mxfp4
 from jaxinfer.kernels.gpu.common import COMPILER_PARAMS, Card, Ref, swizzled, wait_for_stage
 
 ALIGNMENT = 128  # of both sides of a packed matrix
@@ -22,6 +23,7 @@ ROW_ALIGNMENT = 8  # of a tile's first row: copies move whole tiles of shared me
 RING_BYTES = 96 * 1024  # two fit in an SM of an H100, and one in that of any card
 NARROW_PANEL = 64  # the height of a warpgroup's matrix product
 MAX_STAGES = 4
+NIBBLES = 4  # MXFP4 codes in a word, which is as wide as the weight that each becomes
 RESULT_DTYPE = np.dtype(jnp.bfloat16)
 
 
@@ -29,9 +31,13 @@ RESULT_DTYPE = np.dtype(jnp.bfloat16)
 class Config:
     card: Card
     dtype: np.dtype  # of the rows, and so of the product
-    weight_dtype: np.dtype
+    weight_dtype: np.dtype  # uint16 is words of MXFP4
     tile: int  # rows
     scale_block: int  # inputs that share a scale; 0 if the kernel applies none
+
+    @property
+    def is_mxfp4(self) -> bool:
+        return self.weight_dtype == np.uint16
 
     @property
     def panel(self) -> int:
@@ -41,21 +47,29 @@ class Config:
     @property
     def depth(self) -> int:
         """Inputs in a stage: 128 bytes of whichever operand is most of the traffic."""
+        if self.is_mxfp4:
+            return NIBBLES * self.scale_block
         larger = self.weight_dtype if self.tile <= 32 else self.dtype
         return math.gcd(128 // larger.itemsize, self.scale_block)
 
     @property
+    def weight_depth(self) -> int:
+        """Elements of a row of weights in a stage."""
+        return self.depth // NIBBLES if self.is_mxfp4 else self.depth
+
+    @property
     def stages(self) -> int:
-        column = self.panel * self.weight_dtype.itemsize + self.tile * self.dtype.itemsize
-        return min(MAX_STAGES, RING_BYTES // (self.depth * column))
+        weights = self.panel * self.weight_depth * self.weight_dtype.itemsize
+        rows = self.tile * self.depth * self.dtype.itemsize
+        return min(MAX_STAGES, RING_BYTES // (weights + rows))
 
     @property
     def sum_dtype(self) -> np.dtype:
         return np.dtype(np.int32 if self.dtype == np.int8 else np.float32)
 
-    def ring(self, height: int, dtype: np.dtype) -> Ref:
-        columns = min(self.depth, 128 // dtype.itemsize)
-        return swizzled((self.stages, height, self.depth), dtype, columns)
+    def ring(self, height: int, depth: int, dtype: np.dtype) -> Ref:
+        columns = min(self.weight_depth, 128 // dtype.itemsize)
+        return swizzled((self.stages, height, depth), dtype, columns)
 
 
 class Inputs(NamedTuple):
@@ -65,7 +79,7 @@ class Inputs(NamedTuple):
     first_rows: Ref  # [tiles]
     x: Ref  # [rows and a tile of padding, a multiple of `depth`]
     weights: Ref  # [experts, outputs, inputs]
-    scales: Ref | None  # [experts, blocks of inputs, outputs]
+    scales: Ref | None  # [experts, blocks of inputs, outputs]; for MXFP4, a word for each stage
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -73,8 +87,8 @@ def run_tiles(config: Config, inputs: Inputs) -> jax.Array:
     """[tiles, rows in a tile, outputs]. An unused tile's are arbitrary."""
     tiles, outputs = len(inputs.experts), inputs.weights.shape[1]
     scratch = [
-        config.ring(config.panel, config.weight_dtype),
-        config.ring(config.tile, config.dtype),
+        config.ring(config.panel, config.weight_depth, config.weight_dtype),
+        config.ring(config.tile, config.depth, config.dtype),
     ]
     if config.card.has_tma:
         scratch.append(plgpu.Barrier(num_arrivals=2, num_barriers=config.stages))
@@ -119,8 +133,9 @@ def _multiply(
     layout = config.card.accumulator_layout(config.dtype)
 
     def fetch(turn: jax.Array) -> None:
-        stage, columns = jax.lax.rem(turn, config.stages), pl.ds(turn * config.depth, config.depth)
-        sources = inputs.weights.at[expert, panel, columns], inputs.x.at[rows, columns]
+        stage = jax.lax.rem(turn, config.stages)
+        words, columns = (pl.ds(turn * n, n) for n in (config.weight_depth, config.depth))
+        sources = inputs.weights.at[expert, panel, words], inputs.x.at[rows, columns]
         for source, ring in zip(sources, (weight_ring, x_ring), strict=True):
             plgpu.copy_gmem_to_smem(
                 source,
@@ -134,13 +149,17 @@ def _multiply(
 
     def add_stage(turn: jax.Array, total: jax.Array) -> jax.Array:
         if inputs.scales is not None:  # before the wait, which hides this read
-            own = inputs.scales.at[expert, jax.lax.div(turn * config.depth, config.scale_block)]
-            scales = plgpu.load(own.at[panel], layout=layout.reduce(1), optimized=False)
+            inputs_in_a_scale = max(config.scale_block, config.depth)
+            own = inputs.scales.at[expert, jax.lax.div(turn * config.depth, inputs_in_a_scale)]
+            scaled = _left_layout(config) if config.is_mxfp4 else layout
+            scales = plgpu.load(own.at[panel], layout=scaled.reduce(1), optimized=False)
         wait_for_stage(barriers, turn, turns, config.stages, copies=2)
         stage = jax.lax.rem(turn, config.stages)
         operands = weight_ring.at[stage], x_ring.at[stage].transpose((1, 0))
         if inputs.scales is None:
             total = _add_product(config, total, *operands)
+        elif config.is_mxfp4:
+            total = _add_mxfp4_product(config, total, operands[0], x_ring.at[stage], scales)
         else:
             scales = plgpu.layout_cast(jax.lax.broadcast_in_dim(scales, shape, [0]), layout)
             total += _add_product(config, zeros(config.sum_dtype), *operands) * scales
@@ -154,7 +173,12 @@ def _multiply(
         return total
 
     pl.loop(0, min(turns, config.stages))(fetch)
-    return jax.lax.fori_loop(0, turns, add_stage, zeros(config.sum_dtype)).astype(jnp.float32)
+    total = jax.lax.fori_loop(0, turns, add_stage, zeros(config.sum_dtype)).astype(jnp.float32)
+    return total * (1 / mxfp4.GAIN) if config.is_mxfp4 else total
+
+
+def _left_layout(config: Config) -> plgpu.Layout:
+    return plgpu.Layout.WGMMA if config.card.has_wgmma else plgpu.Layout.MMA_LHS(config.dtype)
 
 
 def _add_product(config: Config, total: jax.Array, weights: Ref, x: Ref) -> jax.Array:
@@ -170,6 +194,30 @@ def _add_product(config: Config, total: jax.Array, weights: Ref, x: Ref) -> jax.
         return pl.run_state(lambda sums: plgpu.wgmma(sums, left, x))(plgpu.ACC.init(total))
     right = plgpu.load(x, layout=plgpu.Layout.MMA_RHS(config.dtype))
     return plgpu.mma(total, in_registers(plgpu.Layout.MMA_LHS(config.dtype)), right)
+
+
+def _add_mxfp4_product(
+    config: Config, total: jax.Array, weights: Ref, x: Ref, scales: jax.Array
+) -> jax.Array:
+    """Each nibble of the words is one block, so its scale is the same along a row."""
+    layout, block = _left_layout(config), config.scale_block
+    words = plgpu.load(weights, layout=layout, optimized=config.card.has_wgmma)
+
+    def operands(nibble: int) -> tuple[jax.Array, Ref]:
+        bits = mxfp4.scale_bits(scales >> 8 * nibble & 255, config.dtype)
+        bits = plgpu.layout_cast(jax.lax.broadcast_in_dim(bits, words.shape, [0]), layout)
+        right = x.at[:, pl.ds(nibble * block, block)].transpose((1, 0))
+        return mxfp4.decode(words, nibble, bits, config.dtype), right
+
+    def add_all(sums: Ref) -> None:
+        for left, right in [operands(nibble) for nibble in range(NIBBLES)]:
+            plgpu.wgmma(sums, left, right)
+
+    if config.card.has_wgmma:
+        return pl.run_state(add_all)(plgpu.ACC.init(total))
+    for left, right in map(operands, range(NIBBLES)):
+        total = plgpu.mma(total, left, plgpu.load(right, layout=plgpu.Layout.MMA_RHS(config.dtype)))
+    return total
 
 
 def _store_transposed(out: Ref, values: jax.Array) -> None:

@@ -4,7 +4,9 @@ from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from jaxinfer.kernels import mxfp4
 from jaxinfer.kernels.interfaces import ExpertsBackend, MatmulBackend, Routing
 from jaxinfer.kernels.weight import FORMAT_DTYPES, Weight, WeightFormat
 from jaxinfer.kernels.xla.common import for_each_tile, product, storage_dtype
@@ -26,6 +28,10 @@ class XlaMatmul(MatmulBackend, ExpertsBackend):
     def pack(self, matrix: jax.Array, fmt: WeightFormat) -> jax.Array:
         stored = self.packed_shape(len(matrix), matrix.shape[1], fmt).dtype
         return jax.lax.bitcast_convert_type(matrix.T.astype(FORMAT_DTYPES[fmt]), stored)
+
+    def pack_4_bit(self, codes: jax.Array, scales: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """A byte holds an input from each half of the inputs."""
+        return mxfp4.to_words(jnp.split(codes.T, 2, axis=1), np.uint8), scales.T
 
     def columns(self, weight: Weight, indices: jax.Array) -> jax.Array:
         rows = self._widened(weight.data[indices], weight.format).astype(jnp.float32)
@@ -56,11 +62,19 @@ class XlaMatmul(MatmulBackend, ExpertsBackend):
     def _product(self, x: jax.Array, weight: Weight) -> jax.Array:
         if self.on_cpu:  # otherwise XLA widens every layer's weights at the start of the step
             x, weight = jax.lax.optimization_barrier((x, weight))
+        if weight.format == "mxfp4":
+            return product("ti,oi->to", x, self._decoded(weight)) * (1 / mxfp4.GAIN)
         matrix = self._widened(weight.data, weight.format)
         if weight.scale_block:  # a TPU fuses this into the product's read
             scales = jnp.repeat(weight.scales.T, weight.scale_block, axis=1)
             matrix = (weight.data.astype(jnp.float32) * scales).astype(matrix.dtype)
         return product("ti,oi->to", x, matrix)
+
+    def _decoded(self, weight: Weight) -> jax.Array:
+        dtype = np.dtype(self.activation_dtype)
+        scales = jnp.repeat(mxfp4.scale_bits(weight.scales, dtype), weight.scale_block, axis=1)
+        codes = jnp.concatenate([weight.data, weight.data >> 4], 1)
+        return mxfp4.decode(codes.astype(scales.dtype), 0, scales, dtype)
 
     def _widened(self, data: jax.Array, fmt: WeightFormat) -> jax.Array:
         values = jax.lax.bitcast_convert_type(data, FORMAT_DTYPES[fmt])
