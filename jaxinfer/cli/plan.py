@@ -74,12 +74,15 @@ def _print_table(result: "Forecast") -> None:
         "  scratch": size(result.scratch_bytes_per_device),
         "  program code": size(result.code_bytes_per_device),
         "  KV pool": size(result.kv_bytes_per_device),
+        "  state pool": result.num_states
+        and f"{size(result.state_bytes_per_device)}, for {counted(result.num_states, 'state')}",
         "KV capacity": f"{result.kv_tokens:,} tokens",
         "Context": f"{result.max_model_len:,} tokens",
         "Decode bound": f"{result.decode_bound:,.0f} tokens/s for one stream",
         "Prefill bound": f"{result.prefill_bound:,.0f} tokens/s",
     }.items():
-        print(f"{name:<21}{value}")
+        if value:
+            print(f"{name:<21}{value}")
     origin = "from the compiler" if result.compiled else "estimated"
     print(f"\nMemory is {origin}. Speeds are roofline bounds, not measurements.")
     if result.advice:

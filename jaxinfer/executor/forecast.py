@@ -34,6 +34,8 @@ class Forecast:
     code_bytes_per_device: int
     kv_bytes_per_device: int
     kv_tokens: int  # in sequences of `max_model_len`
+    state_bytes_per_device: int  # of the recurrent layers
+    num_states: int  # running sequences and snapshots; 0 without such layers
     max_model_len: int
     # Rooflines, in tokens a second: no hardware can do better, and none was measured.
     decode_bound: float
@@ -93,6 +95,8 @@ def forecast(
         code_bytes_per_device=budget.code,
         kv_bytes_per_device=plan.num_blocks * budget.block_bytes,
         kv_tokens=budget.kv_tokens(plan),
+        state_bytes_per_device=plan.num_states * budget.state_bytes,
+        num_states=plan.num_states if budget.state_bytes else 0,
         max_model_len=0 if advice else plan.max_model_len,
         decode_bound=config.parallel.tp_size * target.chip.bandwidth / bytes_read,
         prefill_bound=config.parallel.tp_size * target.chip.flops / operations,

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import os
 import re
 from contextlib import contextmanager
 
@@ -19,6 +18,7 @@ from jaxinfer.kernels import self_check
 from jaxinfer.platform.targets import Target
 from published import shallow
 from serving import in_new_process
+from thunks import assert_the_host_never_waits, dump_thunks
 
 pytestmark = pytest.mark.accelerators
 
@@ -243,25 +243,6 @@ def compile_portable_step(dumps):
         _,
     ):
         builder.programs(MemoryPlan(1024, 16))[0].forward(16)
-
-
-def dump_thunks(name, folder):
-    """Before JAX starts. Returns the target's platform."""
-    if (platform := Target.parse(name).platform) == "gpu":
-        os.environ["XLA_FLAGS"] = f"--xla_dump_to={folder}"
-    return platform
-
-
-def assert_the_host_never_waits(dumps, programs):
-    """XLA lists what it will launch. What lies inside a CUDA graph is indented."""
-    first_versions = list(dumps.glob("*.thunk_sequence.txt"))
-    assert len(first_versions) == programs
-    for first in first_versions:
-        graphed = first.with_stem(f"{first.stem}_after_thunk_passes")  # if they changed anything
-        sequence = (graphed if graphed.exists() else first).read_text()
-        outside = set(re.findall(r"(?m)^\d+: k(\w+)", sequence))
-        assert outside
-        assert not outside & {"While", "Conditional"}, outside
 
 
 @pytest.mark.parametrize("name", [slow("h100-1"), slow("a100-1"), slow("v5e-1"), slow("tpu7x-1")])
