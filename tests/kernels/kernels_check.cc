@@ -4,6 +4,7 @@
 
 #include "attention.h"
 #include "linear.h"
+#include "mxfp4.h"
 
 using namespace jaxinfer;
 
@@ -61,6 +62,26 @@ void check_int8(ThreadPool& pool, int rows, int inputs) {
   }
 }
 
+void check_mxfp4(ThreadPool& pool, int rows, int inputs) {
+  const float sizes[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
+  const auto x = random_values(rows * inputs);
+  const int lines = divide_up(inputs, 128) * 17;
+  std::vector<Word> packed(4 * lines * 16);
+  for (size_t i = 0; i < packed.size(); ++i)  // scales are from 124 to 127
+    packed[i] = i / 16 % 17 ? generator() : 0x7c7c7c7c | (generator() & 0x03030303);
+  std::vector<float> out(rows * 64);
+  linear_mxfp4({x.data(), packed.data(), out.data(), &rows, 1, rows, inputs, 64}, pool);
+  for (int i = 0; i < rows * 64; ++i) {
+    double sum = 0;
+    for (int k = 0; k < inputs; ++k) {
+      const Word* tile = &packed[(i % 64 / 16 * lines + k / 128 * 17) * 16 + i % 16];
+      const int code = tile[(1 + k % 128 / 8) * 16] >> k % 8 * 4, scale = *tile >> k % 128 / 32 * 8 & 255;
+      sum += x[i / 64 * inputs + k] * std::ldexp(sizes[code & 7], scale - 127) * (code & 8 ? -1 : 1);
+    }
+    expect_near("mxfp4", out[i], sum, 1e-4);
+  }
+}
+
 template <class Format>
 void check_attention(ThreadPool& pool, int heads, int dim, int page_size, int latent_dim = 0) {
   const int length = 300, pages = divide_up(length, page_size), slot = 0;
@@ -110,5 +131,6 @@ int main() {
   check<Float32>(pool);
   check<BFloat16>(pool);
   for (int rows : {1, 6, 11}) check_int8(pool, rows, 3203);
+  for (int rows : {1, 6, 11}) check_mxfp4(pool, rows, 864);
   return failures > 0;
 }

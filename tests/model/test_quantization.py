@@ -1,25 +1,21 @@
 """Weights and KV of 8 bits."""
 
-import json
-import shutil
-
 import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
-from safetensors.numpy import load_file, save_file
 
 import cases
 import families
 import tiny
-from jaxinfer import CheckpointError, SamplingParams, StartupError
+from jaxinfer import CheckpointError, StartupError
 from jaxinfer.kernels.weight import W8A8_ROWS, Weight
 from jaxinfer.kernels.xla.matmul import XlaMatmul
 from jaxinfer_convert.locate import convert_model, open_model
 from jaxinfer_convert.quantization import quantize
+from scoring import SHARDED_XLA, rewritten, scores
 
 FP8 = ml_dtypes.float8_e4m3fn
-SHARDED_XLA = {"tensor_parallel_size": 2, "attention_backend": "xla"}
 PUBLISHED = {
     "blocks": (
         {"quant_method": "fp8", "weight_block_size": [16, 24]},
@@ -36,23 +32,6 @@ PUBLISHED = {
         (1, 999),
     ),
 }
-
-
-def scores(folder, **options):
-    params = SamplingParams(max_tokens=1, temperature=0, prompt_logprobs=0, logprobs=0)
-    return np.array(
-        cases.logprobs_of(tiny.start(folder, **options).generate(cases.TINY_PROMPT, params)[0])[:-1]
-    )
-
-
-def rewritten(source, folder, edit, **settings):
-    shutil.copytree(source, folder)
-    config = json.loads((source / "config.json").read_text()) | settings
-    (folder / "config.json").write_text(json.dumps(config))
-    tensors = load_file(source / "model.safetensors")
-    edit(tensors)
-    save_file(tensors, folder / "model.safetensors")
-    return folder
 
 
 def round_to_int8(tensors):

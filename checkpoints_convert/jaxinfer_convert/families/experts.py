@@ -69,13 +69,15 @@ def read_grouped_experts(config: Config, expert: MLPSpec) -> ExpertsSpec:
 
 def with_deepseek_experts(spec: ModelSpec, config: Config) -> ModelSpec:
     """Routed and shared experts in each layer after the first `first_k_dense_replace`."""
+    dense = config.number("first_k_dense_replace")
+    if dense >= len(spec.layers):
+        return spec
     config.require("moe_layer_freq", 1)
     expert = read_mlp(config, "moe_intermediate_size")
     experts = read_grouped_experts(config, expert)
     if config.number("n_shared_experts"):
         width = expert.intermediate_size * config.count("n_shared_experts")
         experts = replace(experts, shared=replace(expert, intermediate_size=width))
-    dense = config.number("first_k_dense_replace")
     layers = (
         layer if index < dense else replace(layer, ffn=experts)
         for index, layer in enumerate(spec.layers)
