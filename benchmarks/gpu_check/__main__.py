@@ -21,8 +21,10 @@ PARTS = {
     "kernels": [
         "kernels check_attention",
         "kernels check_experts",
+        "kernels check_recurrence",
         "kernels time_attention",
         "kernels time_experts",
+        "kernels time_recurrence",
     ],
     "models": [*(f"models compare {name}" for name in MODELS), "models check_sampling"],
     "llama-16": ["server measure llama 16", "peer measure llama"],

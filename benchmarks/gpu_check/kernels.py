@@ -12,7 +12,15 @@ import published
 from gpu_check.common import best_seconds, config_of, measure_limits, open_device
 from jaxinfer.config.resolved import BLOCK_SIZES, KernelConfig
 from jaxinfer.kernels import self_check
-from jaxinfer.kernels.interfaces import AttentionMetadata, AttentionParams, AttentionShape, Routing
+from jaxinfer.kernels.interfaces import (
+    AttentionMetadata,
+    AttentionParams,
+    AttentionShape,
+    Routing,
+    StateMetadata,
+)
+from jaxinfer.kernels.recurrence import ConvShape, DeltaShape, MambaShape
+from jaxinfer.kernels.recurrence_check import operation, random_inputs, random_weights
 from jaxinfer.kernels.selection import select_backends
 from jaxinfer.kernels.weight import Weight
 from jaxinfer.model.mixers.attention import attention_shape
@@ -24,6 +32,13 @@ SHAPES = [
     AttentionShape(7, 1, 64, AttentionParams(1, window=99)),
     AttentionShape(4, 2, 256, AttentionParams(1, soft_cap=30)),
 ]
+# Of LFM2-1.2B, Qwen3.5-35B-A3B and Nemotron-Nano-9B-v2.
+RECURRENCES = {
+    "convolution": ConvShape(2048, width=3),
+    "delta rule": DeltaShape(16, 32, key_dim=128, value_dim=128, width=4),
+    "Mamba-2": MambaShape(8, 128, state_size=128, head_dim=80, width=4),
+}
+TINY_RECURRENCES = {"delta rule": DeltaShape(1, 2, key_dim=32, value_dim=32, width=4)}
 
 normal = partial(jax.random.normal, jax.random.key(0))
 
@@ -38,10 +53,7 @@ def check_attention(is_tiny):
     device = open_device(is_tiny)
     for shape, fp8_cache in itertools.product(SHAPES[2:3] if is_tiny else SHAPES, (False, True)):
         backend = backends_on(device, [shape], fp8_cache).attention[shape]
-        verdict = (
-            "has no tuned kernel" if backend.name == "xla" else "agrees with the portable path"
-        )
-        print(f"{shape[:3]} with a {backend.kv_dtype} cache {verdict}")
+        print(f"{shape[:3]} with a {backend.kv_dtype} cache {verdict(backend)}")
 
 
 def check_experts(is_tiny):
@@ -50,6 +62,16 @@ def check_experts(is_tiny):
     for like in expert_formats(backends):
         self_check.check_experts(backends.experts, like, device)
         print(f"{like.format} with scale blocks of {like.scale_block} agrees with NumPy")
+
+
+def check_recurrence(is_tiny):
+    device = open_device(is_tiny)
+    for name, shape in (TINY_RECURRENCES if is_tiny else RECURRENCES).items():
+        print(f"{name} {verdict(backends_on(device, [shape]).recurrence[shape])}")
+
+
+def verdict(backend):
+    return "has no tuned kernel" if backend.name == "xla" else "agrees with the portable path"
 
 
 def expert_formats(backends):
@@ -143,3 +165,31 @@ def time_experts(is_tiny):
         done = 2 * rows * inputs * outputs / taken / limits.flops
         name = f"{like.format}{' in blocks' if blocks else ''}, {tokens} tokens"
         print(f"{name:<28}{taken * 1e6:>7.0f} us{read:>11.0%}{done:>8.0%}")
+
+
+def time_recurrence(is_tiny):
+    """With the convolution and the gates. The bandwidth counts only the states, in and out."""
+    limits, device, draw = measure_limits(is_tiny), jax.devices()[0], np.random.default_rng(0)
+
+    def step(recur, carry, inputs, weights, metadata):
+        (state, last), (first, *others) = carry, inputs
+        out, state = recur(first + last, *others, weights, state, metadata)
+        return list(state), jnp.tanh(out.mean())
+
+    print(f"{'recurrence, a layer':<28}{'time':>10}{'bandwidth':>11}")
+    steps = [(1, 1), (32, 1), (256, 1), (1, 2048)]
+    for name, shape in (TINY_RECURRENCES if is_tiny else RECURRENCES).items():
+        backend = backends_on(device, [shape]).recurrence[shape]
+        for rows, count in steps[:1] if is_tiny else steps:
+            state = [jnp.zeros((rows, *each)) for each in backend.state_shapes(shape)]
+            counts = np.full(rows, count)
+            metadata = StateMetadata(rows * count, np.arange(rows), counts, counts + 1)
+            given = random_inputs(shape, rows * count, draw), random_weights(shape, draw)
+            taken = seconds(
+                partial(step, operation(backend, shape)),
+                (state, jnp.float32(0)),
+                *jax.device_put(given),
+                jax.tree.map(jnp.int32, metadata),
+            )
+            share = 2 * sum(array.nbytes for array in state) / taken / limits.bandwidth
+            print(f"{f'{name}, {rows} x {count}':<28}{taken * 1e6:>7.0f} us{share:>11.0%}")

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import pytest
 
+import families
 import published
 from jaxinfer.config.options import EngineOptions
 from jaxinfer.executor import estimates
@@ -213,6 +214,44 @@ def check_tuned(dumps, name, config, options):
         assert_the_host_never_waits(dumps, programs=1)
 
 
+# Two recurrent layers that share their arrays, and then attention.
+HYBRIDS = {
+    "Qwen3.5-27B": {"num_hidden_layers": 3, "full_attention_interval": 3},
+    "Nemotron-Nano-9B-v2": {"num_hidden_layers": 4, "hybrid_override_pattern": "M-M*"},
+    "LFM2-1.2B": {"num_hidden_layers": 3, "full_attn_idxs": [2]},
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "model"),
+    [
+        ("h100-1", "Qwen3.5-27B"),
+        *(slow(name, "Qwen3.5-27B") for name in ("h100-4", "v5e-4", "v6e-4")),
+        *(slow(name, "Nemotron-Nano-9B-v2") for name in ("h100-1", "v6e-1")),
+        *(slow(name, "LFM2-1.2B") for name in ("l4-1", "v5e-1")),
+    ],
+)
+def test_recurrent_state_is_updated_in_place(tmp_path, name, model):
+    config = families.PUBLISHED[model].config | HYBRIDS[model]
+    in_new_process(check_recurrent, tmp_path, name, config)
+
+
+def check_recurrent(dumps, name, config):
+    platform = dump_thunks(name, dumps)
+    with replica(name, config) as (resolved, builder, estimate):
+        (programs,) = builder.programs(builder.first_plan(estimate))
+        forward = programs.forward(resolved.scheduler.max_step_tokens)
+    assert {each.name for each in builder.model.backends.recurrence.values()} == {platform}
+    assert 1.1 * forward.scratch_bytes < estimates.forward_bytes(builder.model, resolved.scheduler)
+    states, pools = (jax.tree.leaves(programs.buffers[key]) for key in ("states", "pools"))
+    in_place = sum(on_device(leaf) * leaf.dtype.itemsize for leaf in states + pools)
+    assert forward.executable.memory_analysis().alias_size_in_bytes >= in_place
+    moved = operations(forward.executable, "copy", "transpose", "all-gather")
+    assert not set(moved) & set(map(on_device, states))
+    if platform == "gpu":
+        assert_the_host_never_waits(dumps, programs=1)
+
+
 @pytest.mark.parametrize("name", ["h100-2", slow("h100-1"), slow("v5e-4"), slow("tpu7x-1")])
 def test_every_stage_of_the_sampler_compiles(tmp_path, name):
     in_new_process(check_sampler, tmp_path, name)
@@ -266,3 +305,5 @@ def compile_self_checks(name):
     self_check._require_small = lambda _, error, *rest: error()
     with replica(name, shallow(FAMILIES["Qwen3-30B-A3B"], 1) | published.BLOCK_FP8):
         assert len(compiled) == 4
+    with replica(name, families.PUBLISHED["Qwen3.5-27B"].config | HYBRIDS["Qwen3.5-27B"]):
+        assert len(compiled) == 4 + 4
