@@ -1,121 +1,140 @@
 """How a model takes tools and marks its reasoning, found by probing its template."""
 
-import hashlib
 import json
-import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
+from jaxinfer.frontend.chat import detection, history
+from jaxinfer.frontend.chat.formats import harmony
 from jaxinfer.frontend.chat.formats.base import CallFormat
 from jaxinfer.frontend.chat.formats.hermes import HERMES
-from jaxinfer.frontend.chat.formats.llama3 import LLAMA3
-from jaxinfer.frontend.chat.formats.mistral import ARGUMENTS, MISTRAL, MISTRAL_NAMED
 from jaxinfer.frontend.chat.messages import Turn, turn_of
-from jaxinfer.frontend.chat.parser import Thinking
+from jaxinfer.frontend.chat.parser import ReplyLayout, Thinking
+from jaxinfer.frontend.chat.response_template.fitting import Declared, fitted
+from jaxinfer.frontend.chat.response_template.spec import ResponseTemplate
 from jaxinfer.frontend.chat.template import PROBE, ChatTemplate
-from jaxinfer.frontend.chat.turns import SAMPLE_ARGUMENT, TurnRules, sample
+from jaxinfer.frontend.chat.tools import ToolConfig
+from jaxinfer.frontend.chat.turns import SAMPLE_ARGUMENT, TurnRules
+from jaxinfer.frontend.tokenizers.base import Tokenizer
 
 GENERIC_PROMPT = """You can call these functions:
 {tools}
 
 To call one, write:
-{example}
-
-Each result comes back inside <tool_response></tool_response>."""
-
-_THINK, _MISTRAL_THINK = Thinking("<think>", "</think>"), Thinking("[THINK]", "[/THINK]")
-_THINKING = {"deepseek_r1": _THINK, "qwen3": _THINK, "mistral": _MISTRAL_THINK, "none": None}
-_SCHEMA = {"type": "object", "properties": {"a": {"type": "string", "description": "a"}}}
-_TOOLS = [
-    {"type": "function", "function": {"name": PROBE, "description": "a", "parameters": _SCHEMA}}
-]
+{example}"""
+GENERIC_RESULTS = "\n\nEach result comes back inside <tool_response></tool_response>."
+_ANSWER_TAGS = "<response>", "</response>"  # Granite 3.3's prompt asks for them when it reasons
 
 
 @dataclass(frozen=True)
 class ChatFormat:
+    tokenizer: Tokenizer
     calls: CallFormat
     is_native: bool  # the template shows the tools; otherwise the generic prompt does
     thinking: Thinking | None
     rules: TurnRules  # where the template is given no tools
     tool_rules: TurnRules
+    is_harmony: bool
+    end_ids: frozenset[int]  # the tokens that end a turn in the model's own format
+    declared: Declared | None  # a response_template that differs from the formats here
+    source: str  # of the templates
 
     @classmethod
-    def of(cls, template: ChatTemplate, call_parser: str, reasoning_parser: str) -> "ChatFormat":
-        tool_source = (template.tool_use or template).source
-        formats = HERMES, LLAMA3, MISTRAL_NAMED if ARGUMENTS in tool_source else MISTRAL
-        with_tools, without = (template.try_render(sample("uct"), tools=t) for t in (_TOOLS, None))
-        own = next((fmt for fmt in formats if _writes(fmt, with_tools)), None)
-        named = next((fmt for fmt in formats if fmt.name == call_parser), None)
-        offer = template.try_render([turn_of("a")], tools=_TOOLS)
-        if template.tool_use:  # it is used unless it writes calls in a format that has no parser
-            is_native = bool(offer and (named or own or SAMPLE_ARGUMENT not in with_tools))
-        else:
-            is_native = bool(named or own) and PROBE in offer
+    def of(
+        cls,
+        template: ChatTemplate,
+        call_parser: str,
+        reasoning_parser: str,
+        response_template: ResponseTemplate | None = None,
+    ) -> "ChatFormat":
+        source = template.source + (template.tool_use.source if template.tool_use else "")
+        own = detection.own_format(template)
+        named = detection.named_format(call_parser, own, template)
+        thinking = detection.THINKING.get(reasoning_parser)
+        if reasoning_parser == "auto":
+            thinking = detection.own_thinking(source)
+        ends = [*(own.ends if own else ()), *(named.ends if named else ())]
+        declared = fitted(response_template, template, own, thinking) if response_template else None
+        if declared:
+            own, thinking = declared.calls or own, declared.thinking
         calls = named or own or HERMES
-        rules = TurnRules.probe(
-            template, None, is_native and bool(named or _writes(calls, without))
-        )
-        source = template.source + tool_source
-        marked = (pair for pair in (_THINK, _MISTRAL_THINK) if any(m in source for m in pair))
+        is_known = bool(named or own or (declared and declared.reads_calls))
+        offer = template.try_render([turn_of("a")], tools=detection.TOOLS)
+        is_written = SAMPLE_ARGUMENT in detection.written_call(template)
+        if template.tool_use:  # it is used unless it writes calls in a format that has no parser
+            is_native = bool(offer and (is_known or not is_written))
+        else:
+            is_native = is_known and PROBE in offer
+        # A template of a known format may take results, and leave the calls to the turn's text.
+        takes_results = calls is own and not is_written
+        without = detection.written_call(template, with_tools=False)
+        writes_calls = (is_native and bool(named or declared)) or detection.writes(calls, without)
+        rules = TurnRules.probe(template, None, writes_calls, takes_results)
+        is_harmony = harmony.HARMONY in (own, named) or thinking == harmony.ANALYSIS
+        ends += harmony.HARMONY.ends if is_harmony else ()
         return cls(
+            template.tokenizer,
             calls,
             is_native,
-            _THINKING.get(reasoning_parser, next(marked, None)),
+            thinking,
             rules,
-            TurnRules.probe(template, _TOOLS, True) if is_native else rules,
+            TurnRules.probe(template, detection.TOOLS, True, takes_results) if is_native else rules,
+            is_harmony,
+            detection.token_ids(template.tokenizer, ends),
+            declared,
+            source,
         )
 
     def adapt(self, turns: list[Turn], tools: Sequence[Any]) -> list[Turn]:
         """Rewrite the turns so that the template takes them, and shows all that they hold."""
         if tools and not self.is_native:
             turns = self._with_tools(turns, tools)
+        # Ministral's template takes reasoning only as part of the content.
+        if self.thinking == detection.MISTRAL_THINK and "reasoning_content" not in self.source:
+            turns = [history.with_reasoning_as_text(turn, self.thinking) for turn in turns]
         rules = self.tool_rules if tools and self.is_native else self.rules
-        turns = rules.adapt(turns, self.calls)
-        return [piece for turn in turns for piece in self._native(turn)]
+        return history.native_turns(rules.adapt(turns, self.calls), self.calls)
+
+    def shown_tools(self, tools: Sequence[Any]) -> list[Mapping[str, Any]] | None:
+        """What the template gets as `tools`."""
+        if not (tools and self.is_native):
+            return None
+        return [history.native_tool(tool, self.calls) for tool in tools]
 
     def thinking_after(self, prompt: str) -> Thinking | None:
         """The markers for a reply. The prompt may have opened the reasoning, or closed it."""
-        if self.thinking is None or prompt.rstrip().endswith(self.thinking.closing):
+        thinking, end = self.thinking, prompt.rstrip()
+        if thinking is None:
             return None
-        is_open = prompt.rstrip().endswith(self.thinking.opening)
-        return self.thinking._replace(opening="") if is_open else self.thinking
+        if end.endswith(thinking.opening.rstrip()):
+            return thinking._replace(opening="")
+        if thinking == harmony.ANALYSIS:
+            return thinking if end.endswith(harmony.ASSISTANT) else None
+        return None if end.endswith(thinking.closing.rstrip()) else thinking
 
-    def _native(self, turn: Turn) -> list[Turn]:
-        calls = turn.get("tool_calls", [])
-        if self.calls is LLAMA3 and len(calls) > 1:  # its template takes one call in a turn
-            rest = (turn_of("", "assistant") | {"tool_calls": [call]} for call in calls[1:])
-            return [turn | {"tool_calls": calls[:1]}, *rest]
-        if self.calls.name != MISTRAL.name:
-            return [turn]
-        if calls:
-            turn = turn | {"tool_calls": [call | {"id": _short(call.get("id"))} for call in calls]}
-        if turn["role"] == "tool":
-            turn = turn | {"tool_call_id": _short(turn.get("tool_call_id"))}
-        return [turn]
+    def layout(self, prompt: str, tool_config: ToolConfig | None) -> ReplyLayout:
+        layout = ReplyLayout(self.thinking_after(prompt))
+        if tool_config:
+            schemas = {name: f.get("parameters") for name, f in tool_config.callable.items()}
+            layout = ReplyLayout(layout.thinking, self.calls, frozenset(schemas), schemas)
+        if self.declared:
+            layout = replace(layout, envelope=self.declared.envelope(prompt, bool(tool_config)))
+        elif self.is_harmony:
+            envelope = harmony.envelope(prompt, bool(self.thinking), self.calls is harmony.HARMONY)
+            layout = replace(layout, envelope=envelope)
+        hidden = [marker for marker in layout.markers if marker in self.tokenizer.control_ids]
+        if layout.thinking and all("".join(_ANSWER_TAGS) in text for text in (self.source, prompt)):
+            hidden += _ANSWER_TAGS
+        return replace(layout, hidden=tuple(dict.fromkeys(hidden)))
 
     def _with_tools(self, turns: list[Turn], tools: Sequence[Any]) -> list[Turn]:
         prompt = GENERIC_PROMPT.format(
             tools="\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools),
             example=self.calls.write([("function_name", {"argument": "value"})]),
         )
+        prompt += "" if self.rules.takes_results else GENERIC_RESULTS
         first, *rest = turns
         if first["role"] == "system":
             return [first | {"content": f"{first['content']}\n\n{prompt}"}, *rest]
         return [turn_of(prompt, "system"), *turns]
-
-
-def _writes(fmt: CallFormat, prompt: str) -> bool:
-    """Whether the prompt has the sample call in this format."""
-    start = fmt.marker + fmt.opener + (fmt.head % PROBE).removesuffix(ARGUMENTS)
-    return _squeezed(start) in _squeezed(prompt)
-
-
-def _squeezed(text: str) -> str:
-    return "".join(text.split())
-
-
-def _short(call_id: Any) -> str:
-    """Mistral's templates refuse any id but nine letters and digits."""
-    is_fit = re.fullmatch("[A-Za-z0-9]{9}", str(call_id))
-    return call_id if is_fit else hashlib.sha256(str(call_id).encode()).hexdigest()[:9]

@@ -127,13 +127,36 @@ def _count_values(call: Any, place: str) -> int:
     return 1 + (sum(map(arguments.count, ",[{")) if isinstance(arguments, str) else 0)
 
 
+class _Arguments(dict[str, Any]):
+    """With the text that they were sent as. A template cannot see a private attribute."""
+
+    def __init__(self, arguments: dict[str, Any], text: str) -> None:
+        super().__init__(arguments)
+        self._text = text
+
+
+def with_argument_text(turn: Turn) -> Turn:
+    """For the templates that take calls as the wire carries them."""
+    if "tool_calls" not in turn:
+        return turn
+    calls = []
+    for call in turn["tool_calls"]:
+        given = call["function"]["arguments"]
+        text = given._text if isinstance(given, _Arguments) else given  # noqa: SLF001
+        text = text if isinstance(text, str) else json.dumps(given, ensure_ascii=False)
+        function = call["function"] | {"arguments": text}
+        calls.append({"type": "function", **call, "function": function})
+    return turn | {"tool_calls": calls}
+
+
 def _tool_call(call: Mapping[str, Any]) -> dict[str, Any]:
     """The wire carries arguments as JSON text, and templates expect the object."""
     arguments = call["function"].get("arguments") or {}
     if isinstance(arguments, str):
         # Arguments that are not valid JSON, as after a cut-off call, stay text.
         with contextlib.suppress(ValueError, RecursionError):
-            arguments = json.loads(arguments)
+            parsed = json.loads(arguments)
+            arguments = _Arguments(parsed, arguments) if isinstance(parsed, dict) else parsed
     return {**call, "function": {**call["function"], "arguments": arguments}}
 
 

@@ -4,11 +4,33 @@ A parser is a generator that yields whenever it needs more text. It is written a
 whole text, so its result cannot depend on how the text was split into deltas.
 """
 
-from collections.abc import Generator
+import functools
+import re
+from collections.abc import Callable, Generator
 from typing import TypeVar
 
 T = TypeVar("T")
 Parse = Generator[None, None, T]
+Write = Callable[[str], None]
+
+
+def first_marker(
+    text: str, start: int, markers: tuple[str, ...], is_whole: bool
+) -> tuple[int, str]:
+    """Where the first marker is, and which. If none is certain: where one may begin, and ""."""
+    pattern, beginnings, longest = _compiled(markers)
+    places = () if is_whole else range(max(len(text) - longest, start), len(text))
+    begun = next((place for place in places if text[place:] in beginnings), len(text))
+    found = pattern.search(text, start)
+    return (found.start(), found[0]) if found and found.start() < begun else (begun, "")
+
+
+@functools.lru_cache(256)
+def _compiled(markers: tuple[str, ...]) -> tuple[re.Pattern[str], frozenset[str], int]:
+    ordered = sorted(markers, key=len, reverse=True)
+    beginnings = frozenset(marker[:end] for marker in markers for end in range(1, len(marker)))
+    pattern = re.compile("|".join(map(re.escape, ordered)) or "(?!)")
+    return pattern, beginnings, max(map(len, markers), default=0)
 
 
 class Reader:
@@ -43,6 +65,34 @@ class Reader:
                 return False
             self.at += 1
         return True
+
+    def take_tags(self, tags: str) -> Parse[bool]:
+        """As `take`, but any space may stand where `tags` has some."""
+        start = self.at
+        for tag in tags.split():
+            if not (yield from self.take(tag)):
+                self.at = start
+                return False
+        return True
+
+    def sees(self, *options: str) -> Parse[bool]:
+        """Whether `take_tags` would find one of these. Nothing is consumed."""
+        start = self.at
+        for tags in options:
+            if (yield from self.take_tags(tags)):
+                self.at = start
+                return True
+        return False
+
+    def until(self, markers: tuple[str, ...], write: Write) -> Parse[str]:
+        """Pass on the text before the first marker. Returns it unconsumed, or "" at the end."""
+        while True:
+            end, marker = first_marker(self.text, self.at, markers, self.is_closed)
+            write(self.text[self.at : end])
+            self.at = end
+            if marker or self.is_closed:
+                return marker
+            yield
 
     def word(self, ends: str) -> Parse[str]:
         start = self.at

@@ -12,9 +12,11 @@ from jaxinfer.frontend.assets import load_chat_template
 from jaxinfer.frontend.chat.chat_format import ChatFormat
 from jaxinfer.frontend.chat.messages import Escaper, escaped, normalize_messages
 from jaxinfer.frontend.chat.parser import ReplyLayout
+from jaxinfer.frontend.chat.response_template.spec import ResponseTemplate
 from jaxinfer.frontend.chat.template import BUILT_IN, ChatTemplate
 from jaxinfer.frontend.chat.tools import ToolConfig
 from jaxinfer.frontend.tokenizers.base import Tokenizer
+from jaxinfer_convert.files import read_optional_json
 from jaxinfer_convert.spec import VisionSpec
 
 if TYPE_CHECKING:
@@ -71,13 +73,9 @@ class ChatRenderer:
             chat.add_generation_prompt,
             chat.continue_final_message,
             chat.variables,
-            tools if tools and chat_format.is_native else None,
+            chat_format.shown_tools(tools),
         )
-        layout = ReplyLayout(chat_format.thinking_after(text))
-        if chat.tool_config:
-            layout = ReplyLayout(
-                layout.thinking, chat_format.calls, frozenset(chat.tool_config.callable)
-            )
+        layout = chat_format.layout(text, chat.tool_config)
         # A vision model's processor adds the BOS that its template leaves out.
         add_bos = bool(multimodal) if chat.add_special_tokens is None else chat.add_special_tokens
         text = multimodal.expand_placeholders(text, images) if multimodal and images else text
@@ -103,11 +101,18 @@ def load_renderer(
     if template is None:
         logger.warning("The model has no chat template: chat needs one from --chat-template")
         return ChatRenderer(tokenizer)
-    chat_format = ChatFormat.of(template, config.tool_call_parser, config.reasoning_parser)
+    parsers = config.tool_call_parser, config.reasoning_parser
+    declared = read_optional_json(assets / "tokenizer_config.json").get("response_template")
+    if declared is not None and parsers != ("auto", "auto"):
+        logger.info("The model's response_template is set aside, since a parser is named")
+        declared = None
+    response_template = None if declared is None else ResponseTemplate.of(declared)
+    chat_format = ChatFormat.of(template, *parsers, response_template)
     logger.info(
-        "Tools: the %s format, through %s. Reasoning: %s",
+        "Tools: the %s format, through %s. Reasoning: %s%s",
         chat_format.calls.name,
         "the template" if chat_format.is_native else "the generic prompt",
-        " ... ".join(chat_format.thinking or ["none"]),
+        " ... ".join((chat_format.thinking or ["none"])[:2]),
+        ". Replies are read by the model's response_template" if chat_format.declared else "",
     )
     return ChatRenderer(tokenizer, template, chat_format, multimodal, allowed)

@@ -1,15 +1,16 @@
 """The parts of a reply that all tool call formats share: text up to a marker, and call objects."""
 
 import json
-from collections.abc import Callable, Collection
-from functools import partial
+import re
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Literal, NamedTuple
 
-from jaxinfer.frontend.chat.arguments import read_object
-from jaxinfer.frontend.chat.reader import Parse, Reader
+from jaxinfer.frontend.chat.arguments import mended, read_object
+from jaxinfer.frontend.chat.reader import Parse, Reader, first_marker
 
 Kind = Literal["reasoning", "text", "call", "arguments"]
 
+_IN_NAME = re.compile(r"[\w.:/-]")
 _ARGUMENTS = "arguments", "parameters"
 _FIRST_KEYS = "name", "type", "id", "function", *_ARGUMENTS
 
@@ -22,9 +23,11 @@ class Piece(NamedTuple):
 
 
 class Scanner(Reader):
-    def __init__(self, tool_names: Collection[str]) -> None:
+    def __init__(self, tool_names: Collection[str], schemas: Mapping[str, Any]) -> None:
         super().__init__()
         self.tool_names = tool_names
+        self.schemas = schemas  # of the tools' parameters
+        self.is_cut_off = False  # something other than the model ended the text
         self.pieces: list[Piece] = []
         self.held: list[Piece] | None = None  # if set, it takes the pieces instead
 
@@ -32,35 +35,46 @@ class Scanner(Reader):
         if text:
             (self.pieces if self.held is None else self.held).append(Piece(kind, text))
 
-    def pass_until(self, marker: str | None, kind: Kind) -> Parse[bool]:
-        """Emit the text up to the space before `marker`, or all of it if there is no marker."""
+    def write_arguments(self, text: str) -> None:
+        self.emit("arguments", text)
+
+    def pass_until(self, kind: Kind, *markers: str) -> Parse[bool]:
+        """Emit the text up to the space before a marker, or all of it if there is none."""
         while True:
             rest = self.text[self.at :]
-            found = rest.find(marker) if marker else -1
-            safe = len(rest)
-            if marker and found >= 0:
-                safe = len(rest[:found].rstrip())
-            elif marker and not self.is_closed:
-                begun = next(n for n in reversed(range(len(marker))) if rest.endswith(marker[:n]))
-                safe = len(rest[: len(rest) - begun].rstrip())
+            safe, found = first_marker(rest, 0, markers, self.is_closed)
+            if found or (markers and not self.is_closed):
+                safe = len(rest[:safe].rstrip())
             self.emit(kind, rest[:safe])
             self.text, self.at = rest[safe:], 0
-            if found >= 0 or self.is_closed:
-                return found >= 0
+            if found or self.is_closed:
+                return bool(found)
             yield
 
     def calls_among_text(
-        self, marker: str, calls: Callable[["Scanner"], Parse[bool]]
+        self, marker: str, calls: Callable[["Scanner"], Parse[bool]], *heads: str
     ) -> Parse[None]:
-        """Parse calls after each marker. If none follows, the marker is ordinary text."""
-        while (yield from self.pass_until(marker, "text")):
-            yield from self.take(marker)
-            after = self.at
+        """Parse calls after each marker. If none follows, the marker is ordinary text.
+
+        `heads` begin calls whose marker the model has left out.
+        """
+        while (yield from self.pass_until("text", marker, *heads)):
+            if not (is_marked := (yield from self.take(marker))):
+                yield from self.skip_space()
+            after = self.at + (not is_marked)
             if (yield from calls(self)):
                 yield from self.skip_space()
             else:
                 self.emit("text", self.text[:after])
                 self.at = after
+
+    def name(self) -> Parse[str]:
+        """What could be a tool's name, or "" if the text ends in it."""
+        yield from self.skip_space()
+        start = self.at
+        while _IN_NAME.match(character := (yield from self.peek())):
+            self.at += 1
+        return self.text[start : self.at] if character else ""
 
     def call_objects(self) -> Parse[bool]:
         """Parse one or more call objects, bare or in a list."""
@@ -96,7 +110,7 @@ class Scanner(Reader):
         if name is None or name not in self.tool_names or (yield from self.skip_space()) != "{":
             return False
         self.emit("call", name)
-        yield from read_object(self, partial(self.emit, "arguments"))
+        yield from read_object(self, self.write_arguments)
         return True
 
     def _emit_whole(self, text: str) -> bool:
@@ -108,7 +122,7 @@ class Scanner(Reader):
         if arguments in (None, ""):
             arguments = {}
         elif isinstance(arguments, str):
-            arguments = parsed_object(_mended(arguments))
+            arguments = parsed_object(mended(arguments))
         if not (isinstance(name, str) and name in self.tool_names and isinstance(arguments, dict)):
             return False
         self.emit("call", name)
@@ -131,14 +145,6 @@ class Scanner(Reader):
         parts: list[str] = []
         yield from read_object(self, parts.append)
         return "".join(parts)
-
-
-def _mended(text: str) -> str:
-    """The whole of an object's text as JSON, or "" if more text follows the object."""
-    scanner = Scanner(())
-    scanner.text, scanner.is_closed = text, True
-    next(read_object(scanner, partial(scanner.emit, "arguments")), None)
-    return "" if text[scanner.at :].strip() else "".join(piece.text for piece in scanner.pieces)
 
 
 def parsed_object(text: str) -> dict[str, Any] | None:

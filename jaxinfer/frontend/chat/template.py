@@ -14,7 +14,7 @@ import jinja2.sandbox
 
 from jaxinfer.errors import RequestError, StartupError
 from jaxinfer.frontend import pacing
-from jaxinfer.frontend.chat.messages import Turn, turn_of
+from jaxinfer.frontend.chat.messages import Turn, turn_of, with_argument_text
 from jaxinfer.frontend.tokenizers.base import Tokenizer
 
 BUILT_IN = {
@@ -42,7 +42,7 @@ class ChatTemplate:
         the chats that have tools."""
         self.source = source
         self.tool_use = tool_use
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _Generation]
         )
@@ -58,11 +58,23 @@ class ChatTemplate:
             ) from None
         # Vision models' templates take a list of parts, and some ignore a plain string.
         self._image, self._in_parts = image, False
+        self._tools_name, self._wants_argument_text = "tools", False
         reads_strings = self.shows(PROBE, [turn_of(PROBE)])
         self._in_parts = True
         listed = self.try_render([turn_of(f"{image or ''}{PROBE}")])
         reads_parts = PROBE in listed and f"'{PROBE}'" not in listed  # not the list's repr
         self._in_parts = reads_parts and (image in listed if image else not reads_strings)
+        # SmolLM3's first template knows the tools by another name.
+        tool = {"type": "function", "function": {"name": PROBE, "description": "a"}}
+        if "xml_tools" in source and not self.shows(PROBE, [turn_of("a")], tools=[tool]):
+            self._tools_name = "xml_tools"
+        # DeepSeek's add a call's arguments to a string.
+        function = {"name": "a", "arguments": {"a": PROBE}}
+        calls = [{"id": "a" * 9, "type": "function", "function": function}]
+        call = turn_of("", "assistant") | {"tool_calls": calls}
+        if "arguments" in source and not self.shows(PROBE, [turn_of("a"), call]):
+            self._wants_argument_text = True
+            self._wants_argument_text = self.shows(PROBE, [turn_of("a"), call])
 
     def shows(self, text: str, turns: Sequence[Turn], **options: Any) -> bool:
         return text in self.try_render(turns, **options)
@@ -99,8 +111,9 @@ class ChatTemplate:
             )
         context = {
             "tools": tools,
+            self._tools_name: tools,
             "documents": None,
-            **self._tokenizer.named_tokens,
+            **self.tokenizer.named_tokens,
             **(variables or {}),
             "add_generation_prompt": add_generation_prompt,
         }
@@ -120,6 +133,8 @@ class ChatTemplate:
     def _run(self, turns: Sequence[Turn], context: dict[str, Any]) -> str:
         if self._in_parts:
             turns = [turn | {"content": self._parts(turn["content"])} for turn in turns]
+        if self._wants_argument_text:
+            turns = list(map(with_argument_text, turns))
         pieces, deadline = [], time.thread_time() + RENDER_SECONDS
         try:
             for piece in self._template.generate(context, messages=turns):
@@ -129,7 +144,7 @@ class ChatTemplate:
                 if time.thread_time() > deadline:
                     _refuse(f"it takes over {RENDER_SECONDS} s on them. Send fewer.")
         except Exception as error:  # a template is a program, and can raise anything
-            reason = self._tokenizer.unescape(str(error))
+            reason = self.tokenizer.unescape(str(error))
             raise RequestError(
                 f"The chat template refused these messages: {reason}", "messages"
             ) from None

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from jaxinfer.errors import RequestError
 from jaxinfer.frontend.chat.formats.base import CallFormat
-from jaxinfer.frontend.grammar.builder import ANY_TEXT, GrammarBuilder
+from jaxinfer.frontend.grammar.builder import ANY_TEXT, LINE_BREAKS, GrammarBuilder
 
 MAX_TOOLS = 4096
 _NAME = re.compile(r"[\w.:/-]{1,128}")
@@ -70,28 +70,41 @@ class ToolConfig:
         literal, marker = builder.literal, call_format.marker
         call = builder.rule(
             " | ".join(
-                f"{literal(call_format.head % name)} "
-                f"{self._arguments(builder, function)} {literal(call_format.tail)}"
+                f"({_heads(builder, call_format, name)}) "
+                f"{self._arguments(builder, function, call_format)} {literal(call_format.tail)}"
                 for name, function in self.callable.items()
             )
         )
-        more = f"({literal(call_format.separator)} {call})*" if self.is_parallel else ""
-        calls = builder.rule(
-            f"{literal(call_format.opener)} {call} {more} {literal(call_format.closer)}"
-        )
+        is_parallel = self.is_parallel and not call_format.is_single
+        more = f"({literal(call_format.separator)} {call})*" if is_parallel else ""
+        closer = literal(call_format.closer)
+        if call_format.closer.endswith(">"):  # some templates end the line after the last tag
+            ended = literal(f"{call_format.closer}\n")
+            closer = f"({closer} | {ended})"
+        calls = builder.rule(f"{literal(call_format.opener)} {call} {more} {closer}")
         if self.is_required or answer:
             otherwise = "" if self.is_required else f" | {answer}"
-            return f"{literal(marker)} {calls}{otherwise}"
+            return f"{LINE_BREAKS if marker else ''} {literal(marker)} {calls}{otherwise}"
         if marker:
             return f"{builder.text_through(marker)} {calls} | {ANY_TEXT}"
         return rf"{calls} | /([^\s{{](?s:.*))?/"
 
-    def _arguments(self, builder: GrammarBuilder, function: dict[str, Any]) -> str:
+    def _arguments(
+        self, builder: GrammarBuilder, function: dict[str, Any], call_format: CallFormat
+    ) -> str:
         """Only required or strict calls follow their schema, so no other can cause a 400."""
+        notation = call_format.notation
         if not (self.is_required or function.get("strict")):
-            return builder.schema({"type": "object"}, tool="")  # one part for all such tools
+            return builder.schema({"type": "object"}, "", notation)  # one part for all such tools
         parameters = function.get("parameters") or _NO_ARGUMENTS
-        return builder.schema({**parameters, "type": "object"}, function["name"])
+        return builder.schema({**parameters, "type": "object"}, function["name"], notation)
+
+
+def _heads(builder: GrammarBuilder, call_format: CallFormat, name: str) -> str:
+    if call_format.is_numbered:
+        before, _, after = (call_format.head % name).rpartition("0")
+        return builder.between(before, "/[0-9]{1,6}/", after)
+    return " | ".join(builder.literal(head % name) for head in call_format.heads)
 
 
 def _function(tool: Any, place: str, param: str) -> dict[str, Any]:

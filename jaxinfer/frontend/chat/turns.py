@@ -29,13 +29,18 @@ class TurnRules:
     pairs: frozenset[str]  # such as "uu", if a user turn may follow a user turn
     needs_user: bool  # a conversation must have a user turn
     system_needs_last_user: bool  # the system prompt is shown only if a user turn is the last
-    writes_calls: bool  # otherwise calls and results are written as text
+    writes_calls: bool  # otherwise they are written as text
+    takes_results: bool  # as turns of their own
     shows_text_with_calls: bool
     fillers: dict[str, str]  # for `u` and `a`: the content of a turn that has nothing to say
 
     @classmethod
     def probe(
-        cls, template: ChatTemplate, tools: Sequence[Any] | None, writes_calls: bool
+        cls,
+        template: ChatTemplate,
+        tools: Sequence[Any] | None,
+        writes_calls: bool,
+        takes_only_results: bool = False,
     ) -> "TurnRules":
         def takes(turns: list[Turn]) -> bool:
             """The template shows each turn, in order."""
@@ -52,6 +57,8 @@ class TurnRules:
 
         def takes_pair(first: str, second: str) -> bool:
             shape = _BEFORE[first] + second
+            if takes_only_results:
+                shape = shape.replace("c", "a")
             if second != "s" or first in "^s":
                 return takes(sample(shape + _AFTER[second]))
             # Some templates leave out their default system prompt once any turn is a system turn.
@@ -65,11 +72,13 @@ class TurnRules:
 
         # A template that shows only some turns of a plain chat does so by design.
         is_selective = not takes(sample("uau"))
+        writes_calls = writes_calls and takes(sample("uct"))
         return cls(
             frozenset(a + b for a in _BEFORE for b in _AFTER if is_selective or takes_pair(a, b)),
             needs_user=any(takes(sample(f"{k}u")) and not takes(sample(k)) for k in "sa"),
             system_needs_last_user=takes(sample("ua")) and not takes(sample("sua")),
-            writes_calls=writes_calls and takes(sample("uct")),
+            writes_calls=writes_calls,
+            takes_results=writes_calls or (takes_only_results and takes(sample("uat"))),
             shows_text_with_calls=takes_content("uct", 1, f"{PROBE}text"),
             fillers={
                 kind: "" if is_selective or takes_content("uau", index, "") else _FILLER
@@ -103,7 +112,7 @@ class TurnRules:
             elif kind == "c" and turn["content"] and not self.shows_text_with_calls:
                 yield _without_calls(turn)
                 turn = turn_of("", "assistant") | {"tool_calls": turn["tool_calls"]}
-            elif kind == "t" and not (self.writes_calls and last + kind in self.pairs):
+            elif kind == "t" and not (self.takes_results and last + kind in self.pairs):
                 turn = _Moved(turn_of(f"<tool_response>\n{turn['content']}\n{_RESULT_END}"))
             last = _kind(turn)
             yield turn
@@ -137,10 +146,10 @@ class _Moved(Turn):
     """A user turn made of another role's text. It joins the user turns next to it."""
 
 
-def sample(shape: str) -> list[Turn]:
+def sample(shape: str, arguments: dict[str, Any] | None = None) -> list[Turn]:
     """A conversation for probing, in which each turn has a word of its own."""
     turns = [turn_of(f"{PROBE}{index}", _ROLES[kind]) for index, kind in enumerate(shape)]
-    function = {"name": PROBE, "arguments": {"a": SAMPLE_ARGUMENT}}
+    function = {"name": PROBE, "arguments": arguments or {"a": SAMPLE_ARGUMENT}}
     call = {"id": "a" * 9, "type": "function", "function": function}
     for turn, kind in zip(turns, shape, strict=True):
         if kind == "c":

@@ -12,6 +12,7 @@ from llguidance import (
     gbnf_to_lark,
 )
 
+from jaxinfer.frontend.grammar.arguments import ArgumentGrammar
 from jaxinfer.frontend.grammar.builder import quoted
 from jaxinfer.frontend.grammar.messages import (
     Advance,
@@ -79,6 +80,9 @@ class Interpreter:
         match part.kind:
             case "schema":
                 self._schemas[part.tool] = schema = ReplySchema(part.text)
+                if part.notation:
+                    grammar = ArgumentGrammar(self._tokenizer, schema.enforced)
+                    return {"lark_grammar": grammar.lark(part.notation)}
                 return {"json_schema": schema.enforced}
             case "regex":
                 return json.loads(LLMatcher.grammar_from_regex(part.text))["grammars"][0]

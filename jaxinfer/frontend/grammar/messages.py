@@ -2,6 +2,8 @@
 
 from typing import Literal, NamedTuple
 
+from jaxinfer.frontend.grammar.notation import Notation
+
 
 class Part(NamedTuple):
     """A piece of a grammar that a user wrote."""
@@ -9,6 +11,7 @@ class Part(NamedTuple):
     kind: Literal["schema", "regex", "choice", "grammar"]
     text: str  # a schema or a list of choices is JSON
     tool: str | None = None  # whose arguments it describes
+    notation: Notation | None = None  # of those arguments, unless they are JSON
 
 
 class Source(NamedTuple):

@@ -43,9 +43,9 @@ _ANNOTATIONS = (
     "x-guidance",
 )
 _OTHER_KEYS = "additionalProperties", "unevaluatedProperties", "patternProperties", "minProperties"
-_BOUNDS = "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"
+BOUNDS = "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"
 _LARGEST_BOUND = 2**63  # llguidance cannot spell a larger one
-_REGEX_TOKEN = re.compile(r"\\.|\[(?:\\.|[^]\\])*]|\(\?<?[=!]|.", re.DOTALL)
+REGEX_TOKEN = re.compile(r"\\.|\[(?:\\.|[^]\\])*]|\(\?<?[=!]|.", re.DOTALL)
 
 
 class ReplySchema:
@@ -83,6 +83,18 @@ class ReplySchema:
         return ""
 
 
+def relocated(part: Schema, root: Schema) -> Schema:
+    """A part of `root` as a schema of its own, with all that it refers to."""
+    if not any("$ref" in node for node in _walk(part)):
+        return part
+    moved: Schema = json.loads(json.dumps(part | {"$defs": {"root": root}}))
+    for node in _walk(moved):
+        node.pop("$id", None)
+        if re.match("#(/|$)", str(node.get("$ref"))):
+            node["$ref"] = "#/$defs/root" + node["$ref"][1:]
+    return moved
+
+
 def _validator(schema: Schema) -> jsonschema_rs.Draft202012Validator:
     return jsonschema_rs.Draft202012Validator(schema, validate_formats=True, offline=True)
 
@@ -94,7 +106,7 @@ def _described(error: jsonschema_rs.ValidationError) -> str:
 def _modernize(node: Schema) -> None:
     """Write what older drafts and careless generators mean, as draft 2020-12 does."""
     for name, value in list(node.items()):
-        is_unset = value is None or (name in _BOUNDS and value in (math.inf, -math.inf))
+        is_unset = value is None or (name in BOUNDS and value in (math.inf, -math.inf))
         if name in _ANNOTATIONS or (is_unset and name != "const"):
             del node[name]
     if str(node.get("$id")).startswith("#/"):  # it only repeats the node's own place
@@ -106,18 +118,18 @@ def _modernize(node: Schema) -> None:
         if isinstance(listed := node.get("required", []), list) and (listed or flagged):
             node["required"] = list(dict.fromkeys(map(str, listed + flagged)))
     if isinstance(node.get("pattern"), str):  # Python's name for the end
-        tokens = _REGEX_TOKEN.findall(node["pattern"])
+        tokens = REGEX_TOKEN.findall(node["pattern"])
         node["pattern"] = "".join("$" if token == r"\Z" else token for token in tokens)
     if isinstance(node.get("items"), list):
         node["prefixItems"], node["items"] = node["items"], node.pop("additionalItems", True)
-    for bound, exclusive in zip(_BOUNDS[:2], _BOUNDS[2:], strict=True):
+    for bound, exclusive in zip(BOUNDS[:2], BOUNDS[2:], strict=True):
         if isinstance(node.get(exclusive), bool) and node.pop(exclusive) and bound in node:
             node[exclusive] = node.pop(bound)
 
 
 def _for_grammar(root: Schema) -> Schema:
     def resolve(node: Schema) -> list[Schema]:
-        return _referred(root, node)
+        return referred(root, node)
 
     nodes = list(_walk(root))
     # Keys that one schema lacks may come from another that judges the same value.
@@ -137,7 +149,7 @@ def _for_grammar(root: Schema) -> Schema:
 
 def _loosen(node: Schema) -> None:
     """Take out what llguidance would refuse. The finished reply is still checked against it."""
-    for name in _BOUNDS:
+    for name in BOUNDS:
         if isinstance(node.get(name), int | float) and abs(node[name]) > _LARGEST_BOUND:
             del node[name]
     if "multipleOf" in node and _error({"type": "number", "multipleOf": node["multipleOf"]}):
@@ -228,7 +240,7 @@ def _named(node: Schema, *keywords: str) -> list[Schema]:
     return [value for table in tables for value in table.values() if isinstance(value, dict)]
 
 
-def _referred(root: Schema, node: Schema) -> list[Schema]:
+def referred(root: Schema, node: Schema) -> list[Schema]:
     """The target of a `$ref` that is a JSON pointer. The validator reports a broken one."""
     reference = node.get("$ref")
     if not (isinstance(reference, str) and re.match("#(/|$)", reference)):
@@ -245,7 +257,7 @@ def _referred(root: Schema, node: Schema) -> list[Schema]:
 def _without_lookarounds(pattern: str) -> str:
     """A pattern that matches all that `pattern` does, and some more."""
     kept, depth = [], 0
-    for token in _REGEX_TOKEN.findall(pattern):
+    for token in REGEX_TOKEN.findall(pattern):
         if depth:
             depth += token.startswith("(") - (token == ")")
         elif token.startswith("(?"):

@@ -9,6 +9,7 @@ import msgspec
 from aiohttp import web
 
 from jaxinfer.engine.async_client import OutputStream
+from jaxinfer.frontend.chat.formats.hermes import HERMES
 from jaxinfer.frontend.request import Output
 from jaxinfer_server import wire
 from jaxinfer_server.dialects.anthropic_input import as_chat
@@ -148,6 +149,8 @@ class MessagesExchange(BlockExchange):
         arguments, form = block.arguments, self.blocks.layout.calls
         is_cut = block is self.blocks[-1] and self.last and self.last.finish_reason == "length"
         if form and is_whole and arguments is None and not is_cut:
+            if form.notation or self.blocks.layout.hidden or self.blocks.layout.envelope:
+                form = HERMES  # the arguments are JSON by now, and no special token is shown
             call = form.head % block.name + text + form.tail
             return {"type": "text", "text": form.marker + form.opener + call + form.closer}
         tool = self.tools[block.name]

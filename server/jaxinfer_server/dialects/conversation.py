@@ -152,8 +152,8 @@ class Blocks(list[Block]):
 
     def feed(self, output: Output) -> Iterator[tuple[Block, str | None]]:
         """Yields (block, None) when a block begins, and (block, text) when it grows."""
-        is_last, is_cut_off = bool(output.finish_reason), output.finish_reason == "length"
-        for piece in self._parser.feed(output.text, is_last, is_cut_off):
+        is_cut_off = output.finish_reason == "length" or isinstance(output.stop_reason, str)
+        for piece in self._parser.feed(output.text, bool(output.finish_reason), is_cut_off):
             if piece.kind == "call":
                 self.append(Block("call", len(self), piece.text))
                 yield self[-1], None

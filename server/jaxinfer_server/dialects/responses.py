@@ -83,6 +83,8 @@ class ResponsesExchange(BlockExchange):
             yield {"type": f"response.{kind}", "response": self._response}
 
     def opened(self, block: Block) -> Iterator[Event]:
+        if (thinking := self.blocks.layout.thinking) and thinking.header_end:
+            self._tokens.skip(thinking.header_end)
         if self._kind(block) not in (*_PARTS, "function", "custom"):
             return  # a built-in tool's item cannot be shown in part
         item = self._item(block, "in_progress")

@@ -28,4 +28,6 @@ HERMES = CallFormat(
     closer=f"\n{CLOSE}",
     tokens=(OPEN, CLOSE),
     parse_calls=_calls,
+    aliases=("granite4",),
+    signs=("<args-json-object>",),
 )

@@ -1,0 +1,1 @@
+"""A checkpoint's own description of its replies, read as transformers reads it."""
