@@ -125,6 +125,7 @@ def load_checkpoints(checkpoints: list[Checkpoint], options: EngineOptions) -> L
 
     executors = start_executors(config, checkpoints, vocab_size)
     eos_ids = {*checkpoint.manifest.eos_token_ids}
+    eos_ids |= renderer.chat_format.end_ids if renderer.chat_format else set()
     if (named := tokenizer.named_tokens.get("eos_token")) in tokenizer.control_ids:
         eos_ids.add(tokenizer.control_ids[named])
     processor = InputProcessor(

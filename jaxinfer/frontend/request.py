@@ -19,6 +19,7 @@ class Reasoning(NamedTuple):
     closing: str
     closing_ids: list[int]
     budget: int | None  # in tokens
+    header_end: str = ""  # if the answer has a header, which ends with this
 
 
 @dataclass(frozen=True, eq=False)

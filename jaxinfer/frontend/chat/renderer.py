@@ -16,6 +16,7 @@ from jaxinfer.frontend.chat.response_template.spec import ResponseTemplate
 from jaxinfer.frontend.chat.template import BUILT_IN, ChatTemplate
 from jaxinfer.frontend.chat.tools import ToolConfig
 from jaxinfer.frontend.tokenizers.base import Tokenizer
+from jaxinfer.frontend.towers import refuse_image, report_unused_towers
 from jaxinfer_convert.files import read_optional_json
 from jaxinfer_convert.spec import VisionSpec
 
@@ -52,6 +53,7 @@ class ChatRenderer:
     chat_format: ChatFormat | None = None
     multimodal: "MultimodalProcessor | None" = None  # for a vision model
     allowed_controls: frozenset[str] = frozenset()  # these stay tokens in users' text
+    lacks_vision_tower: bool = False  # the model was published with one
 
     def render(self, chat: Chat) -> Rendered:
         """Only the headers of images are read."""
@@ -64,8 +66,9 @@ class ChatRenderer:
         chat_format, multimodal = self.chat_format, self.multimodal
         escape = Escaper(self.tokenizer, self.allowed_controls)
         images: list[InputImage] = []
+        refuse = refuse_image if self.lacks_vision_tower else None
         turns = normalize_messages(
-            chat.messages, escape, multimodal.collector(images) if multimodal else None
+            chat.messages, escape, multimodal.collector(images) if multimodal else refuse
         )
         tools = escaped(chat.tool_config.tools, escape) if chat.tool_config else []
         text = self.template.render(
@@ -91,7 +94,7 @@ def load_renderer(
             f"--allowed-special-tokens names {unknown[0]!r}, which is not one of this model's "
             "special tokens. Spell it as the tokenizer's files do, or leave it out."
         )
-    multimodal = None
+    multimodal, towers = None, report_unused_towers(assets, vision is not None)
     if vision:
         from jaxinfer.frontend.multimodal.processor import MultimodalProcessor
 
@@ -115,4 +118,4 @@ def load_renderer(
         " ... ".join((chat_format.thinking or ["none"])[:2]),
         ". Replies are read by the model's response_template" if chat_format.declared else "",
     )
-    return ChatRenderer(tokenizer, template, chat_format, multimodal, allowed)
+    return ChatRenderer(tokenizer, template, chat_format, multimodal, allowed, "vision" in towers)
