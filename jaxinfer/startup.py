@@ -9,7 +9,7 @@ import random
 import secrets
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,11 +32,13 @@ from jaxinfer.frontend.assets import load_tokenizer
 from jaxinfer.frontend.chat.renderer import load_renderer
 from jaxinfer.frontend.defaults import RequestDefaults
 from jaxinfer.frontend.input_processor import InputProcessor
+from jaxinfer.frontend.multimodal.settings import missing_for_images
 from jaxinfer.frontend.tokenizers.base import Tokenizer
 from jaxinfer.platform import cluster, devices
 from jaxinfer.platform.profiling import Profiler
 from jaxinfer_convert.errors import DamagedCheckpoint
 from jaxinfer_convert.locate import discard, open_model
+from jaxinfer_convert.spec import VisionSpec
 from jaxinfer_convert.store import Checkpoint
 
 logger = logging.getLogger(__name__)
@@ -116,8 +118,10 @@ def load_checkpoints(checkpoints: list[Checkpoint], options: EngineOptions) -> L
     devices.refuse_idle_accelerator()
     _require_same_on_all_hosts(checkpoints, vocab_size, options)
     hardware = devices.describe_hardware(jax.devices())
+    if not (vision := _usable_tower(checkpoint, tokenizer)):
+        options = replace(options, language_model_only=True)
     config = resolve(options, checkpoint.spec, hardware, draft.spec if draft else None)
-    renderer = load_renderer(checkpoint.assets, checkpoint.spec.vision, tokenizer, config.frontend)
+    renderer = load_renderer(checkpoint.assets, vision, tokenizer, config.frontend)
     defaults = _request_defaults(checkpoint, config.frontend)
     profiler = Profiler(config.profile_dir) if config.profile_dir else None
     if draft:
@@ -138,6 +142,19 @@ def load_checkpoints(checkpoints: list[Checkpoint], options: EngineOptions) -> L
         takes_priorities=config.frontend.takes_priorities,
     )
     return LoadedModel(config, processor, executors, profiler)
+
+
+def _usable_tower(checkpoint: Checkpoint, tokenizer: Tokenizer) -> VisionSpec | None:
+    """Qwen3.5 is often tuned for text and saved with its tower, but with no processor."""
+    vision = checkpoint.spec.vision
+    if (
+        vision
+        and vision.native
+        and (why := missing_for_images(checkpoint.assets, vision, tokenizer))
+    ):
+        logger.warning("Only text is served. %s", why)
+        return None
+    return vision
 
 
 def _require_same_on_all_hosts(

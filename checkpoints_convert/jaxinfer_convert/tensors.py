@@ -30,6 +30,9 @@ def read_tensors(
     block = fp8.block[0] if fp8 and fp8.block else 0
     for name, part in take_stacked(tensors, family, spec, block):
         _add(tensors, name, part)
+    if spec.vision and spec.vision.native and not any(".visual." in name for name in tensors):
+        logger.warning("The weights have no vision tower, so only text is served")
+        spec = replace(spec, vision=None)
     if spec.tied_head:
         spec, tensors = _settle_tied_head(spec, tensors, embedding, head)
     if folders.adapter:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+from jaxinfer.config.images import ImageConfig
 from jaxinfer.config.speculative import SpeculativeConfig
 from jaxinfer.errors import StartupError
 
@@ -118,6 +119,17 @@ class EngineOptions:
     allowed_media_domains: Sequence[str] | None = _option(
         None, "the hosts from which images may be fetched", nargs="+", metavar="HOST"
     )
+    limit_mm_per_prompt: str | Mapping[str, Any] | None = _option(
+        None, 'images in a request, as {"image": 64}; 0 turns them off', metavar="JSON"
+    )
+    mm_processor_kwargs: str | Mapping[str, Any] | None = _option(
+        None, "the min_pixels and max_pixels to which images are resized", metavar="JSON"
+    )
+    language_model_only: bool = _option(
+        False,
+        "leave the vision tower out, and refuse images",
+        action=argparse.BooleanOptionalAction,
+    )
     allowed_special_tokens: Sequence[str] | None = _option(
         None, "special tokens that stay tokens in users' text", nargs="+", metavar="TOKEN"
     )
@@ -151,6 +163,12 @@ class EngineOptions:
             raise StartupError("--allowed-special-tokens takes a list of tokens.")
         if self.speculative_config is not None:
             SpeculativeConfig.parse(self.speculative_config)
+        _ = self.images  # which checks them
+
+    @property
+    def images(self) -> ImageConfig:
+        limits, processor = self.limit_mm_per_prompt, self.mm_processor_kwargs
+        return ImageConfig.parse(limits, processor, self.language_model_only)
 
     @property
     def speculative(self) -> SpeculativeConfig | None:

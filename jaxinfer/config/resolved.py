@@ -1,9 +1,10 @@
 """What the flat options mean for one model on one machine. `resolve` decides every default."""
 
 from bisect import bisect_left
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from jaxinfer.config.images import ImageConfig
 from jaxinfer.config.options import EngineOptions
 from jaxinfer.config.parallel import Hardware, ParallelConfig, resolve_parallel
 from jaxinfer.config.speculative import SpeculativeConfig
@@ -32,6 +33,7 @@ class ModelConfig:
     can_widen: bool  # memory allows serving 8-bit weights in `dtype`, if kernels cannot read them
     quantizes_activations: bool
     expert_parallel: bool
+    image_tokens: int  # the most in one tile; with 0, no vision tower is served
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,7 @@ class FrontendConfig:
     allowed_special_tokens: tuple[str, ...] = ()
     uses_generation_config: bool = True
     takes_priorities: bool = False
+    images: ImageConfig = field(default_factory=ImageConfig)
 
 
 @dataclass(frozen=True)
@@ -101,11 +104,12 @@ def resolve(
         )
     if options.enable_expert_parallel and not _has_experts(spec):
         raise StartupError("--enable-expert-parallel needs a model with experts. Leave it out.")
+    options.images.check(spec.vision)
     parallel = resolve_parallel(hardware, options.tensor_parallel_size, options.data_parallel_size)
     speculative, draft_model = options.speculative, None
     if draft and speculative:
         draft_model = _model(options, draft, hardware.platform)
-        draft_model = replace(draft_model, quantization=speculative.quantization)
+        draft_model = replace(draft_model, quantization=speculative.quantization, image_tokens=0)
     on_cpu = hardware.platform == "cpu"
     return EngineConfig(
         model=_model(options, spec, hardware.platform),
@@ -127,6 +131,7 @@ def resolve(
             allowed_special_tokens=tuple(options.allowed_special_tokens or ()),
             uses_generation_config=options.generation_config == "auto",
             takes_priorities=options.scheduling_policy == "priority",
+            images=options.images,
         ),
         seed=options.seed,
         profile_dir=options.profile,
@@ -149,6 +154,7 @@ def _model(options: EngineOptions, spec: ModelSpec, platform: str) -> ModelConfi
         can_widen=platform == "cpu" or options.dtype == "float32",
         quantizes_activations=options.quantize_activations and options.dtype != "float32",
         expert_parallel=options.enable_expert_parallel,
+        image_tokens=options.images.max_tokens(spec.vision),
     )
 
 

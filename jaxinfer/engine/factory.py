@@ -20,7 +20,9 @@ def create_engine(
 ) -> EngineCore:
     def scheduler_for(executor: Executor) -> Scheduler:
         info = executor.info
-        return Scheduler(config, info.cache_layout, info.num_blocks, info.num_states)
+        return Scheduler(
+            config, info.cache_layout, info.num_blocks, info.num_states, info.image_layout
+        )
 
     if speculative is None:
         return EngineCore(executor, scheduler_for(executor), tasks)

@@ -44,7 +44,7 @@ class ReplicaBuilder:
             runtime=runtime,
             weights=sum(_bytes_on_device(model.store.shapes) for model in self._models),
             scratch=sum(
-                estimates.scratch_bytes(programs.model, scheduler) + _table_bytes(programs)
+                estimates.scratch_bytes(programs) + _table_bytes(programs)
                 for programs in self.programs(longest)
             ),
             code=sum(estimates.code_bytes(model, scheduler) for model in self._models),

@@ -1,7 +1,7 @@
 """The executor for real devices: it owns their arrays, and launches the compiled programs."""
 
 import itertools
-from collections import OrderedDict
+from typing import Any
 
 import numpy as np
 
@@ -15,13 +15,13 @@ from jaxinfer.executor.interface import (
     SetPenalties,
 )
 from jaxinfer.executor.program import State
-from jaxinfer.executor.programs import KEPT_TILES, Programs
+from jaxinfer.executor.programs import Programs
 from jaxinfer.executor.sampler_launcher import NO_RESULTS, SamplerLauncher
 from jaxinfer.executor.sampling_inputs import ROW, PenaltyState, Variant
+from jaxinfer.executor.tower import TowerResults
 from jaxinfer.model.sharded import Arrays
-from jaxinfer.scheduling.plan import SAMPLE, Placement, StepPlan
+from jaxinfer.scheduling.plan import SAMPLE, StepPlan
 from jaxinfer.scheduling.recurrent_states import StateCopy
-from jaxinfer.scheduling.sequence import Tile
 
 
 class DeviceExecutor:
@@ -34,10 +34,11 @@ class DeviceExecutor:
             cache_layout=model.cache_layout,
             num_blocks=programs.plan.num_blocks,
             num_states=programs.plan.num_states,
+            image_layout=programs.tower.layout if programs.tower else None,
         )
         self.state: State = programs.allocate() | model.by_child(weights)
         self._config = config
-        self._vision = model.spec.vision
+        self._tower = programs.tower
         self._packers = {tokens: programs.packer(tokens) for tokens in config.token_buckets}
         self._forward = {tokens: programs.forward(tokens) for tokens in config.token_buckets}
         self._sampler = SamplerLauncher(programs.sampler, config.logits_buckets, self.state)
@@ -45,9 +46,9 @@ class DeviceExecutor:
         self._set_penalties = programs.set_penalties()
         if model.cache_layout.state_pools:
             self._copy_state = programs.copy_state()
-        if self._vision:
-            self._embed_tile, self._place_tile = programs.embed_tile(), programs.place_tile()
-        self._tile_entries: OrderedDict[bytes, int] = OrderedDict()  # least recently used first
+        if self._tower:
+            self._launch_tower = self._tower.launcher(programs.compiler, self.state)
+        self._tower_result: Any = None  # of its last launch in this step
 
     def submit(self, command: Command) -> Pending:
         match command:
@@ -55,16 +56,16 @@ class DeviceExecutor:
                 self._run_forward(plan)
             case SetPenalties(slot, state):
                 self._set_penalties(self.state, slot=np.int32(slot), new=state)
+            case Sample(rows) if not len(rows) and self._tower_result is not None:
+                return TowerResults(self._tower_result)
             case Sample(rows, masks):
                 return self._sampler.sample(rows, masks)
         return NO_RESULTS
 
     def warm_up(self) -> None:
         """Run every program at its full size, so that none can first fail under traffic."""
-        if self._vision:
-            pixels = np.zeros((self._vision.tile_size, self._vision.tile_size, 3), np.uint8)
-            blank = Tile(0, 0, b"", pixels, np.zeros((2, 3), np.float32))
-            self._place(Placement(blank, first_row=0, num_rows=1, offset=0))
+        if self._tower:
+            self._launch_tower(self._tower.blank_work())
         self._load_prefix(0, np.zeros((self.info.cache_layout.num_tables, 1), np.int32))
         if self.info.cache_layout.state_pools:
             self._copy_states([StateCopy(0, 0)])
@@ -87,11 +88,12 @@ class DeviceExecutor:
     def _run_forward(self, plan: StepPlan) -> None:
         for slot, pages in plan.prefix_pages.items():
             self._load_prefix(slot, pages)
-        for placement in plan.placements:
-            self._place(placement)
-        tokens = bucket_for(len(plan.inputs.token_ids), self._config.token_buckets)
+        results = [self._launch_tower(work) for work in plan.tower_work]
+        self._tower_result = next((r for r in reversed(results) if r is not None), None)
         self._copy_states(plan.restores)
-        self._forward[tokens](self.state, packed=self._packers[tokens].pack(plan.inputs))
+        if count := len(plan.inputs.token_ids):
+            tokens = bucket_for(count, self._config.token_buckets)
+            self._forward[tokens](self.state, packed=self._packers[tokens].pack(plan.inputs))
         self._copy_states(plan.snapshots)
 
     def _copy_states(self, copies: list[StateCopy]) -> None:
@@ -102,25 +104,4 @@ class DeviceExecutor:
         padding = self.state["page_table"].shape[1] - pages.shape[1]
         self._set_pages(
             self.state, slot=np.int32(slot), pages=np.pad(pages, [(0, 0), (0, padding)])
-        )
-
-    def _place(self, placement: Placement) -> None:
-        """The vision tower runs on a tile when a step first reaches it."""
-        tile, entries = placement.tile, self._tile_entries
-        entry = entries.pop(tile.key, None)
-        if entry is None:
-            entry = entries.popitem(last=False)[1] if len(entries) == KEPT_TILES else len(entries)
-            self._embed_tile(
-                self.state,
-                entry=np.int32(entry),
-                pixels=tile.pixels,
-                normalization=tile.normalization,
-            )
-        entries[tile.key] = entry
-        self._place_tile(
-            self.state,
-            entry=np.int32(entry),
-            first_row=np.int32(placement.first_row),
-            num_rows=np.int32(placement.num_rows),
-            offset=np.int32(placement.offset),
         )

@@ -6,6 +6,7 @@ the start would compile twice.
 
 from jaxinfer.config.resolved import SchedulerConfig
 from jaxinfer.config.sampling_params import MAX_LOGIT_BIASES
+from jaxinfer.executor.programs import Programs
 from jaxinfer.model.sharded import ShardedModel
 from jaxinfer.model.sharding import shard_size
 from jaxinfer_convert.spec import ExpertsSpec, plain_axis
@@ -16,11 +17,9 @@ WORKSPACE = 192 << 20
 CODE_FOR_A_BUCKET = 40 << 20
 
 
-def scratch_bytes(model: ShardedModel, config: SchedulerConfig) -> int:
-    tower = 0
-    if vision := model.spec.vision:
-        patches = vision.side**2
-        tower = 2 * FLOAT * patches * (vision.num_heads * patches + vision.intermediate_size)
+def scratch_bytes(programs: Programs) -> int:
+    model, config = programs.model, programs.config
+    tower = programs.tower.scratch_estimate if programs.tower else 0
     return forward_bytes(model, config) + sampler_bytes(model, config) + tower
 
 

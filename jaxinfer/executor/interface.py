@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxinfer.executor.sampling_inputs import PenaltyState
 from jaxinfer.scheduling.cache_layout import CacheLayout
+from jaxinfer.scheduling.image_cache import ImageLayout
 from jaxinfer.scheduling.plan import StepPlan
 
 
@@ -61,6 +62,7 @@ class ExecutorInfo:
     cache_layout: CacheLayout
     num_blocks: int
     num_states: int = 1
+    image_layout: ImageLayout | None = None
 
 
 class Executor(Protocol):

@@ -17,7 +17,7 @@ class InputPacker:
         self.size = 0
         self._fields = []
         for axes in _AXES:
-            shape = tuple(sizes[axis] for axis in axes)
+            shape = tuple(sizes[axis] if isinstance(axis, str) else axis for axis in axes)
             self._fields.append((slice(self.size, self.size + math.prod(shape)), shape))
             self.size += math.prod(shape)
 

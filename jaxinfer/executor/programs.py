@@ -11,18 +11,19 @@ import numpy as np
 
 from jaxinfer.config.resolved import SchedulerConfig
 from jaxinfer.executor.memory import MemoryPlan
+from jaxinfer.executor.native_tower import NativeTowerPrograms
 from jaxinfer.executor.packing import InputPacker
 from jaxinfer.executor.program import Compiler, Program, State, partition_specs, replicated
 from jaxinfer.executor.sampler_programs import SamplerPrograms
 from jaxinfer.executor.sampling_inputs import PenaltyState
+from jaxinfer.executor.tower import SquareTowerPrograms, TowerPrograms
 from jaxinfer.model import cache
 from jaxinfer.model.sharded import Arrays, ShardedModel
 from jaxinfer.model.sharding import global_shape, own_slice
+from jaxinfer.model.vision.inputs import image_embeddings
 from jaxinfer.platform import host
 from jaxinfer.platform.compile_cache import compiled
 from jaxinfer.scheduling.plan import LAST_SAMPLED
-
-KEPT_TILES = 8  # whose embeddings stay on the device, since a step may end inside a tile
 
 
 class Programs:
@@ -34,11 +35,12 @@ class Programs:
         self.model = model
         self.config = config
         self.plan = plan
+        self.tower = _tower_programs(model, config, plan)
         self.buffers = self._buffer_shapes()  # the State, without the weights
         shapes = self.buffers | model.by_child(model.store.shapes)
-        compiler = Compiler(model.mesh, shapes, model.backends.compiler_options)
-        self._compile = compiler.compile
-        self.sampler = SamplerPrograms(compiler, model, usable_vocab)
+        self.compiler = Compiler(model.mesh, shapes, model.backends.compiler_options)
+        self._compile = self.compiler.compile
+        self.sampler = SamplerPrograms(self.compiler, model, usable_vocab)
 
     def packer(self, tokens: int) -> InputPacker:
         sequences = min(tokens, self.config.max_num_seqs)
@@ -56,6 +58,7 @@ class Programs:
             decoder: Arrays,
             last_tokens: jax.Array,
             packed: jax.Array,
+            images: jax.Array | None = None,
         ) -> tuple[State, None]:
             inputs = packer.unpack(packed)
             is_sampled = inputs.token_ids == LAST_SAMPLED
@@ -63,7 +66,9 @@ class Programs:
             inputs = inputs._replace(token_ids=token_ids)
             caches = cache.StepCache(model.cache_layout, pools, states, page_table, inputs)
             module = model.bind(model.modules.decoder, decoder)
-            outputs = module(inputs, hidden[:tokens], caches, self.plan.max_model_len)
+            if images is not None and self.tower:
+                images = image_embeddings(images, token_ids, self.tower.spec, model.dtype)
+            outputs = module(inputs, images, caches, self.plan.max_model_len)
             return {
                 "pools": caches.pools,
                 "states": caches.states,
@@ -74,7 +79,7 @@ class Programs:
         return self._compile(
             forward,
             updates=("pools", "states", "page_table", "hidden"),
-            reads=("decoder", "last_tokens"),
+            reads=("decoder", "last_tokens", *(["images"] if self.tower else [])),
             inputs={"packed": self._array((packer.size,), np.int32)},
             version=tokens,
             identity=(model.identity, self.plan.max_model_len),
@@ -112,44 +117,8 @@ class Programs:
         inputs = {"slot": self._array((), np.int32), "new": new}
         return self._compile(set_penalties, updates=("penalties",), inputs=inputs)
 
-    def embed_tile(self) -> Program:
-        """Runs the vision tower, into one entry of `tiles`."""
-        model, tower, spec = self.model, self.model.modules.vision, self.model.spec.vision
-        assert tower is not None and spec is not None
-
-        def embed_tile(tiles: jax.Array, vision: Arrays, entry: jax.Array, **tile: Any) -> Any:
-            return {"tiles": tiles.at[entry].set(model.bind(tower, vision)(**tile))}, None
-
-        return self._compile(
-            embed_tile,
-            updates=("tiles",),
-            reads=("vision",),
-            inputs={
-                "entry": self._array((), np.int32),
-                "pixels": self._array((spec.tile_size, spec.tile_size, 3), np.uint8),
-                "normalization": self._array((2, 3), np.float32),
-            },
-            identity=model.identity,
-        )
-
-    def place_tile(self) -> Program:
-        """Copies a Placement's rows from `tiles` to where the next forward pass reads them."""
-
-        def place_tile(
-            hidden: jax.Array,
-            tiles: jax.Array,
-            entry: jax.Array,
-            first_row: jax.Array,
-            num_rows: jax.Array,
-            offset: jax.Array,
-        ) -> Any:
-            rows = jnp.arange(tiles.shape[1]) - first_row
-            places = jnp.where((rows >= 0) & (rows < num_rows), offset + rows, len(hidden))
-            return {"hidden": hidden.at[places].set(tiles[entry], mode="drop")}, None
-
-        names = "entry", "first_row", "num_rows", "offset"
-        inputs = dict.fromkeys(names, self._array((), np.int32))
-        return self._compile(place_tile, updates=("hidden",), reads=("tiles",), inputs=inputs)
+    def tower_programs(self) -> list[Program]:
+        return self.tower.programs(self.compiler) if self.tower else []
 
     def allocate(self) -> State:
         """Arrays like `buffers`."""
@@ -169,7 +138,9 @@ class Programs:
 
     def compile_all(self) -> None:
         """Tracing holds the GIL, but compiling runs on every core."""
-        jobs = [partial(self.forward, tokens) for tokens in reversed(self.config.token_buckets)]
+        buckets = reversed(self.config.token_buckets)
+        jobs: list[Any] = [partial(self.forward, tokens) for tokens in buckets]
+        jobs.append(self.tower_programs)
         for stage in self.sampler.stages.values():
             jobs += [partial(stage, rows) for rows in self.config.logits_buckets]
         with ThreadPoolExecutor(min(host.cpu_threads(), 16)) as pool:
@@ -180,14 +151,14 @@ class Programs:
         step's sampling has ended, so both count."""
         rows = self.config.logits_buckets[-1]
         sampling = max(stage(rows).scratch_bytes for stage in self.sampler.stages.values())
-        vision = self.embed_tile().scratch_bytes if self.model.spec.vision else 0
+        vision = max((program.scratch_bytes for program in self.tower_programs()), default=0)
         return self.forward(self.config.max_step_tokens).scratch_bytes + sampling + vision
 
     def code_bytes(self) -> int:
         """On each device. The largest bucket stands for the others, so `plan` compiles only it."""
         tokens, rows = self.config.token_buckets, self.config.logits_buckets
         sampling = sum(stage(rows[-1]).code_bytes for stage in self.sampler.stages.values())
-        vision = self.embed_tile().code_bytes if self.model.spec.vision else 0
+        vision = sum(program.code_bytes for program in self.tower_programs())
         return len(tokens) * self.forward(tokens[-1]).code_bytes + len(rows) * sampling + vision
 
     def _buffer_shapes(self) -> State:
@@ -202,7 +173,7 @@ class Programs:
             "pools": jax.tree.map(lambda shape: global_shape(shape, mesh), pools),
             "states": jax.tree.map(lambda shape: global_shape(shape, mesh), states),
             "page_table": self._array(table_shape, np.int32),
-            # The last forward pass's result. Before the next, image embeddings are put in it.
+            # The last forward pass's result.
             "hidden": self._array((self.config.max_step_tokens, hidden_size), np.float32),
             "last_tokens": self._array((slots,), np.int32),
             "penalties": PenaltyState(
@@ -213,10 +184,17 @@ class Programs:
             "logits": global_shape(self._array((2 * rows, vocab_slice), np.float32), mesh),
             "drawn": self._array((rows,), np.int32),  # the token of each row of `logits`
         }
-        if vision := model.spec.vision:
-            tiles = KEPT_TILES, vision.tile_tokens, hidden_size
-            buffers["tiles"] = self._array(tiles, np.float32)
-        return buffers
+        return buffers | (self.tower.buffers if self.tower else {})
 
     def _array(self, shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
         return replicated(self.model.mesh, shape, dtype)
+
+
+def _tower_programs(
+    model: ShardedModel, config: SchedulerConfig, plan: MemoryPlan
+) -> TowerPrograms | None:
+    if not (model.spec.vision and model.image_tokens):
+        return None
+    if model.spec.vision.native:
+        return NativeTowerPrograms(model, config.max_step_tokens, plan.max_model_len)
+    return SquareTowerPrograms(model)

@@ -99,9 +99,12 @@ class InputProcessor:
         pacing.checkpoint()
         multimodal = self.renderer.multimodal
         if multimodal and images:
-            prompt, whole = self._encode(rendered.text, add_special_tokens)
+            text, runs = multimodal.collapsed(rendered.text)
+            prompt, whole = self._encode(text, add_special_tokens)
             if whole:  # otherwise the text alone is far too long, which is refused below
-                multimodal.check_fit(images, len(prompt), self.max_model_len)
+                total = len(prompt) + sum(runs) - len(runs)
+                multimodal.check_fit(images, total, self.max_model_len)
+                prompt = multimodal.with_runs(prompt, runs)
             if params.truncate_prompt_tokens:
                 raise RequestError(
                     "truncate_prompt_tokens could cut an image. Leave it out.",
@@ -181,7 +184,9 @@ class InputProcessor:
         if thinking is None or (_budget(params) is None and not params.stop):
             return None
         closing_ids = self.tokenizer.encode_continuation(thinking.closing)
-        return Reasoning(thinking.opening, thinking.closing, closing_ids, _budget(params))
+        return Reasoning(
+            thinking.opening, thinking.closing, closing_ids, _budget(params), thinking.header_end
+        )
 
     def check_ids(self, ids: Collection[int], param: str) -> None:
         if not all(issubclass(kind, Integral) for kind in set(map(type, ids))):

@@ -17,6 +17,7 @@ from jaxinfer.model.mixers.latent import LatentAttention
 from jaxinfer.model.mixers.recurrent import GatedDelta, Mamba, ShortConv
 from jaxinfer.model.params import Scope
 from jaxinfer.model.rope import Rotation
+from jaxinfer.model.vision.inputs import rope_positions
 from jaxinfer.scheduling.plan import IMAGE, StepInputs
 from jaxinfer_convert.spec import (
     AttentionSpec,
@@ -89,19 +90,20 @@ class Decoder(nnx.Module):
         # For each layer that shares keys and values, the layer that makes them.
         sources = [layer.kv_source for layer in spec.layers]
         self.kv_makers = tuple(i if i in sources else source for i, source in enumerate(sources))
-        self.takes_images = spec.vision is not None
+        self.vision = spec.vision
 
     def __call__(
-        self, inputs: StepInputs, image_rows: jax.Array, cache: StepCache, max_length: int
+        self, inputs: StepInputs, images: jax.Array | None, cache: StepCache, max_length: int
     ) -> jax.Array:
-        """[tokens, hidden]. An IMAGE token takes its row of `image_rows` as its embedding."""
+        """[tokens, hidden]. `images` is from `image_embeddings`, if a vision tower is served."""
         x = self.embed(inputs.token_ids)
-        if self.takes_images:
-            x = jnp.where(inputs.token_ids[:, None] == IMAGE, image_rows, x)
+        is_image = inputs.token_ids[:, None] <= IMAGE
+        if images is not None:
+            x = jnp.where(is_image, images[0], x)
         if self.positions is not None:
             x += self.positions[...][inputs.positions]
         rotations = {
-            rope: rope and Rotation.at(inputs.positions, rope, max_length)
+            rope: rope and Rotation.at(rope_positions(inputs, rope, self.vision), rope, max_length)
             for rope in dict.fromkeys(layer.rope for layer in self.layers)
         }
         own_inputs: Any = [None] * len(self.layers)
@@ -119,6 +121,8 @@ class Decoder(nnx.Module):
             if maker is not None:
                 layer_cache, shared_kv[maker] = layer_cache
             cache.write(index, layer_cache)
+            if images is not None and index + 1 < len(images):  # deepstack
+                x += jnp.where(is_image, images[index + 1], 0)
         return x
 
 

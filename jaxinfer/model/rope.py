@@ -16,9 +16,14 @@ class Rotation(NamedTuple):
 
     @classmethod
     def at(cls, positions: jax.Array, rope: RopeSpec, max_length: int) -> "Rotation":
-        angles = positions[:, None, None].astype(jnp.float32) * frequencies(rope, max_length)
+        """`positions` has one for each token, or one for each of its pairs."""
+        by_pair = positions.reshape(len(positions), 1, -1).astype(jnp.float32)
+        return cls.of(by_pair * frequencies(rope, max_length), rope.amplitude)
+
+    @classmethod
+    def of(cls, angles: jax.Array, amplitude: float = 1.0) -> "Rotation":
         # Without one array behind a barrier, XLA's CPU backend recomputes the sines in each layer.
-        both = jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], -1) * rope.amplitude
+        both = jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], -1) * amplitude
         return cls(*jnp.split(jax.lax.optimization_barrier(both), 2, -1))
 
     def apply(self, x: jax.Array) -> jax.Array:

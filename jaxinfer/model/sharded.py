@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
@@ -25,6 +26,8 @@ class ShardedModel:
     def __init__(self, config: ModelConfig, mesh: Mesh) -> None:
         self.spec = config.spec
         self.mesh = mesh
+        self.dtype = np.dtype(config.kernels.dtype)
+        self.image_tokens = config.image_tokens
         self._config = config
         # The mesh of `jaxinfer plan` has no local devices.
         devices = list(mesh.devices.flat)
@@ -38,6 +41,10 @@ class ShardedModel:
         self._params = {str(name): params(child) for name, child in nnx.iter_children(self.modules)}
         everything = {p.source.name: p for own in self._params.values() for p in own}
         self._sources = [param.source for param in everything.values()]
+        if not config.image_tokens:  # such a tower is read only for the checkpoint's digest
+            for param in self._params.pop("vision", []):
+                del everything[param.source.name]
+        self._served = set(everything)
         shapes = {name: param.get_value() for name, param in everything.items()}
         self.store = self.backends.matmul.weight_store(
             jax.tree.map(lambda leaf: global_shape(leaf, mesh), shapes),
@@ -61,7 +68,9 @@ class ShardedModel:
     def load(self, checkpoint: Checkpoint) -> Arrays:
         """Arrays like `store.shapes`."""
         loader = WeightLoader(self._sources, stored_parameters(self._config), self.mesh)
-        return self.store.fill(loader.weights(checkpoint))
+        return self.store.fill(
+            each for each in loader.weights(checkpoint) if each[0] in self._served
+        )
 
     def by_child(self, arrays: Arrays) -> dict[str, Arrays]:
         """What each child of the model reads: every argument of a program costs host time."""

@@ -83,8 +83,8 @@ class CacheManager:
 
     def longest_chunk(self, sequence: Sequence) -> int:
         """The most tokens of a prefill that the next step may have."""
-        uncomputed = sequence.uncomputed
-        return min(uncomputed, self.states.until_stop(sequence)) if self.states else uncomputed
+        runnable = sequence.runnable
+        return min(runnable, self.states.until_stop(sequence)) if self.states else runnable
 
     def admit(self, sequence: Sequence, matched: int) -> bool:
         """Take the prefix that `match` has just found, and reserve the rest: all, or nothing."""
@@ -178,7 +178,7 @@ class CacheManager:
             for group_blocks in self._holdings[sequence].blocks
             for page in group_blocks[index].pages
         ]
-        return np.array(pages, np.int32).reshape(len(blocks), -1).T
+        return np.array(pages, np.int32).reshape(len(blocks), self.layout.num_tables).T
 
     def page_table(self, sequence: Sequence) -> np.ndarray:
         """[page tables, computed blocks]. A block outside its window has page 0."""

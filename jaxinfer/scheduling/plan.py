@@ -7,12 +7,14 @@ from typing import Annotated, Any, NamedTuple
 import numpy as np
 
 from jaxinfer.scheduling.cache_manager import CacheManager
+from jaxinfer.scheduling.grid_positions import AXES, rope_offsets
+from jaxinfer.scheduling.image_cache import TowerWork
 from jaxinfer.scheduling.recurrent_states import StateCopy
-from jaxinfer.scheduling.sequence import Sequence, Tile
+from jaxinfer.scheduling.sequence import Sequence
 
 # In place of a token id:
 LAST_SAMPLED = -1  # the token that the device sampled for this sequence in the last step
-IMAGE = -2  # a row of an image's embeddings
+IMAGE = -2  # and below: IMAGE - row is that row of the image cache
 # In place of a token to score:
 SAMPLE = -1
 VERIFY = -2  # sample, but record nothing on the device: the host decides which rows are accepted
@@ -23,6 +25,7 @@ Drafts = Mapping[Sequence, list[int]]  # draft tokens, which follow each sequenc
 # by these axes, so a new field of StepInputs reaches the layers with no other change.
 PerToken = Annotated[Any, "tokens"]
 PerSequence = Annotated[Any, "sequences"]
+_NO_OFFSETS = np.zeros((AXES, 0), np.int32)
 
 
 class StepInputs(NamedTuple):
@@ -30,6 +33,7 @@ class StepInputs(NamedTuple):
 
     token_ids: PerToken
     positions: PerToken
+    rope_offsets: Annotated[Any, AXES, "tokens"]  # which M-RoPE adds to the positions
     token_slots: PerToken
     pages: Annotated[Any, "tables", "tokens"]  # where each token's KV is written
     slots: PerSequence
@@ -38,19 +42,10 @@ class StepInputs(NamedTuple):
     seq_lens: PerSequence  # tokens in the sequence after this step
 
 
-class Placement(NamedTuple):
-    """A run of a tile's embeddings, and where it goes among the step's tokens."""
-
-    tile: Tile
-    first_row: int
-    num_rows: int
-    offset: int
-
-
 class StepPlan(NamedTuple):
     inputs: StepInputs
     prefix_pages: dict[int, np.ndarray]  # by slot, the page tables of a new prefix hit
-    placements: list[Placement]
+    tower_work: list[TowerWork]  # before the forward pass. A step may have this and no tokens
     restores: list[StateCopy]  # before the forward pass, from snapshots
     snapshots: list[StateCopy]  # after it
 
@@ -79,7 +74,11 @@ class Step(NamedTuple):
 
 
 def build_step(
-    counts: dict[Sequence, int], admitted: list[Sequence], drafts: Drafts, cache: CacheManager
+    counts: dict[Sequence, int],
+    admitted: list[Sequence],
+    drafts: Drafts,
+    cache: CacheManager,
+    tower_work: list[TowerWork],
 ) -> Step:
     """Lay out `counts` tokens of each sequence and then its drafts, and advance `computed`."""
     prefix_pages = {s.slot: cache.page_table(s) for s in admitted if s.computed}
@@ -95,17 +94,15 @@ def build_step(
     token_ids = [LAST_SAMPLED] * len(decodes)
     query_lens, seq_lens = [1] * len(decodes), [sequence.computed for sequence in decodes]
     indices = list(map(LogitsIndex, decodes, range(len(decodes)), seq_lens))
-    placements = []
     chunks.sort(key=lambda sequence: counts[sequence] > 1 or sequence in drafts)
     for sequence in chunks:
         start, end = sequence.computed, sequence.computed + counts[sequence]
         own_drafts = drafts.get(sequence, [])
         shift = len(token_ids) - start  # from a position to an offset in the step
-        token_ids += sequence.tokens[start:end]
+        token_ids += _token_ids(sequence, start, end)
         if end > len(sequence.tokens):
             token_ids.append(LAST_SAMPLED)
         token_ids += own_drafts
-        placements += _placements(sequence, start, end, shift)
         indices += _prompt_indices(sequence, end, shift)
         sequence.computed = end
         if end == len(sequence.tokens) + sequence.pending:
@@ -113,11 +110,9 @@ def build_step(
             sequence.pending += 1
         query_lens.append(end - start + len(own_drafts))
         seq_lens.append(end + len(own_drafts))
-    for _, _, num_rows, offset in placements:
-        token_ids[offset : offset + num_rows] = [IMAGE] * num_rows
     inputs = _inputs(decodes + chunks, token_ids, query_lens, seq_lens, cache)
     restores, snapshots = cache.states.plan_copies(counts) if cache.states else ([], [])
-    plan = StepPlan(inputs, prefix_pages, placements, restores, snapshots)
+    plan = StepPlan(inputs, prefix_pages, tower_work, restores, snapshots)
     return Step(plan, admitted, indices, drafts)
 
 
@@ -147,6 +142,7 @@ def _inputs(
     return StepInputs(
         token_ids=np.array(token_ids, np.int32),
         positions=np.array(positions, np.int32),
+        rope_offsets=_rope_offsets(sequences, query_lens, seq_lens),
         token_slots=np.array(token_slots, np.int32),
         pages=cache.pages(blocks).repeat(block_tokens, axis=1),
         slots=np.array([sequence.slot for sequence in sequences], np.int32),
@@ -156,9 +152,24 @@ def _inputs(
     )
 
 
-def _placements(sequence: Sequence, start: int, end: int, shift: int) -> list[Placement]:
-    overlaps = [(tile, max(start, tile.start), min(end, tile.end)) for tile in sequence.tiles]
-    return [Placement(t, a - t.start, b - a, shift + a) for t, a, b in overlaps if a < b]
+def _token_ids(sequence: Sequence, start: int, end: int) -> list[int]:
+    ids = sequence.tokens[start:end]
+    for tile in sequence.tiles:
+        if (first := max(start, tile.start)) < (last := min(end, tile.end)):
+            rows = sequence.tile_rows[tile.key][first - tile.start : last - tile.start]
+            ids[first - start : last - start] = (IMAGE - rows).tolist()
+    return ids
+
+
+def _rope_offsets(sequences: list[Sequence], query_lens: list[int], seq_lens: list[int]) -> Any:
+    if not any(sequence.tiles for sequence in sequences):
+        return _NO_OFFSETS
+    offsets, first = np.zeros((AXES, sum(query_lens)), np.int32), 0
+    for sequence, count, end in zip(sequences, query_lens, seq_lens, strict=True):
+        if sequence.tiles:
+            offsets[:, first : first + count] = rope_offsets(sequence.tiles, end - count, end)
+        first += count
+    return offsets
 
 
 def _prompt_indices(sequence: Sequence, end: int, shift: int) -> list[LogitsIndex]:

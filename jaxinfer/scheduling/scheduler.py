@@ -9,6 +9,7 @@ from collections import Counter
 from jaxinfer.config.resolved import SchedulerConfig
 from jaxinfer.scheduling.cache_layout import CacheLayout
 from jaxinfer.scheduling.cache_manager import CacheManager
+from jaxinfer.scheduling.image_cache import ImageCache, ImageLayout
 from jaxinfer.scheduling.plan import Drafts, Step, build_step
 from jaxinfer.scheduling.sequence import Owner, Sequence
 from jaxinfer.scheduling.waiting import WaitingQueue
@@ -16,11 +17,17 @@ from jaxinfer.scheduling.waiting import WaitingQueue
 
 class Scheduler:
     def __init__(
-        self, config: SchedulerConfig, layout: CacheLayout, num_blocks: int, num_states: int
+        self,
+        config: SchedulerConfig,
+        layout: CacheLayout,
+        num_blocks: int,
+        num_states: int,
+        images: ImageLayout | None = None,
     ) -> None:
         self.cache = CacheManager(
             layout, num_blocks, num_states, config.max_step_tokens, config.prefix_caching
         )
+        self._images = ImageCache(images, config.max_step_tokens) if images else None
         self.waiting = WaitingQueue()
         self.running: list[Sequence] = []  # in order of admission
         self.preemptions = 0
@@ -44,10 +51,12 @@ class Scheduler:
         preemptions = self.preemptions
         self._extend_running()
         admitted = self._admit() if self.waiting and preemptions == self.preemptions else []
+        tower_work = self._images.plan(self.running) if self._images else []
         decodes, prefills = self._share_tokens()
-        if not (counts := decodes | prefills):
+        if not ((counts := decodes | prefills) or tower_work or admitted):
             return None
-        step = build_step(counts, admitted, self._fit(drafts, counts) if drafts else {}, self.cache)
+        drafts = self._fit(drafts, counts) if drafts else {}
+        step = build_step(counts, admitted, drafts, self.cache, tower_work)
         for sequence in prefills:  # so that what their windows free is free for the next step
             self.cache.commit(sequence)
         return step
@@ -145,7 +154,7 @@ class Scheduler:
         """
         decodes, prefills = [], []
         for sequence in self.running:
-            if sequence.is_held:
+            if sequence.is_held or (sequence.tiles and not sequence.runnable):
                 continue
             if (wanted := sequence.uncomputed) == 1:
                 decodes.append(sequence)
@@ -160,23 +169,7 @@ class Scheduler:
             given = counts.get(sequence, 0)
             counts[sequence] = min(longest[sequence], given + budget)
             budget -= counts[sequence] - given
-        self._budget_tiles(counts)
         return dict.fromkeys(decodes, 1), {s: count for s, count in counts.items() if count}
-
-    def _budget_tiles(self, counts: dict[Sequence, int]) -> None:
-        """End each chunk before the first tile for which the step's vision budget has no room.
-
-        That budget equals the token budget. A step's first tile always fits.
-        """
-        spent = 0
-        for sequence, count in counts.items():
-            for tile in sequence.tiles:
-                if not sequence.computed <= tile.start < sequence.computed + count:
-                    continue
-                if spent and spent + tile.cost > self._max_step_tokens:
-                    counts[sequence] = tile.start - sequence.computed
-                    break
-                spent += tile.cost
 
     def _fit(self, drafts: Drafts, counts: dict[Sequence, int]) -> Drafts:
         """Draft tokens get only the token budget and the blocks that are left over."""

@@ -7,14 +7,18 @@ import numpy as np
 
 
 class Tile(NamedTuple):
-    """A square of an image. Its embeddings replace the prompt's tokens from `start` to `end`."""
+    """What the vision tower reads at once: a square of an image, or a whole image.
+
+    Its embeddings replace the prompt's tokens from `start` to `end`.
+    """
 
     start: int
     end: int
-    key: bytes  # a hash of the pixels
-    pixels: np.ndarray  # [size, size, 3] uint8
+    key: bytes  # a hash of the pixels and their shape
+    pixels: np.ndarray  # [height, width, 3] uint8
     normalization: np.ndarray  # [2, 3] float32: a gain and a bias for each colour
-    cost: int = 0  # of running the vision tower on it, in tokens of a step's budget
+    cost: int = 1  # of running the vision tower on it, in tokens of a step's budget
+    columns: int = 0  # tokens in a row, if the text model gives them positions in a grid
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +45,8 @@ class Sequence:
     slot: int = -1  # its row in the device's tables, while it runs
     cached_tokens: int | None = None  # found in the prefix cache when it was first admitted
     block_keys: list[bytes] = field(default_factory=list)  # of its leading full blocks
+    # For the next step, by a tile's key: the rows of the image cache that hold its embeddings.
+    tile_rows: dict[bytes, np.ndarray] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
@@ -50,6 +56,14 @@ class Sequence:
         """Tokens that wait for a forward pass. The last token of a full reply needs none."""
         known = len(self.tokens) + self.pending
         return (known if known < self.max_length else self.max_length - 1) - self.computed
+
+    @property
+    def runnable(self) -> int:
+        """The uncomputed tokens before the first tile that waits for the vision tower."""
+        for tile in self.tiles:
+            if tile.end > self.computed and tile.key not in self.tile_rows:
+                return max(tile.start - self.computed, 0)
+        return self.uncomputed
 
     def append(self, token: int, follows_draft: bool = False) -> None:
         """Record a sampled token.

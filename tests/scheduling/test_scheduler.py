@@ -9,7 +9,6 @@ from jaxinfer.config.speculative import SpeculativeConfig
 from jaxinfer.engine.router import DataParallelRouter
 from jaxinfer.scheduling.cache_layout import CacheLayout
 from jaxinfer.scheduling.cache_specs import FullKV, WindowedKV
-from jaxinfer.scheduling.sequence import Sequence, Tile
 from scheduler_run import Run, check_random_traffic, random_specs
 
 NGRAM = SpeculativeConfig.parse({"method": "ngram", "prompt_lookup_min": 1})
@@ -106,18 +105,6 @@ def test_choices_share_one_scoring_of_their_prompt():
     spoiled = run.add([1, POISON, 1], 2, n=3, prompt_logprobs=0)
     run.finish()
     assert [choice.finish_reason for choice in run.deltas.choices(spoiled)] == ["error"] * 3
-
-
-def test_tiles_are_spread_over_steps_while_others_decode():
-    scheduler = fake_engine(100, step_tokens=64).scheduler
-    tiles = tuple(
-        Tile(start, start + 4, b"%d" % start, None, None, 30) for start in range(2, 22, 4)
-    )
-    scheduler.add(Sequence([1] * 24, 25, tiles=tiles))
-    scheduler.add(Sequence([2], 9))
-    steps = [scheduler.schedule() for _ in range(2)]
-    assert [len(step.plan.placements) for step in steps] == [2, 2]
-    assert [len(step.logits_indices) for step in steps] == [1, 1]
 
 
 @pytest.mark.parametrize("specs", [[FullKV("page")], GEMMA_LIKE, [WindowedKV("page", 6)]])

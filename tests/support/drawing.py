@@ -8,6 +8,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 from tokenizers import Tokenizer
 
+import families
 import tiny
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -39,16 +40,36 @@ PROCESSORS = {
     "llava": {"crop_size": {"height": 32, "width": 32}, "size": {"shortest_edge": 32}},
     "idefics3": {"max_image_size": {"longest_edge": 32}, "size": {"longest_edge": 64}},
 }
+QWEN_MODELS = "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"  # of families.TINY
+QWEN_PROCESSOR = {
+    "size": {"shortest_edge": 256, "longest_edge": 5000},
+    "patch_size": 4,
+    "image_mean": [0.5] * 3,
+    "image_std": [0.5] * 3,
+}
+QWEN_REPLY = 20
+
+
+def write_qwen(folder, name, template=None, **processor):
+    families.write_case(folder, name)
+    marks = ["<|vision_start|>", "<|vision_end|>"]
+    template = template or TEMPLATE.replace("<image>", "<|image_pad|>".join(marks))
+    return _with_images(folder, ["<|image_pad|>", *marks], QWEN_PROCESSOR | processor, template)
 
 
 def write_model(folder, name, shapes):
     tiny.write_model(folder, shapes=shapes, **CONFIGS[name])
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     places = [f"<row_{row}_col_{column}>" for row in "12" for column in "12"]
-    tokenizer.add_special_tokens(["<image>", "<fake_token_around_image>", "<global-img>", *places])
+    tokens = ["<image>", "<fake_token_around_image>", "<global-img>", *places]
+    return _with_images(folder, tokens, PROCESSORS[name], TEMPLATE)
+
+
+def _with_images(folder, tokens, processor, template):
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_special_tokens(tokens)
     tokenizer.save(str(folder / "tokenizer.json"))
-    (folder / "preprocessor_config.json").write_text(json.dumps(PROCESSORS[name]))
-    (folder / "chat_template.json").write_text(json.dumps({"chat_template": TEMPLATE}))
+    (folder / "preprocessor_config.json").write_text(json.dumps(processor))
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": template}))
     return folder
 
 
@@ -81,3 +102,12 @@ def ask(*images, text="What is it?", **settings):
 
 def tiny_images():
     return [sketch(90, 31), sketch(50, 57, 1)]
+
+
+def noise(width, height, seed=0):
+    return Image.fromarray(np.random.RandomState(seed).randint(0, 256, (height, width, 3), "uint8"))
+
+
+def whole_images():
+    """One is wide, one is shrunk, one is a token wide, and one is enlarged."""
+    return [noise(90, 31), sketch(150, 200), noise(9, 70), noise(7, 5)]

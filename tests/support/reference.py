@@ -139,6 +139,30 @@ def tiny_vision_outputs(name):
     }
 
 
+@torch.no_grad()
+def whole_image_outputs(name):
+    """Scores of a prompt with several images, and of the greedy reply that `generate` gives."""
+    with tempfile.TemporaryDirectory(prefix="tiny") as folder:
+        model = load(drawing.write_qwen(Path(folder), name))
+        tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+    # The whole processor needs torchvision, for video.
+    processor = transformers.Qwen2VLImageProcessorPil(**copy.deepcopy(drawing.QWEN_PROCESSOR))
+    pixels = processor(drawing.whole_images(), return_tensors="pt")
+    runs = ("<|image_pad|>" * (int(grid.prod()) // 4) for grid in pixels["image_grid_thw"])
+    text = "".join(f"<|vision_start|>{run}<|vision_end|>" for run in runs)
+    prompt = tokenizer(f"user: {text}What is it?</s>", return_tensors="pt")["input_ids"]
+
+    def inputs(ids):
+        return {"input_ids": ids, "mm_token_type_ids": (ids == 300).int(), **pixels}
+
+    unknown = list(range(tiny.VOCABULARY, model.config.text_config.vocab_size))
+    options = {"max_new_tokens": drawing.QWEN_REPLY, "eos_token_id": -1, "suppress_tokens": unknown}
+    ids = model.generate(**inputs(prompt), **options)
+    scores = model(**inputs(ids)).logits[0].log_softmax(-1)
+    chosen = scores[range(ids.shape[1] - 1), ids[0, 1:]].tolist()
+    return {"tokens": ids[0].tolist(), "logprobs": [round(value, 5) for value in chosen]}
+
+
 def _write(name, outputs):
     lines = [f"{json.dumps(key)}: {json.dumps(value)}" for key, value in outputs.items()]
     (cases.EXPECTED / f"{name}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
@@ -161,5 +185,7 @@ if __name__ == "__main__":
     families.RECORDED.mkdir(exist_ok=True)
     for family in sys.argv[1:] or families.TINY:
         _write(f"families/{family}", family_outputs(family))
+        if family in drawing.QWEN_MODELS:
+            _write(f"families/{family}_images", whole_image_outputs(family))
     if not sys.argv[1:]:
         _record_the_rest()

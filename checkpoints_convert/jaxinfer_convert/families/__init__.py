@@ -22,6 +22,7 @@ from jaxinfer_convert.families import (
     phi3,
     qwen,
     qwen3_5,
+    qwen3_vl,
     smollm3,
 )
 from jaxinfer_convert.families.base import Family
@@ -66,6 +67,8 @@ FAMILIES = {
     "qwen3_5_text": qwen3_5.QWEN3_5,
     "qwen3_moe": qwen.QWEN3_MOE,
     "qwen3_next": qwen3_5.QWEN3_NEXT,
+    "qwen3_vl": qwen3_vl.QWEN3_VL,
+    "qwen3_vl_moe": qwen3_vl.QWEN3_VL_MOE,
     "smollm3": smollm3.SMOLLM3,
 }
 

@@ -1,14 +1,13 @@
 """Qwen3.5 and 3.6, dense and with experts, and Qwen3-Next: Gated DeltaNet and gated attention."""
 
-import re
 from dataclasses import replace as with_fields
 from functools import partial
 
 from msgspec.structs import replace
 
 from jaxinfer_convert.config import Config
-from jaxinfer_convert.families import llama
-from jaxinfer_convert.families.base import Family, read_experts, with_attention, with_layers
+from jaxinfer_convert.families import llama, qwen3_vl
+from jaxinfer_convert.families.base import Family, Origin, read_experts, with_attention, with_layers
 from jaxinfer_convert.families.experts import expert_modules, shared_modules
 from jaxinfer_convert.families.hybrid import (
     ATTENTION,
@@ -110,15 +109,16 @@ def _read_experts(config: Config, renormalized: bool) -> ExpertsSpec:
 
 
 def _read_qwen3_5(config: Config) -> ModelSpec:
-    return _read_hybrid(_text_config(config))
+    return qwen3_vl.with_qwen3_5_tower(_read_hybrid(_text_config(config)), config)
 
 
 def _read_qwen3_5_moe(config: Config) -> ModelSpec:
-    config = _text_config(config).with_defaults(**_EXPERTS_DEFAULTS)
-    config.require("norm_topk_prob", True)
-    config.require("mlp_only_layers", [])
-    spec = _read_hybrid(config.with_values(intermediate_size=1))  # no layer has a dense MLP
-    return with_layers(spec, ffn=_read_experts(config, renormalized=True))
+    text = _text_config(config).with_defaults(**_EXPERTS_DEFAULTS)
+    text.require("norm_topk_prob", True)
+    text.require("mlp_only_layers", [])
+    spec = _read_hybrid(text.with_values(intermediate_size=1))  # no layer has a dense MLP
+    spec = with_layers(spec, ffn=_read_experts(text, renormalized=True))
+    return qwen3_vl.with_qwen3_5_tower(spec, config)
 
 
 def _read_qwen3_next(config: Config) -> ModelSpec:
@@ -155,6 +155,10 @@ def _modules(**projections: str) -> dict[str, str]:
     )
 
 
+def _own_origins(spec: ModelSpec) -> dict[str, Origin]:
+    return filter_origins(f"{LAYER}.linear_attn.conv1d", spec) | qwen3_vl.tower_origins(spec)
+
+
 QWEN3_5 = Family(
     ("Qwen3_5ForConditionalGeneration", "Qwen3_5ForCausalLM", "Qwen3_5Model", "Qwen3_5TextModel"),
     _read_qwen3_5,
@@ -165,9 +169,9 @@ QWEN3_5 = Family(
         dt="in_proj_a",
     ),
     unused=r"(model\.)?(visual|mtp)\..*",
-    usual_name=lambda name: re.sub(r"^model\.(language_model\.)+", "model.", name),
+    usual_name=qwen3_vl.usual_name,
     interleaves=_interleaves,
-    own_origins=partial(filter_origins, f"{LAYER}.linear_attn.conv1d"),
+    own_origins=_own_origins,
 )
 QWEN3_5_MOE = with_fields(
     QWEN3_5,

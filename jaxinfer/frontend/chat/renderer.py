@@ -98,7 +98,8 @@ def load_renderer(
     if vision:
         from jaxinfer.frontend.multimodal.processor import MultimodalProcessor
 
-        multimodal = MultimodalProcessor(assets, vision, tokenizer, config.allowed_media_domains)
+        hosts = config.allowed_media_domains
+        multimodal = MultimodalProcessor(assets, vision, tokenizer, hosts, config.images)
     image = multimodal.token if multimodal else None
     template = load_chat_template(assets, config.chat_template, tokenizer, image)
     if template is None:

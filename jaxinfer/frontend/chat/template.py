@@ -57,13 +57,14 @@ class ChatTemplate:
                 "Mend it, or give another with --chat-template."
             ) from None
         # Vision models' templates take a list of parts, and some ignore a plain string.
-        self._image, self._in_parts = image, False
+        self._image, self._in_parts, self._reads_strings = image, False, False
         self._tools_name, self._wants_argument_text = "tools", False
         reads_strings = self.shows(PROBE, [turn_of(PROBE)])
         self._in_parts = True
         listed = self.try_render([turn_of(f"{image or ''}{PROBE}")])
         reads_parts = PROBE in listed and f"'{PROBE}'" not in listed  # not the list's repr
         self._in_parts = reads_parts and (image in listed if image else not reads_strings)
+        self._reads_strings = reads_strings
         # SmolLM3's first template knows the tools by another name.
         tool = {"type": "function", "function": {"name": PROBE, "description": "a"}}
         if "xml_tools" in source and not self.shows(PROBE, [turn_of("a")], tools=[tool]):
@@ -150,7 +151,10 @@ class ChatTemplate:
             ) from None
         return "".join(pieces)
 
-    def _parts(self, content: str) -> list[dict[str, str]]:
+    def _parts(self, content: str) -> str | list[dict[str, str]]:
+        """An empty text stays a string if it may: templates test `message.content` for truth."""
+        if self._reads_strings and not content:
+            return content
         parts = []
         for index, text in enumerate(content.split(self._image) if self._image else [content]):
             if index:

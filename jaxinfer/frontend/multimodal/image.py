@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 from PIL import ExifTags, IcnsImagePlugin, IcoImagePlugin, Image
 
@@ -68,6 +68,9 @@ class InputImage:
             upright = UprightRgb(_opened(self.source), self.orientation)
             return upright.resized(size or self.size, resample, box)
 
+    def refuse(self, problem: str) -> NoReturn:
+        raise _refusal(self.place, problem)
+
 
 def _opened(source: bytes | Image.Image) -> Image.Image:
     pixels = _read_header(source) if isinstance(source, bytes) else source
@@ -112,4 +115,8 @@ def _explained(place: str, decodes: bool = True) -> Iterator[None]:
         if not decodes:
             raise
         problem = f"is corrupt or cut off ({error!s:.100}). Save it again"
-    raise RequestError(f"The image at {place} {problem}.", "messages", "invalid_image")
+    raise _refusal(place, problem)
+
+
+def _refusal(place: str, problem: str) -> RequestError:
+    return RequestError(f"The image at {place} {problem}.", "messages", "invalid_image")

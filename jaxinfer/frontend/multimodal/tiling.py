@@ -8,10 +8,14 @@ from typing import Protocol
 
 from PIL import Image
 
+from jaxinfer.config.images import ImageConfig
 from jaxinfer.frontend.multimodal.image import InputImage
 from jaxinfer_convert.config import Config
+from jaxinfer_convert.spec import VisionSpec
 
 LONGEST_EDGE = 4096
+MAX_ASPECT_RATIO = 200
+LOW_DETAIL_PIXELS = 512 * 512
 
 
 class Tiling(Protocol):
@@ -110,6 +114,61 @@ class Centre:
         x1, y1 = min(math.ceil(x1), image.size[0]), min(math.ceil(y1), image.size[1])
         within = max(int(x0), 0), max(int(y0), 0), x1, y1
         return [image.decode((side, side), self._filter, within)]
+
+
+class Whole:
+    """Qwen3-VL: the image is one tile, resized to whole tokens within a range of pixels."""
+
+    mean, deviation = Centre.mean, Centre.deviation
+
+    def __init__(self, config: Config, spec: VisionSpec, options: ImageConfig) -> None:
+        assert spec.native is not None
+        config = config.with_defaults(patch_size=14, merge_size=2, temporal_patch_size=2)
+        config.require("patch_size", spec.patch_size)
+        config.require("merge_size", spec.merge)
+        config.require("temporal_patch_size", spec.native.frames)
+        size = config.section("size")
+        least = config.count("min_pixels", size.count("shortest_edge", 56 * 56))
+        most = config.count("max_pixels", size.count("longest_edge", 28 * 28 * 1280))
+        self._least, self._most = options.min_pixels or least, options.max_pixels or most
+        self._resizes = config.flag("do_resize", True)
+        if not self._resizes and (options.min_pixels or options.max_pixels):
+            config.refuse("do_resize", "--mm-processor-kwargs needs it to be true")
+        self._side, self._max_tokens = spec.token_size, options.max_tokens(spec)
+        self._filter = _filter(config, Image.Resampling.BICUBIC)
+
+    def text(self, image: InputImage, tile: str) -> str:
+        """`tile` is one placeholder token."""
+        tokens = math.prod(self._size(image)) // self._side**2
+        if tokens > self._max_tokens:
+            image.refuse(
+                f"would take {tokens:,} tokens, and the limit is {self._max_tokens:,}. Send a "
+                "smaller one, or start the server with a max_pixels in --mm-processor-kwargs"
+            )
+        return tile * tokens
+
+    def cut(self, image: InputImage) -> list[Image.Image]:
+        return [image.decode(self._size(image), self._filter)]
+
+    def _size(self, image: InputImage) -> tuple[int, int]:
+        side, area = self._side, math.prod(image.size)
+        if not (self._resizes or image.is_low_detail):
+            if any(length % side for length in image.size):
+                image.refuse(f"is not resized for this model. Make each side a multiple of {side}")
+            return image.size
+        if max(image.size) / min(image.size) > MAX_ASPECT_RATIO:
+            image.refuse(f"is over {MAX_ASPECT_RATIO} times as long as it is wide. Crop or pad it")
+        least, most = self._least, self._most
+        if image.is_low_detail:
+            least, most = min(least, LOW_DETAIL_PIXELS), min(most, LOW_DETAIL_PIXELS)
+        width, height = (round(length / side) for length in image.size)
+        if width * height * side**2 > most:
+            shrink = math.sqrt(area / most)
+            width, height = (max(math.floor(length / shrink / side), 1) for length in image.size)
+        elif width * height * side**2 < least:
+            grow = math.sqrt(least / area)
+            width, height = (math.ceil(length * grow / side) for length in image.size)
+        return width * side, height * side
 
 
 def _with_long_side(size: tuple[int, int], long: int) -> tuple[int, int]:

@@ -5,6 +5,7 @@ import re
 import numpy as np
 
 from families import SIZES, Case, Published
+from families.qwen3_vl import TOWER
 from published import BLOCK_FP8, _decoder
 
 
@@ -43,7 +44,6 @@ def _delta(key_heads, value_heads, key_dim=128, value_dim=128):
 def _with_tower(model_type, text):
     """Qwen3.5 is published so."""
     rope = {"rope_type": "default", "rope_theta": 1e7, "mrope_interleaved": True}
-    tower = {"depth": 1, "hidden_size": 16, "intermediate_size": 24, "num_heads": 2}
     return {
         "model_type": model_type,
         "text_config": text
@@ -51,8 +51,8 @@ def _with_tower(model_type, text):
             "model_type": f"{model_type}_text",
             "rope_parameters": rope | {"mrope_section": [2, 1, 1]},
         },
-        "vision_config": tower | {"out_hidden_size": 64, "num_position_embeddings": 16},
-        "image_token_id": 310,
+        "vision_config": TOWER | {"deepstack_visual_indexes": [0]},  # which Qwen3.5 passes over
+        "image_token_id": 300,
         "video_token_id": 311,
         "vision_start_token_id": 312,
         "vision_end_token_id": 313,
