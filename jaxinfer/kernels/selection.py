@@ -124,6 +124,7 @@ def _tpu_backends(config: KernelConfig, device: Any, portable: Backends) -> Back
         from jax.experimental.pallas import tpu as pltpu
 
         from jaxinfer.kernels.tpu.attention import TpuAttention
+        from jaxinfer.kernels.tpu.attention_latent import TpuLatentAttention
         from jaxinfer.kernels.tpu.experts import TpuExperts
         from jaxinfer.kernels.tpu.recurrence import TpuRecurrence
 
@@ -137,13 +138,16 @@ def _tpu_backends(config: KernelConfig, device: Any, portable: Backends) -> Back
     attention = TpuAttention(
         dtype, config.block_size, vmem_bytes=chip.vmem_capacity_bytes, fp8_cache=config.fp8_cache
     )
+    latent = TpuLatentAttention(dtype, config.block_size, fp8_cache=config.fp8_cache)
     recurrence = TpuRecurrence(_recurrence_precision(dtype), generation=chip.generation)
     return replace(
         portable,
         matmul=replace(portable.matmul, w8a8_formats=w8a8),
         experts=TpuExperts(dtype, converts_fp4=chip.generation >= 7, w8a8_formats=w8a8),
         attention={
-            shape: replace(attention, has_alibi=shape.params.slopes is not None)
+            shape: latent
+            if shape.latent_dim
+            else replace(attention, has_alibi=shape.params.slopes is not None)
             for shape in portable.attention
         },
         recurrence=dict.fromkeys(portable.recurrence, recurrence),

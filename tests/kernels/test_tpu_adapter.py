@@ -64,6 +64,8 @@ def reference_kernels(dtype, page_size, has_alibi):
         ("float8_e4m3fn", 2, 1, 256, 32, AttentionParams(0.06)),
         ("bfloat16", 4, 2, 128, 64, AttentionParams(0.09, slopes=SLOPES)),
         ("float8_e4m3fn", 4, 4, 64, 64, AttentionParams(0.125, slopes=SLOPES)),
+        ("bfloat16", 4, 1, 64, 128, AttentionParams(0.125, window=128, sinks=SLOPES * 9 - 2)),
+        pytest.param("bfloat16", 8, 2, 512, 128, AttentionParams(0.04), marks=pytest.mark.slow),
         ("float32", 2, 2, 96, 32, AttentionParams(0.1, window=7)),
     ],
 )

@@ -35,8 +35,6 @@ class TpuAttention(XlaAttention):
     def unsupported(self, shape: AttentionShape) -> str | None:
         if self.has_alibi and shape.params.soft_cap:
             return "it cannot apply ALiBi after a soft cap"
-        if shape.latent_dim:
-            return "it has no latent attention"
         if self.page_size not in PAGE_SIZES:
             return "its pages hold a power of two of tokens, from 16 to 512"
         return None
@@ -57,7 +55,7 @@ class TpuAttention(XlaAttention):
         params: AttentionParams,
         latent_dim: int = 0,
     ) -> tuple[jax.Array, jax.Array]:
-        assert values is not None
+        assert values is not None  # latent attention has a backend of its own
         tokens, heads, head_dim = queries.shape
         # The kernel masks other sequences' scores, but only multiplies their values by zero. So
         # a NaN is moved from the value to the key, where it can harm only its own sequence.
@@ -83,7 +81,7 @@ class TpuAttention(XlaAttention):
                 metadata.page_table[metadata.slots].ravel(),
                 jnp.cumulative_sum(metadata.query_lens, include_initial=True),
                 jnp.stack([decodes, decodes, rows]),
-                attention_sink=sinks,
+                attention_sink=jnp.asarray(sinks),
                 sm_scale=params.scale,
                 sliding_window=params.window or None,
                 soft_cap=params.soft_cap or None,
