@@ -5,7 +5,7 @@ from published import BLOCK_FP8
 
 _LATENT = SIZES | {
     "num_key_value_heads": 4,
-    "kv_lora_rank": 24,
+    "kv_lora_rank": 40,
     "qk_nope_head_dim": 12,
     "qk_rope_head_dim": 8,
     "v_head_dim": 10,
@@ -56,6 +56,7 @@ TINY = {
             "hidden_size": 66,
             "attention_bias": True,
             "rope_interleave": False,
+            "n_routed_experts": 16,
         },
         quick=False,
     ),

@@ -46,7 +46,7 @@ TINY = {
         },
         quick=False,
     ),
-    "ministral3": Case(_MINISTRAL3 | {"sliding_window": 13}, quick=False),
+    "ministral3": Case(_MINISTRAL3 | {"sliding_window": 40}, quick=False),
     "granite": Case(
         SIZES
         | {
