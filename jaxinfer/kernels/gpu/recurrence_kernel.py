@@ -69,13 +69,12 @@ def run_sequences(state: jax.Array, spans: Spans, tokens: Tokens) -> tuple[jax.A
     height = math.gcd(value_dim, 2 * LINE_ALIGNMENT if key_dim <= 128 else LINE_ALIGNMENT)
     tiles, sequences = heads * value_dim // height, len(spans.rows)
     lanes = min(sequences, -(-PREFILL_WARPGROUPS // tiles))
-    leaves, structure = jax.tree.flatten(
-        (spans, tokens, jnp.stack([jnp.sum(spans.counts == 1), jnp.sum(spans.counts > 0)]))
-    )
+    prefill_bounds = jnp.stack([jnp.sum(spans.counts == 1), jnp.sum(spans.counts > 0)])
+    leaves, structure = jax.tree.flatten((spans, tokens, prefill_bounds))
     pool = jax.new_ref(state)
 
     def recurrent_decodes(*refs: Ref) -> None:
-        spans, tokens, _ = jax.tree.unflatten(structure, refs[:-1])
+        spans, tokens = jax.tree.unflatten(structure, refs[:-1])[:2]
         span = Spans(*(field[jax.lax.axis_index("lane")] for field in spans))
 
         @pl.when(span.counts == 1)
@@ -89,11 +88,8 @@ def run_sequences(state: jax.Array, spans: Spans, tokens: Tokens) -> tuple[jax.A
         @pl.loop(bounds[0] + jax.lax.axis_index("lane"), bounds[1], step=lanes)
         def _(sequence: jax.Array) -> None:
             row, start, count, resumes = (field[sequence] for field in spans)
-            tile, blocks = (
-                _Tile.of(pool.at[row], tokens, results, height),
-                jax.lax.div(count, BLOCK),
-            )
-            held = tile.load(resumes)
+            tile = _Tile.of(pool.at[row], tokens, results, height)
+            held, blocks = tile.load(resumes), jax.lax.div(count, BLOCK)
             if len(tokens.keys) >= BLOCK:
                 in_blocks = functools.partial(tile.blocks, start, blocks, refs[len(leaves) :])
                 held = jax.lax.cond(blocks > 0, in_blocks, lambda same: same, held)
@@ -105,9 +101,8 @@ def run_sequences(state: jax.Array, spans: Spans, tokens: Tokens) -> tuple[jax.A
         plgpu.kernel, grid_names=("lane", "tile"), compiler_params=COMPILER_PARAMS
     )
     out_type = jax.ShapeDtypeStruct(tokens.values.shape, jnp.float32)
-    results = jax.new_ref(
-        launch(recurrent_decodes, grid=(sequences, tiles), out_type=out_type)(*leaves)
-    )
+    decoded = launch(recurrent_decodes, grid=(sequences, tiles), out_type=out_type)(*leaves)
+    results = jax.new_ref(decoded)
     if len(tokens.keys) > 1:
         staged = [plgpu.SMEM((BLOCK, size), jnp.float32) for size in (key_dim, key_dim, height)]
         launch(recurrent_prefills, grid=(lanes, tiles), scratch_types=staged)(*leaves)
@@ -145,8 +140,8 @@ class _Tile:
 
     def token(self, token: jax.Array, state: jax.Array) -> jax.Array:
         """Straight from global memory: a decode, or what is left after the whole blocks."""
-        vectors = (ref.at[token] for ref in self.tokens[:3])
-        state, result = _advance(state, *vectors, *self._gates(token))
+        query, key, value = (ref.at[token] for ref in self.tokens[:3])
+        state, result = _advance(state, query, key, value, *self._gates(token))
         store(self.results.at[token], result)
         return state
 

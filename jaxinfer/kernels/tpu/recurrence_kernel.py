@@ -46,11 +46,11 @@ def run_decodes(
     ]
     vectors = list(map(by_block, vectors))
     vector_specs = [
-        pl.BlockSpec((None, None, *a.shape[2:]), lambda sequence, part, *_: (sequence, part, 0, 0))
+        pl.BlockSpec((None, None, *a.shape[2:]), lambda part, sequence, *_: (sequence, part, 0, 0))
         for a in vectors
     ]
     state_spec = pl.BlockSpec(
-        (None, block, height, width), lambda sequence, part, rows, *_: (rows[sequence], part, 0, 0)
+        (None, block, height, width), lambda part, sequence, rows, *_: (rows[sequence], part, 0, 0)
     )
     counts = metadata.query_lens
     resumes = (metadata.seq_lens > counts).astype(jnp.int32)
@@ -60,19 +60,20 @@ def run_decodes(
         out_shape=[jax.ShapeDtypeStruct(a.shape, jnp.float32) for a in (matrices, vectors[2])],
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=len(scalars),
-            # The pipeline fetches and stores its first block even if it has no turn.
-            grid=(jnp.maximum(jnp.sum(counts == 1), 1), heads // block),
+            # A pipeline may store its first block even with no turn, so there is always one.
+            grid=(heads // block, jnp.maximum(jnp.sum(counts == 1), 1)),
             in_specs=[state_spec, *vector_specs],
             out_specs=[state_spec, vector_specs[2]],
         ),
         input_output_aliases={len(scalars): 0},
+        compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel", "arbitrary")),
         name="recurrent_decodes",
     )(*scalars, matrices, *vectors)
     return results.reshape(values.shape), matrices
 
 
-def _decode(transposed: bool, _: Ref, counts: Ref, resumes: Ref, before: Ref, *refs: Ref) -> None:
-    (*vectors, after, results), sequence = refs, pl.program_id(0)
+def _decode(transposed: bool, _rows: Ref, counts: Ref, resumes: Ref, *refs: Ref) -> None:
+    (before, *vectors, after, results), sequence = refs, pl.program_id(1)
 
     @pl.when(counts[sequence] == 1)
     def _() -> None:
