@@ -61,11 +61,9 @@ def peer_rate(workload, model, round_number):
 @pytest.mark.parametrize("workload", [ONE, PREFILL], ids=lambda workload: workload.name)
 def test_against_transformers(alternate, report, url, peer, workload):
     own, theirs = alternate(partial(our_rate, workload, url), partial(peer_rate, workload, peer))
-    report(
-        f"Qwen3.5, {workload.name}: {own:.1f} against {theirs:.1f} tokens/s, {own / theirs:.2f} times"
-    )
+    report(f"{workload.name}: {own:.1f} against {theirs:.1f} tokens/s, {own / theirs:.2f} times")
 
 
 def test_sixteen_streams_against_one(alternate, report, url):
     one, many = alternate(*(partial(our_rate, workload, url) for workload in (ONE, SIXTEEN)))
-    report(f"Qwen3.5, 16 streams: {many:.1f} against {one:.1f} tokens/s, {many / one:.2f} times")
+    report(f"16 streams: {many:.1f} against {one:.1f} tokens/s, {many / one:.2f} times")
