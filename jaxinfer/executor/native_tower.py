@@ -53,11 +53,9 @@ class NativeTowerPrograms(TowerPrograms):
         self._tower, self._page_patches = model.modules.vision, PAGE_TOKENS * self.spec.merge**2
         self._block_pages = blocks_for(max_step_tokens, self._page_patches)
         self._table_size = tile_pages + self._block_pages
-        layer, pages = self._tower.layers[0], self.layout.num_pages
-        self._kv_pages = self._page_patches // layer.backend.page_size  # in one of ours
-        pool = layer.backend.pool_shapes(
-            1, (pages + self._block_pages) * self._kv_pages, layer.shape.heads, layer.shape.head_dim
-        )
+        attention, pages = self._tower.attention, self.layout.num_pages
+        self._kv_pages = self._page_patches // attention.backend.page_size  # in one of ours
+        pool = attention.pool_shapes((pages + self._block_pages) * self._kv_pages)
         self.buffers |= {
             "patches": self._array((pages, self._page_patches, self.spec.hidden_size), np.float32),
             "patch_pool": [self._array(like.shape, like.dtype) for like in pool],
@@ -69,7 +67,7 @@ class NativeTowerPrograms(TowerPrograms):
     @property
     def scratch_estimate(self) -> int:
         spec, patches = self.spec, self._block_pages * self._page_patches
-        head = blocks_for(self._tower.layers[0].shape.head_dim, KERNEL_HEAD) * KERNEL_HEAD
+        head = blocks_for(self._tower.attention.shape.head_dim, KERNEL_HEAD) * KERNEL_HEAD
         pixels = spec.parameters(1)["patches/project/kernel"].shape[0]
         widths = 8 * spec.num_heads * head + spec.intermediate_size + pixels
         return 2 * FLOAT * patches * (widths + self.model.spec.hidden_size)

@@ -13,7 +13,8 @@ from jaxinfer.model.mixers.recurrent import recurrence_shape
 from jaxinfer.model.params import Scope
 from jaxinfer.model.precision import served_formats
 from jaxinfer.model.sharding import with_expert_sharding
-from jaxinfer.model.vision import native
+from jaxinfer.model.vision.attention import image_attention_shape
+from jaxinfer.model.vision.native import NativeTower
 from jaxinfer.model.vision.tower import VisionTower
 from jaxinfer.scheduling.cache_layout import CacheLayout
 from jaxinfer_convert.spec import AttentionSpec, Parameters, RecurrentSpec
@@ -34,7 +35,7 @@ class CausalLM(nnx.Module):
         )
         self.decoder = Decoder(scope, spec)
         self.head = Head(scope, spec, self.decoder.embed)
-        tower = native.NativeTower if spec.vision and spec.vision.native else VisionTower
+        tower = NativeTower if spec.vision and spec.vision.native else VisionTower
         self.vision = tower(scope, spec.vision) if spec.vision else None
         self.block_size = config.kernels.block_size
 
@@ -54,8 +55,8 @@ def backends_for(config: ModelConfig, device: Any, tp_size: int) -> Backends:
         else latent_shape(spec, tp_size)
         for spec in config.spec.attentions
     )
-    if config.spec.vision and config.spec.vision.native:
-        shapes[native.attention_shape(config.spec.vision)] = None
+    if (vision := config.spec.vision) and vision.native:
+        shapes[image_attention_shape(vision.num_heads, vision.head_dim)] = None
     mixers = (layer.mixer for layer in config.spec.layers)
     recurrent = [recurrence_shape(m, tp_size) for m in mixers if isinstance(m, RecurrentSpec)]
     return select_backends(config.kernels, device, [*shapes, *recurrent])

@@ -252,6 +252,25 @@ def check_recurrent(dumps, name, config):
         assert_the_host_never_waits(dumps, programs=1)
 
 
+@pytest.mark.parametrize("name", ["h100-1", slow("a100-2"), slow("v5e-1"), slow("v6e-4")])
+def test_the_tower_for_whole_images_works_in_place(tmp_path, name):
+    in_new_process(check_tower, tmp_path, name)
+
+
+def check_tower(dumps, name):
+    platform = dump_thunks(name, dumps)
+    with replica(name, families.PUBLISHED["Qwen3-VL-2B"].config) as (_, builder, estimate):
+        (programs,) = builder.programs(builder.first_plan(estimate))
+        compiled = programs.tower_programs()
+    with_kernel = [KERNEL_CALLS[platform] in each.executable.as_text() for each in compiled]
+    assert (len(compiled), with_kernel[2]) == (5, True)
+    smallest = min(on_device(a) * a.dtype.itemsize for a in jax.tree.leaves(programs.tower.buffers))
+    scratch = max(each.scratch_bytes for each in compiled)
+    assert 1.1 * scratch < min(programs.tower.scratch_estimate, smallest)
+    if platform == "gpu":
+        assert_the_host_never_waits(dumps, programs=len(compiled))
+
+
 @pytest.mark.parametrize("name", ["h100-2", slow("h100-1"), slow("v5e-4"), slow("tpu7x-1")])
 def test_every_stage_of_the_sampler_compiles(tmp_path, name):
     in_new_process(check_sampler, tmp_path, name)

@@ -53,6 +53,10 @@ class VisionSpec(Spec, frozen=True):
         return (self.side // self.merge) ** 2
 
     @property
+    def head_dim(self) -> int:
+        return self.hidden_size // self.num_heads
+
+    @property
     def token_size(self) -> int:
         """Pixels along the side of a token."""
         return self.patch_size * self.merge

@@ -5,20 +5,19 @@ Patches are in the order of their tokens, and so each run of merge x merge of th
 
 import math
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxinfer.kernels.interfaces import AttentionMetadata, AttentionParams, AttentionShape
 from jaxinfer.model.layers import ACTIVATIONS, Linear, Norm
 from jaxinfer.model.params import Scope
 from jaxinfer.model.rope import Rotation, frequencies
+from jaxinfer.model.vision.attention import ImageAttention, Pool, image_attention_shape
 from jaxinfer_convert.spec import RopeSpec, VisionSpec
 
 PAGE_TOKENS = 32  # in a page of the image cache
-HIDING = 2.0**15  # exact in bfloat16. Its square is taken from the score of a hidden key
 
 
 class Block(NamedTuple):
@@ -43,13 +42,6 @@ class Block(NamedTuple):
         token, within = jnp.divmod(self.indices, self.merge**2)
         corners = jnp.stack(jnp.divmod(token, self.columns)) * self.merge
         return corners + jnp.stack(jnp.divmod(within, self.merge))
-
-
-def attention_shape(spec: VisionSpec) -> AttentionShape:
-    """A head has one more dimension than the checkpoint's, with which keys are hidden."""
-    head_dim = spec.hidden_size // spec.num_heads
-    params = AttentionParams(scale=head_dim**-0.5)
-    return AttentionShape(spec.num_heads, spec.num_heads, head_dim + 1, params)
 
 
 class PatchEmbedding(nnx.Module):
@@ -87,17 +79,11 @@ class PatchEmbedding(nnx.Module):
 
 
 class EncoderLayer(nnx.Module):
-    """It attends through the decoder's paged kernels, which are causal, in two passes.
+    """`store` runs on every block of an image before the layer is called on any."""
 
-    The first stores the keys and values of every block. In the second, a block's queries follow
-    the whole image as further tokens, whose own keys are hidden.
-    """
-
-    def __init__(self, scope: Scope, spec: VisionSpec, page_size: int) -> None:
+    def __init__(self, scope: Scope, spec: VisionSpec, attention: ImageAttention) -> None:
         self.spec = spec
-        self.shape = nnx.static(attention_shape(spec))
-        backend = scope.backends.attention[self.shape]
-        self.backend = replace(backend, page_size=page_size, fp8_cache=False)
+        self.attention = attention
         self.attention_norm = Norm(scope, "attention_norm", spec.norm)
         self.query = Linear(scope, "query", bias=True)
         self.key_value = Linear(scope, "key", "value", bias=True)
@@ -106,56 +92,26 @@ class EncoderLayer(nnx.Module):
         self.up = Linear(scope, "up", bias=True)
         self.down = Linear(scope, "down", bias=True)
 
-    def store(self, x: jax.Array, block: Block, pool: list[Any], pages: jax.Array) -> list[Any]:
-        """The pool, with the block's keys and values in the image's `pages`."""
+    def store(self, x: jax.Array, block: Block, pool: Pool, pages: jax.Array) -> Pool:
         both = self.key_value(self.attention_norm(x), block.count)
         keys, values = jnp.split(both.reshape(len(x), 2 * self.spec.num_heads, -1), 2, axis=1)
-        keys, values = _extended(self._rotation(block).apply(keys), 0), _extended(values, 0)
-        # A kernel writes only when it attends, and a window of one makes that cheap.
-        inputs = jnp.zeros_like(keys), keys, values
-        return self._attend(inputs, block, block.indices[0], pool, pages, window=1)[1]
+        keys = self._rotation(block).apply(keys)
+        return self.attention.store(keys, values, block.indices[0], block.count, pool, pages)
 
     def __call__(
-        self, x: jax.Array, block: Block, pool: list[Any], pages: jax.Array
-    ) -> tuple[jax.Array, list[Any]]:
-        """`pages` goes on past the image, with room for one more block."""
+        self, x: jax.Array, block: Block, pool: Pool, pages: jax.Array
+    ) -> tuple[jax.Array, Pool]:
         queries = self.query(self.attention_norm(x), block.count)
         queries = self._rotation(block).apply(queries.reshape(len(x), self.spec.num_heads, -1))
-        zeros = jnp.zeros_like(queries)
-        inputs = _extended(queries, HIDING), _extended(zeros, -HIDING), _extended(zeros, 0)
-        mixed, pool = self._attend(inputs, block, block.total, pool, pages, window=0)
-        x += self.out(mixed[..., :-1].reshape(x.shape), block.count)
+        mixed, pool = self.attention.attend(queries, block.total, block.count, pool, pages)
+        x += self.out(mixed.reshape(x.shape), block.count)
         inner = ACTIVATIONS[self.spec.activation](self.up(self.mlp_norm(x), block.count))
         return x + self.down(inner, block.count), pool
-
-    def _attend(
-        self,
-        inputs: tuple[jax.Array, jax.Array, jax.Array],
-        block: Block,
-        start: jax.Array,
-        pool: list[Any],
-        pages: jax.Array,
-        window: int,
-    ) -> tuple[jax.Array, list[Any]]:
-        backend, params = self.backend, self.shape.params._replace(window=window)
-        positions = start + jnp.arange(len(block.indices))
-        metadata = AttentionMetadata(
-            num_tokens=block.count,
-            positions=positions,
-            pages=pages[positions // backend.page_size],
-            slots=jnp.zeros(1, jnp.int32),
-            query_lens=block.count[None],
-            seq_lens=(start + block.count)[None],
-            page_table=pages[None],
-        )
-        metadata = backend.with_plan(metadata, self.shape._replace(params=params))
-        mixed, cache = backend.attend(*inputs, backend.layer_cache(pool, 0, 1), metadata, params)
-        return mixed, backend.updated_pool(pool, 0, cache)
 
     def _rotation(self, block: Block) -> Rotation:
         """Half of the pairs turn with the row, and half with the column."""
         assert self.spec.native is not None
-        rope = RopeSpec(self.shape.head_dim // 2, self.spec.native.rope_theta)
+        rope = RopeSpec(self.spec.head_dim // 2, self.spec.native.rope_theta)
         angles = block.places.T[..., None].astype(jnp.float32) * frequencies(rope, 0)
         return Rotation.of(angles.reshape(len(angles), 1, -1))
 
@@ -182,9 +138,12 @@ class NativeTower(nnx.Module):
 
     def __init__(self, scope: Scope, spec: VisionSpec) -> None:
         page_size = math.gcd(PAGE_TOKENS * spec.merge**2, 128)  # every kernel takes these
+        shape = image_attention_shape(spec.num_heads, spec.head_dim)
+        backend = replace(scope.backends.attention[shape], page_size=page_size, fp8_cache=False)
+        self.attention = ImageAttention(backend, shape)
         self.patches = PatchEmbedding(scope.enter("patches"), spec)
         self.layers = nnx.List(
-            EncoderLayer(scope.enter(f"tower/{index}"), spec, page_size)
+            EncoderLayer(scope.enter(f"tower/{index}"), spec, self.attention)
             for index in range(spec.num_layers)
         )
         self.merger = Merger(scope.enter("projector"), spec, norms_tokens=False)
@@ -192,7 +151,3 @@ class NativeTower(nnx.Module):
             Merger(scope.enter(f"deepstack/{index}"), spec, norms_tokens=True)
             for index in range(len(spec.deepstack))
         )
-
-
-def _extended(heads: jax.Array, last: float) -> jax.Array:
-    return jnp.pad(heads, [(0, 0), (0, 0), (0, 1)], constant_values=last)
