@@ -56,7 +56,8 @@ def test_a_plain_chat_renders_as_in_transformers(theirs, renderers):
     for name, renderer in renderers.items():
         chats = [(shape, None) for shape in ("u", "uau", "su", "suauau")]
         if renderer.chat_format.is_native:
-            chats += [("su", TOOLS), ("suctau", TOOLS)]
+            chats.append(("su", TOOLS))
+            chats += [("suctau", TOOLS)] * renderer.chat_format.tool_rules.writes_calls
         for shape, tools in chats:
             messages = conversation(shape)[0]
             messages[-1]["content"] += "<b> 你好"
@@ -165,7 +166,9 @@ def test_no_real_template_loses_a_tool_a_call_or_a_result(renderers):
         "llama3_1": ("llama3_json", False),
         "mistral_medium_3_5": ("mistral", True),
         "deepseek_r1_distill": (False, True),
-        "qwen3_coder": (False, False),
+        "qwen3_coder": ("qwen3_coder", False),
+        "gptoss": ("openai", True),
+        "olmo3_instruct": (False, False),
         "gemma": (False, False),
         "smollm2": (False, False),
     }

@@ -52,7 +52,7 @@ SCHEMA = {
     "required": ["text", "count"],
 }
 ARGUMENTS = {
-    "text": ' if a < b:\n\tprint("é😀 {x}", \'y\' + "\\n") </b>\n',
+    "text": ' if a < b:\n\tprint("é😀 {x}" + \'y\' + "\\n" + z, 1) </b>\n',
     "zip": "07001",
     "truth": "true",
     "empty": "",
@@ -94,8 +94,9 @@ def write_tokenizer(folder, special=SPECIAL, **config):
 def parse(chunks, layout, is_cut_off=False):
     """Runs of pieces, joined. A call's arguments stay text."""
     parser = ReplyParser(layout)
-    pieces = [piece for chunk in chunks for piece in parser.feed(chunk, False)]
-    pieces += parser.feed("", True, is_cut_off)
+    *firsts, last = chunks or [""]
+    pieces = [piece for chunk in firsts for piece in parser.feed(chunk, False)]
+    pieces += parser.feed(last, True, is_cut_off)
     runs = itertools.groupby(pieces, lambda piece: piece.kind)
     return [(kind, "".join(text for _, text in run)) for kind, run in runs]
 

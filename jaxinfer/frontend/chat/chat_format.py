@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from jaxinfer.errors import RequestError
 from jaxinfer.frontend.chat import detection, history
 from jaxinfer.frontend.chat.formats import harmony
 from jaxinfer.frontend.chat.formats.base import CallFormat
@@ -89,6 +90,12 @@ class ChatFormat:
     def adapt(self, turns: list[Turn], tools: Sequence[Any]) -> list[Turn]:
         """Rewrite the turns so that the template takes them, and shows all that they hold."""
         if tools and not self.is_native:
+            if self.declared and self.declared.reads_calls and not self.declared.calls:
+                raise RequestError(
+                    "This model's chat template shows no tools, and its response_template does not "
+                    "say how to write a call. Start with a --tool-call-parser, or send no tools.",
+                    "tools",
+                )
             turns = self._with_tools(turns, tools)
         # Ministral's template takes reasoning only as part of the content.
         if self.thinking == detection.MISTRAL_THINK and "reasoning_content" not in self.source:
@@ -126,6 +133,10 @@ class ChatFormat:
         hidden = [marker for marker in layout.markers if marker in self.tokenizer.control_ids]
         if layout.thinking and all("".join(_ANSWER_TAGS) in text for text in (self.source, prompt)):
             hidden += _ANSWER_TAGS
+        if layout.thinking and layout.thinking.opening and not prompt.endswith("\n"):  # as GLM-4.5
+            layout = replace(
+                layout, breaks_line_first=rf"\n{layout.thinking.opening}" in self.source
+            )
         return replace(layout, hidden=tuple(dict.fromkeys(hidden)))
 
     def _with_tools(self, turns: list[Turn], tools: Sequence[Any]) -> list[Turn]:

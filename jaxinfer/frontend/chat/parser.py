@@ -43,6 +43,7 @@ class ReplyLayout:
     schemas: Mapping[str, Any] = field(default_factory=dict)  # of the tools' parameters
     envelope: Envelope | None = None
     hidden: tuple[str, ...] = ()  # markers that are dropped wherever they have no meaning
+    breaks_line_first: bool = False  # before its reasoning opens
 
     @property
     def markers(self) -> tuple[str, ...]:

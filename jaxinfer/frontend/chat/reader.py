@@ -14,6 +14,10 @@ Parse = Generator[None, None, T]
 Write = Callable[[str], None]
 
 
+def tags_in(text: str) -> list[str]:
+    return text.replace("><", "> <").split()
+
+
 def first_marker(
     text: str, start: int, markers: tuple[str, ...], is_whole: bool
 ) -> tuple[int, str]:
@@ -67,9 +71,9 @@ class Reader:
         return True
 
     def take_tags(self, tags: str) -> Parse[bool]:
-        """As `take`, but any space may stand where `tags` has some."""
+        """As `take`, but any space may stand between the tags."""
         start = self.at
-        for tag in tags.split():
+        for tag in tags_in(tags):
             if not (yield from self.take(tag)):
                 self.at = start
                 return False

@@ -73,13 +73,16 @@ class TurnRules:
         # A template that shows only some turns of a plain chat does so by design.
         is_selective = not takes(sample("uau"))
         writes_calls = writes_calls and takes(sample("uct"))
+        shows_text = takes_content("uct", 1, f"{PROBE}text")
+        if writes_calls and shows_text and not takes_content("uctct", 3, f"{PROBE}text"):
+            writes_calls, takes_only_results = False, True  # R1's opens only its first such turn
         return cls(
             frozenset(a + b for a in _BEFORE for b in _AFTER if is_selective or takes_pair(a, b)),
             needs_user=any(takes(sample(f"{k}u")) and not takes(sample(k)) for k in "sa"),
             system_needs_last_user=takes(sample("ua")) and not takes(sample("sua")),
             writes_calls=writes_calls,
             takes_results=writes_calls or (takes_only_results and takes(sample("uat"))),
-            shows_text_with_calls=takes_content("uct", 1, f"{PROBE}text"),
+            shows_text_with_calls=shows_text,
             fillers={
                 kind: "" if is_selective or takes_content("uau", index, "") else _FILLER
                 for index, kind in enumerate("ua")
@@ -104,11 +107,11 @@ class TurnRules:
 
     def _with_calls_shown(self, turns: list[Turn], calls: CallFormat) -> Iterator[Turn]:
         """Calls and results become text where the template would refuse or drop them."""
-        last = "^"
+        last, is_own_text = "^", self.takes_results and not self.writes_calls
         for turn, following in zip(turns, [*map(_kind, turns[1:]), "t"], strict=True):
             kind = _kind(turn)
             if kind == "c" and not (self.writes_calls and kind + following in self.pairs):
-                turn = _calls_as_text(turn, calls)
+                turn = _calls_as_text(turn, calls, "" if is_own_text else "\n")
             elif kind == "c" and turn["content"] and not self.shows_text_with_calls:
                 yield _without_calls(turn)
                 turn = turn_of("", "assistant") | {"tool_calls": turn["tool_calls"]}
@@ -167,10 +170,10 @@ def _without_calls(turn: Turn) -> Turn:
     return {key: value for key, value in turn.items() if key != "tool_calls"}
 
 
-def _calls_as_text(turn: Turn, calls: CallFormat) -> Turn:
+def _calls_as_text(turn: Turn, calls: CallFormat, space: str) -> Turn:
     functions = (call["function"] for call in turn["tool_calls"])
     written = calls.write((str(f.get("name")), f["arguments"]) for f in functions)
-    return _without_calls(turn) | {"content": f"{turn['content']}\n{written}".lstrip()}
+    return _without_calls(turn) | {"content": f"{turn['content']}{space}{written}".lstrip()}
 
 
 def _joined(group: list[Turn]) -> Turn:

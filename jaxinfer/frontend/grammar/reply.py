@@ -41,7 +41,7 @@ def reply_grammar(
     if thinking:
         thought = builder.text_through(thinking.closing, thinking.opening)
         if not thinking.header_end:
-            thought = f"{LINE_BREAKS if thinking.opening else ''} {thought} {LINE_BREAKS}"
+            thought = f"{LINE_BREAKS if layout.breaks_line_first else ''} {thought} {LINE_BREAKS}"
         thought = f"({thought})?" if thinking.opening else thought
     builder.start(f"{thought} ({body})")
     return builder

@@ -94,8 +94,10 @@ def _continues(scanner: Scanner, parameters: Parameters) -> Parse[bool]:
         return False
     if (yield from scanner.take(",")) and (yield from scanner.name()):
         return (yield from scanner.take("("))
-    yield from scanner.take("]")
-    return (yield from scanner.sees(CLOSE)) or not (yield from scanner.skip_space())
+    is_list_closed = yield from scanner.take("]")
+    if (yield from scanner.skip_space()):
+        return (yield from scanner.sees(CLOSE))
+    return is_list_closed or not scanner.is_cut_off
 
 
 def _lfm2(has_escapes: bool) -> CallFormat:

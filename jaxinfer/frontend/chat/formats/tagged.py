@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxinfer.frontend.chat.arguments import in_string
 from jaxinfer.frontend.chat.formats.base import CallFormat
-from jaxinfer.frontend.chat.reader import Parse, Write
+from jaxinfer.frontend.chat.reader import Parse, Write, tags_in
 from jaxinfer.frontend.chat.scanner import Scanner
 from jaxinfer.frontend.chat.value_types import Parameters, ValueType
 from jaxinfer.frontend.grammar.notation import Notation
@@ -75,24 +75,26 @@ class _Tags:
         if (yield from scanner.sees(*self._ends)):  # a call that was cut off stays open
             scanner.write_arguments("}")
             yield from scanner.take_tags(self.tail)
-        elif self._ends_in_a_tag(scanner):
+        elif _ends_in(scanner, self.notation.before_key, *self._ends):
             scanner.at = len(scanner.text)
         return True
 
     def _key(self, scanner: Scanner) -> Parse[str | None]:
         start, after, parts = scanner.at, self.notation.after_key, list[str]()
         if (yield from scanner.take_tags(self.notation.before_key)):
-            yield from scanner.until((after.split()[0], "\n"), parts.append)
+            yield from scanner.until((tags_in(after)[0], "\n"), parts.append)
             if (yield from scanner.take_tags(after)):
                 scanner.at += after.endswith("\n") and (yield from scanner.peek()) == "\n"
                 return "".join(parts).strip()
+            if _ends_in(scanner, after):
+                start = len(scanner.text)
         scanner.at = start
         return None
 
     def _value(self, scanner: Scanner, value_type: ValueType, unseen: set[str]) -> Parse[None]:
         """A closing tag is part of the value, unless what follows it continues the call."""
         value, before_key = _Value(value_type, scanner.write_arguments), self.notation.before_key
-        closing = self.notation.after_value.rstrip()
+        closing, following = self.notation.after_value.rstrip(), (before_key, *self._ends)
         markers: tuple[str, ...] = (closing, closing.lstrip())
         if closing.startswith("\n"):  # models forget the tag where it has a line of its own
             markers += f"\n{before_key}", f"\n{self.tail}"
@@ -100,9 +102,7 @@ class _Tags:
             start = scanner.at
             if marker in markers[:2]:
                 scanner.at += len(marker)
-                if (yield from scanner.sees(before_key, *self._ends)) or self._ends_in_a_tag(
-                    scanner
-                ):
+                if (yield from scanner.sees(*following)) or _ends_in(scanner, *following):
                     return value.finish()
             else:
                 is_last = yield from scanner.take_tags(self.tail + self.closer)
@@ -116,11 +116,11 @@ class _Tags:
             scanner.at = start + len(marker)
             value.add(marker)
 
-    def _ends_in_a_tag(self, scanner: Scanner) -> bool:
-        """Whether all that is left of a finished text is the start of a key or of an end."""
-        rest, before_key = scanner.text[scanner.at :].strip(), self.notation.before_key
-        is_begun = any(tags.strip().startswith(rest) for tags in (before_key, *self._ends))
-        return scanner.is_closed and (is_begun or (scanner.is_cut_off and before_key in rest))
+
+def _ends_in(scanner: Scanner, *options: str) -> bool:
+    """Whether all that is left of a finished text is the start of one of these."""
+    rest = "".join(scanner.text[scanner.at :].split()) if scanner.is_closed else None
+    return rest is not None and any("".join(tags.split()).startswith(rest) for tags in options)
 
 
 def _tagged(name: str, marker: str, notation: Notation, **fields: Any) -> CallFormat:
@@ -131,7 +131,7 @@ def _tagged(name: str, marker: str, notation: Notation, **fields: Any) -> CallFo
         name=name,
         parse=lambda scanner: scanner.calls_among_text(marker, tags.calls, *heads),
         marker=marker,
-        tokens=tuple(parts.split()),
+        tokens=tuple(tags_in(parts)),
         parse_calls=tags.calls,
         notation=notation,
         **fields,
