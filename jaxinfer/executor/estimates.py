@@ -9,7 +9,7 @@ from jaxinfer.config.sampling_params import MAX_LOGIT_BIASES
 from jaxinfer.executor.programs import Programs
 from jaxinfer.model.sharded import ShardedModel
 from jaxinfer.model.sharding import shard_size
-from jaxinfer_convert.spec import ExpertsSpec, plain_axis
+from jaxinfer_convert.spec import ExpertsSpec, RecurrentSpec, plain_axis
 
 FLOAT = 4
 # On an accelerator: the kernels' own buffers, and the libraries' workspaces.
@@ -33,6 +33,10 @@ def forward_bytes(model: ShardedModel, config: SchedulerConfig) -> int:
                 inputs, outputs = (shard_size(a, model.mesh.size) for a in parameter.axes[-2:])
                 rows = active if parameter.num_experts else 1
                 widest = max(widest, rows * (inputs + 2 * outputs))  # gate and up are fused
+        if isinstance(layer.mixer, RecurrentSpec):  # all its projections, and their convolution
+            mixer = layer.mixer.parameters(plain_axis(spec.hidden_size)).values()
+            results = (p.axes[-1] for p in mixer if p.input_axis is not None)
+            widest = max(widest, 2 * sum(shard_size(axis, model.mesh.size) for axis in results))
     activations = 2 * FLOAT * config.max_step_tokens * (widest + spec.hidden_size)
     return activations + (WORKSPACE if _is_accelerator(model) else 0)
 
