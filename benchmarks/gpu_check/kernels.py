@@ -23,6 +23,7 @@ from jaxinfer.kernels.recurrence import ConvShape, DeltaShape, MambaShape
 from jaxinfer.kernels.recurrence_check import operation, random_inputs, random_weights
 from jaxinfer.kernels.selection import select_backends
 from jaxinfer.kernels.weight import Weight
+from jaxinfer_convert.spec import MXFP4_BLOCK
 from jaxinfer.model.mixers.attention import attention_shape
 
 REPEATS = 20
@@ -80,6 +81,7 @@ def expert_formats(backends):
     for fmt, block in [("int8", 0), ("fp8", 0), ("fp8", 128)]:
         if fmt in backends.matmul.quantizations:
             yield Weight(None, 1, fmt, 0, 0, block, fmt in backends.experts.w8a8_formats)
+    yield Weight(None, 1, "mxfp4", 0, 0, MXFP4_BLOCK)
 
 
 def seconds(step, carry, *rest):
@@ -148,15 +150,17 @@ def time_experts(is_tiny):
     counts = (1,) if is_tiny else (1, 32, 2048)
     for like, tokens in itertools.product(expert_formats(backends), counts):
         blocks = (inputs // like.scale_block,) if like.scale_block else ()
-        weight = replace(
-            like,
-            data=jax.vmap(partial(backend.pack, fmt=like.format))(
-                8 * normal((experts, inputs, outputs))
-            ),
-            scales=like.scales and jnp.ones((experts, *blocks, outputs)),
-            inputs=inputs,
-            outputs=outputs,
+        values, scales = (
+            8 * normal((experts, inputs, outputs)),
+            jnp.ones((experts, *blocks, outputs)),
         )
+        if like.format == "mxfp4":
+            stored = abs(values) % 16, 127 * scales
+            data, scales = jax.vmap(backend.pack_4_bit)(*(a.astype(np.uint8) for a in stored))
+        else:
+            data = jax.vmap(partial(backend.pack, fmt=like.format))(values)
+            scales = like.scales and scales
+        weight = replace(like, data=data, scales=scales, inputs=inputs, outputs=outputs)
         rows = tokens * active
         picked = np.sort(np.arange(rows, dtype=np.int32) % experts)
         routing = jax.device_put((picked, np.int32(np.bincount(picked, minlength=experts))))

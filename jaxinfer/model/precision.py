@@ -18,6 +18,7 @@ logger = logging.getLogger(__name__)
 def served_formats(config: ModelConfig, backend: MatmulBackend) -> dict[str, WeightFormat]:
     """By the path of each stored matrix. Those in 4 bits stay so, whatever the flags."""
     if (stored := config.spec.quantization) and stored.kind == "mxfp4":
+        logger.info("The experts stay in MXFP4")
         others = replace(config, spec=msgspec.structs.replace(config.spec, quantization=None))
         return served_formats(others, backend) | dict.fromkeys(stored.paths, "mxfp4")
     formats: dict[str, Any] = {
