@@ -32,6 +32,9 @@ SHAPES = [
     AttentionShape(4, 4, 96, AttentionParams(1, slopes=(0.5, 0.1, 0.01, 0.001))),
     AttentionShape(7, 1, 64, AttentionParams(1, window=99)),
     AttentionShape(4, 2, 256, AttentionParams(1, soft_cap=30)),
+    AttentionShape(64, 8, 64, AttentionParams(1, window=128), has_sinks=True),
+    AttentionShape(16, 2, 512, AttentionParams(1)),
+    AttentionShape(16, 1, 576, AttentionParams(1), latent_dim=512),
 ]
 # Of LFM2-1.2B, Qwen3.5-35B-A3B and Nemotron-Nano-9B-v2.
 RECURRENCES = {

@@ -214,6 +214,27 @@ def check_tuned(dumps, name, config, options):
         assert_the_host_never_waits(dumps, programs=1)
 
 
+def two_layers(model):
+    config = families.PUBLISHED[model].config
+    if "text_config" not in config:
+        return shallow(config)
+    kinds = {"layer_types": ["sliding_attention", "full_attention"]}
+    return config | {"text_config": shallow(config["text_config"]) | kinds}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "model"),
+    [
+        *((name, "DeepSeek-V3") for name in ("h100-1", "v5e-8", "tpu7x-1")),
+        *((name, "gemma-4-31B") for name in ("l4-1", "v6e-1")),
+        *((name, "gpt-oss-20b") for name in ("h100-1", "v6e-1")),
+    ],
+)
+def test_sinks_wide_heads_and_latent_rows_keep_the_tuned_kernels(tmp_path, name, model):
+    in_new_process(check_tuned, tmp_path, name, two_layers(model), {})
+
+
 # Two recurrent layers that share their arrays, and then attention.
 HYBRIDS = {
     "Qwen3.5-27B": {"num_hidden_layers": 3, "full_attention_interval": 3},
@@ -326,3 +347,7 @@ def compile_self_checks(name):
         assert len(compiled) == 4
     with replica(name, families.PUBLISHED["Qwen3.5-27B"].config | HYBRIDS["Qwen3.5-27B"]):
         assert len(compiled) == 4 + 4
+    for model in ("DeepSeek-V3", "gpt-oss-20b"):
+        compiled.clear()
+        with replica(name, two_layers(model)):
+            assert len(compiled) >= 2  # attention, and the portable path beside it

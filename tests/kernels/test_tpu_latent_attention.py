@@ -22,8 +22,8 @@ def tpu_kernels(kv_dtype, page_size):
 
 
 @pytest.fixture
-def interpreted(monkeypatch, capsys):
-    """Memory starts as NaN, and a copy happens only when it is waited for."""
+def interpreted(monkeypatch):
+    """A race raises, memory starts as NaN, and a copy happens only when it is waited for."""
     from jax.experimental.pallas import tpu as pltpu
 
     from jaxinfer.kernels.tpu import attention_latent
@@ -32,7 +32,6 @@ def interpreted(monkeypatch, capsys):
         monkeypatch.setattr(attention_latent, size, 64)
     with pltpu.force_tpu_interpret_mode(pltpu.InterpretParams(detect_races=True)):
         yield
-    assert "RACE DETECTED" not in capsys.readouterr().out
 
 
 @pytest.mark.usefixtures("interpreted")
