@@ -28,6 +28,7 @@ _USUAL_ROPES = {
     SLIDING: {"rope_type": "default", "rope_theta": 1e4},
     FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
 }
+_TABLES = "model.embed_tokens_per_layer"
 _LAYER_KEYS = "head_dim", "num_key_value_heads"
 
 
@@ -120,6 +121,9 @@ def _read_text(config: Config) -> ModelSpec:
     config.require("rope_scaling", None)
     config = config.with_defaults(
         vocab_size=262144,
+        hidden_size=2304,
+        intermediate_size=9216,
+        num_hidden_layers=30,
         num_attention_heads=8,
         num_key_value_heads=4,
         head_dim=256,
@@ -176,7 +180,7 @@ def _table_origins(spec: ModelSpec) -> dict[str, Origin]:
     """The layers' tables are published side by side, as one."""
     if not (inputs := spec.layer_inputs):
         return {}
-    names, count = ("model.embed_tokens_per_layer.weight",), len(spec.layers)
+    names, count = (f"{_TABLES}.weight",), len(spec.layers)
     return {
         f"layer_embed/{index}/embedding": Origin(
             names, (inputs.vocab_size, count * inputs.size), partial(_columns, index, inputs.size)
@@ -211,6 +215,7 @@ MODULES = (
         "layers/{layer}/input/norm": f"{LAYER}.post_per_layer_input_norm",
         "layer_inputs/project": "model.per_layer_model_projection",
         "layer_inputs/norm": "model.per_layer_projection_norm",
+        "layer_embed": _TABLES,
     }
 )
 _family = partial(

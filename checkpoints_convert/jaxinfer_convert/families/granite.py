@@ -1,4 +1,4 @@
-"""Granite 3 and the dense Granite 4: Llama with four multipliers."""
+"""Granite without experts or Mamba layers: Llama with four multipliers."""
 
 from msgspec.structs import replace
 

@@ -21,7 +21,15 @@ _USUAL_ROPE = {
 
 def _read_ministral3(config: Config) -> ModelSpec:
     config = config.with_defaults(
-        num_key_value_heads=8, head_dim=128, max_position_embeddings=262144, rms_norm_eps=1e-5
+        vocab_size=131072,
+        hidden_size=4096,
+        intermediate_size=14336,
+        num_hidden_layers=34,
+        num_attention_heads=32,
+        num_key_value_heads=8,
+        head_dim=128,
+        max_position_embeddings=262144,
+        rms_norm_eps=1e-5,
     ).with_values(
         rope_parameters=config.get("rope_parameters", _USUAL_ROPE),
         layer_types=None,  # as in transformers, a window is for all layers

@@ -106,7 +106,7 @@ class AttentionSpec(Spec, frozen=True, tag="attention"):
     def longest_context(self, stated: int) -> int:
         return self.rope.longest_context(stated) if self.rope else stated
 
-    def cost(self, context: int) -> tuple[int, int]:
+    def cost(self, context: float) -> tuple[float, float]:
         """The cached elements that one query reads, and its products with them."""
         for_a_head = 2 * self.head_dim * min(context, self.window or context)
         return for_a_head * self.num_kv_heads, for_a_head * self.num_heads

@@ -55,6 +55,6 @@ class LatentAttentionSpec(Spec, frozen=True, tag="latent_attention"):
     def longest_context(self, stated: int) -> int:
         return self.rope.longest_context(stated)
 
-    def cost(self, context: int) -> tuple[int, int]:
+    def cost(self, context: float) -> tuple[float, float]:
         """The cached elements that one query reads, and its products with them."""
         return context * self.row_size, context * self.num_heads * (self.row_size + self.latent_dim)
