@@ -23,8 +23,8 @@ from jaxinfer.kernels.recurrence import ConvShape, DeltaShape, MambaShape
 from jaxinfer.kernels.recurrence_check import operation, random_inputs, random_weights
 from jaxinfer.kernels.selection import select_backends
 from jaxinfer.kernels.weight import Weight
-from jaxinfer_convert.spec import MXFP4_BLOCK
 from jaxinfer.model.mixers.attention import attention_shape
+from jaxinfer_convert.spec import MXFP4_BLOCK
 
 REPEATS = 20
 SHAPES = [

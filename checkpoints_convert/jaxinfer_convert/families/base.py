@@ -10,7 +10,15 @@ import numpy as np
 from msgspec.structs import replace
 
 from jaxinfer_convert.config import Config
-from jaxinfer_convert.spec import Activation, ExpertsSpec, MLPSpec, ModelSpec, Shape, VisionSpec
+from jaxinfer_convert.spec import (
+    Activation,
+    AttentionSpec,
+    ExpertsSpec,
+    MLPSpec,
+    ModelSpec,
+    Shape,
+    VisionSpec,
+)
 
 ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -184,6 +192,11 @@ def read_windows(config: Config, layers: int, slides: Callable[[int], bool]) -> 
     if kinds is None:
         return [window if slides(index) else 0 for index in range(layers)]
     return [window if kind == "sliding_attention" else 0 for kind in kinds]
+
+
+def attentions_of(spec: ModelSpec) -> list[AttentionSpec]:
+    """For a family without latent attention."""
+    return [attention for attention in spec.attentions if isinstance(attention, AttentionSpec)]
 
 
 def with_attention(spec: ModelSpec, **changes: Any) -> ModelSpec:

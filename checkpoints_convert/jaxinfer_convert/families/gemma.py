@@ -8,6 +8,7 @@ from jaxinfer_convert.config import Config
 from jaxinfer_convert.families import llama
 from jaxinfer_convert.families.base import (
     Family,
+    attentions_of,
     with_attention,
     with_layers,
     without_language_model,
@@ -67,10 +68,10 @@ def _read_gemma3(config: Config) -> ModelSpec:
         rope_theta=config.get("rope_local_base_freq"),
     )
     spec = _read_shared(far, lambda index: (index + 1) % period > 0)
-    rope = read_rope(near, spec.attentions[0].head_dim, spec.context)
+    rope = read_rope(near, attentions_of(spec)[0].head_dim, spec.context)
     layers = tuple(
         replace(layer, mixer=replace(attention, rope=rope)) if attention.window else layer
-        for layer, attention in zip(spec.layers, spec.attentions, strict=True)
+        for layer, attention in zip(spec.layers, attentions_of(spec), strict=True)
     )
     return with_attention(replace(spec, layers=layers), qk_norm=spec.final_norm)
 

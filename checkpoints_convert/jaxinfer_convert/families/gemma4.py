@@ -7,7 +7,13 @@ from msgspec.structs import replace
 
 from jaxinfer_convert.config import Config
 from jaxinfer_convert.families import gemma
-from jaxinfer_convert.families.base import Family, Origin, read_experts, without_language_model
+from jaxinfer_convert.families.base import (
+    Family,
+    Origin,
+    attentions_of,
+    read_experts,
+    without_language_model,
+)
 from jaxinfer_convert.families.experts import expert_modules
 from jaxinfer_convert.families.llama import LAYER, read_decoder, read_mlp
 from jaxinfer_convert.families.rope import read_proportional_rope
@@ -62,8 +68,7 @@ def _read_attention(config: Config, kind: str, norm: NormSpec) -> AttentionSpec:
     if not (rope := ropes.section("rope_parameters").get(kind)):
         config.refuse("rope_parameters", f"it must have an entry for {kind}")
     one = config.with_values(rope_parameters=rope, num_hidden_layers=1)
-    plain = read_decoder(one, rope_reader=read_proportional_rope).attentions[0]
-    assert isinstance(plain, AttentionSpec)
+    (plain,) = attentions_of(read_decoder(one, rope_reader=read_proportional_rope))
     return replace(
         plain,
         scale=1.0,

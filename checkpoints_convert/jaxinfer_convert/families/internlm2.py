@@ -1,7 +1,7 @@
 """InternLM2 and 2.5: Llama under other names, with each KV head stored beside its queries."""
 
 from jaxinfer_convert.config import Config
-from jaxinfer_convert.families.base import Family
+from jaxinfer_convert.families.base import Family, attentions_of
 from jaxinfer_convert.families.llama import LAYER, read_decoder
 from jaxinfer_convert.spec import ModelSpec
 
@@ -27,5 +27,5 @@ INTERNLM2 = Family(
         "final_norm": "model.norm",
         "head": "output",
     },
-    interleaves=lambda spec, _: spec.layers[0].mixer.num_kv_heads,
+    interleaves=lambda spec, _: attentions_of(spec)[0].num_kv_heads,
 )
