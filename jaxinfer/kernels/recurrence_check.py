@@ -77,7 +77,8 @@ def _advance(step: dict[int, int], lengths: np.ndarray) -> StateMetadata:
     rows, counts = np.array(list(step.items())).T
     lengths[rows] += counts
     padded = (np.pad(array, (0, ROWS - len(step))) for array in (rows, counts, lengths[rows]))
-    return StateMetadata(*(array.astype(np.int32) for array in (counts.sum(), *padded)))
+    fields: Any = (array.astype(np.int32) for array in (counts.sum(), *padded))
+    return StateMetadata(*fields)
 
 
 def recur_steps(

@@ -43,8 +43,9 @@ class Backends:
 
     @property
     def names(self) -> list[str]:
-        mixers = self.vision_attention, *self.attention.values(), *self.recurrence.values()
-        return [self.matmul.name, self.experts.name, *(backend.name for backend in mixers)]
+        attention = self.vision_attention, *self.attention.values()
+        names = [self.matmul.name, self.experts.name, *(backend.name for backend in attention)]
+        return names + [backend.name for backend in self.recurrence.values()]
 
     @property
     def attention_names(self) -> str:

@@ -62,6 +62,8 @@ class RecurrentMixer(nnx.Module):
 
 
 class ShortConv(RecurrentMixer):
+    shape: ConvShape
+
     def __init__(self, scope: Scope, spec: ShortConvSpec) -> None:
         super().__init__(scope, spec)
         self.project = Linear(scope, "conv/in_gate", "conv/out_gate", "conv/x", bias=spec.bias)
@@ -78,6 +80,8 @@ class ShortConv(RecurrentMixer):
 
 
 class GatedDelta(RecurrentMixer):
+    shape: DeltaShape
+
     def __init__(self, scope: Scope, spec: GatedDeltaSpec) -> None:
         super().__init__(scope, spec)
         filtered = "delta/query", "delta/key", "delta/value"
@@ -102,6 +106,8 @@ class GatedDelta(RecurrentMixer):
 
 
 class Mamba(RecurrentMixer):
+    shape: MambaShape
+
     def __init__(self, scope: Scope, spec: MambaSpec) -> None:
         super().__init__(scope, spec)
         self.spec = spec
