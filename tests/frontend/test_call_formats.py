@@ -19,6 +19,7 @@ from jaxinfer.frontend.chat.formats import harmony
 from jaxinfer.frontend.chat.formats.gemma4 import GEMMA4
 from jaxinfer.frontend.chat.formats.harmony import HARMONY
 from jaxinfer.frontend.chat.formats.lfm2 import LFM2, LFM2_UNESCAPED
+from jaxinfer.frontend.chat.formats.llama3 import LLAMA3
 from jaxinfer.frontend.chat.formats.sections import KIMI_K2
 from jaxinfer.frontend.chat.formats.tagged import GLM47, MINIMAX_M2, QWEN3_CODER
 from jaxinfer.frontend.chat.parser import ReplyLayout, ReplyParser
@@ -88,6 +89,7 @@ def test_a_call_that_is_cut_off_is_never_whole_with_less_than_it_had(form):
     wholes = 0
     for end in range(len(text) + 1):
         for kind, written in parse([text[:end]], layout, is_cut_off=True):
+            assert kind != "text" or form is LLAMA3 or end < len(form.marker or "to= ")
             if kind == "arguments" and written.count("{") == written.count("}"):
                 assert json.loads(written) == arguments
                 wholes += 1
@@ -101,6 +103,7 @@ def test_a_string_is_passed_on_as_it_comes(form):
     assert pieces == [("call", "f"), ("arguments", '{"a": "a long')]
 
 
+SMALL, END = ("f", {"a": "x", "n": 1}), "</tool_call>"
 STRING_OR_NUMBER = {"oneOf": [{"type": "string"}, {"type": "number"}]}
 
 
@@ -140,20 +143,20 @@ def test_a_value_takes_its_type_from_the_schema(schema, text, expected):
 @pytest.mark.parametrize(
     ("form", "text"),
     [
-        (QWEN3_CODER, "<function=f>\n<parameter=a>x</parameter><parameter=n>1</parameter></function>"),
-        (QWEN3_CODER, "<tool_call><function=f><parameter=a>\nx\n<parameter=n>\n1\n</function></tool_call>"),
-        (MINIMAX_M2, '<invoke name="f"><parameter name="a">x</parameter> <parameter name="n">1</parameter></invoke>'),
-        (GLM47, "<tool_call>f\n<arg_key>a</arg_key> <arg_value>x</arg_value><arg_key>n</arg_key><arg_value>1</arg_value>\n</tool_call>"),
+        (QWEN3_CODER, "<function=f><parameter=a>x</parameter><parameter=n>1\n</function>" + END),
+        (QWEN3_CODER, "<tool_call><function=f><parameter=a>\nx\n<parameter=n>1</parameter>" + END),
+        (MINIMAX_M2, MINIMAX_M2.write([SMALL]).partition("\n")[2].replace("\n", " ")),
+        (GLM47, GLM47.write([SMALL]).replace("><", ">\n<")),
         (GEMMA4, '<|tool_call>call:f{ "a": "x", n: <|"|>1<|"|>,}<tool_call|>'),
         (GEMMA4, "<|tool_call>call:f{a:x,n:1}"),
         (LFM2, '<|tool_call_start|>f(a = "x", n="1",)<|tool_call_end|>'),
-        (LFM2, '<|tool_call_start|>[{"name": "f", "arguments": {"a": "x", "n": 1}}]<|tool_call_end|>'),
+        (LFM2, '<|tool_call_start|>[{"name": "f", "arguments": {"a": "x", "n": 1}}]'),
         (KIMI_K2, '<|tool_call_begin|> f:12 <|tool_call_argument_begin|> {"a": "x", "n": 1}'),
     ],
-)  # fmt: skip
+)
 def test_other_spellings_of_a_call(form, text):
     layout = layout_of(form, function(a={"type": "string"}, n={"type": "integer"}))
-    assert message(parse(f"So.\n{text}", layout)) == ("", "So.", [("f", {"a": "x", "n": 1})])
+    assert message(parse(f"So.\n{text}", layout)) == ("", "So.", [SMALL])
 
 
 @pytest.mark.parametrize(
@@ -243,10 +246,19 @@ RICH = function(
     word={"type": "string", "minLength": 1, "maxLength": 3},
     day={"type": "string", "format": "date"},
     code={"anyOf": [{"type": "string", "pattern": "^a[bc]$|^d$"}, {"type": "boolean"}]},
-    pair={"type": "array", "prefixItems": [{"const": "k"}], "items": {"enum": [1, None]}, "minItems": 2, "maxItems": 3},
-    tree={"type": "object", "properties": {"next": {"$ref": "#/properties/tree"}, "s": {"type": "string"}}},
+    pair={
+        "type": "array",
+        "prefixItems": [{"const": "k"}],
+        "items": {"enum": [1, None]},
+        "minItems": 2,
+        "maxItems": 3,
+    },
+    tree={
+        "type": "object",
+        "properties": {"next": {"$ref": "#/properties/tree"}, "s": {"type": "string"}},
+    },
     both={"allOf": [{"type": "number", "minimum": 2}, {"type": "integer", "maximum": 4}]},
-)  # fmt: skip
+)
 
 
 @each(NOT_JSON)
@@ -258,6 +270,14 @@ def test_what_the_grammar_allows_is_read_as_a_call_that_fits(vocabularies, form)
     for reply in replies:
         ((_, arguments),) = message(parse([reply], layout))[2]
         jsonschema.validate(arguments, RICH[0]["parameters"], format_checker=checker)
+
+
+@each(NOT_JSON)
+def test_a_long_limit_on_a_string_is_enforced(vocabularies, form):
+    functions = function(a={"type": "string", "minLength": 2, "maxLength": 5000})
+    grammars = vocabularies[1].compile(layout_of(form, functions), tool_config(functions))
+    texts = (form.write([("f", {"a": text})]) for text in ("<", "</<a>", "a" * 5001))
+    assert list(map(grammars.accepts, texts)) == [False, True, False]
 
 
 @each(NOT_JSON)

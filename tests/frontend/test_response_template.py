@@ -141,16 +141,34 @@ def test_the_response_templates_of_trl(load):
         ("gemma4", "gemma4", "<|channel>thought\nHm.\n<channel|>", "<|tool_response>"),
         ("qwen3_5", "qwen3_6", "Hm.\n</think>\n\nSo.\n\n", "<|im_end|>"),
         ("glm4moe", "glm4_7", "Hm.</think>So.", "<|observation|>"),
-        ("gptoss", "gptoss", "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant", "<|call|>"),
+        (
+            "gptoss",
+            "gptoss",
+            "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant",
+            "<|call|>",
+        ),
         ("lfm2_2_5_v3", "lfm2_2_5_v3", "Hm.</think>", "<|im_end|>"),
         ("deepseekv3", "deepseekv3", "Hm.</think>", ""),
-    ]:  # fmt: skip
+    ]:
         response_template = values[f"{name}_template"]
         renderer = load(response_template, str(package / "chat_templates" / f"{file}.jinja"))
         assert renderer.chat_format.declared is None, name
         prompt, _, _, layout = rendered(renderer)
         reply = thought + layout.calls.write([("f", {"s": "12", "n": 3})])
         assert_as_transformers(response_template, prompt, reply, layout, ending)
+
+
+def test_it_gives_way_to_a_built_in_format_only_if_it_adds_no_marker(load):
+    template = "<think>" + chat_template().replace("[CALL {{", '<tool_call>{"name": "{{')
+    template = template.replace("}}]", '}}", "arguments": ').replace("[/CALL]", "}</tool_call>")
+    hermes = {"open": "<tool_call>", "close": "</tool_call>", "content": "json"}
+    hermes["transform"] = {"function": "{content}"}
+    for openings, is_built_in in [(["<think>"], True), (["<think>", "[HM]"], False)]:
+        thinking = {"open": openings, "close": "</think>"}
+        renderer = load(spec(hermes, thinking=thinking), template)
+        assert (renderer.chat_format.declared is None) == is_built_in
+        reply = parse(f"{openings[-1]}Hm.</think>Yes.", rendered(renderer).layout)
+        assert reply == [("reasoning", "Hm."), ("text", "Yes.")]
 
 
 def test_what_the_prompt_has_written_is_followed_and_not_repeated(load):

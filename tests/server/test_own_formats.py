@@ -117,6 +117,12 @@ def test_harmony_holds_reasoning_to_its_budget_and_stops_only_in_the_answer(serv
     assert generate(processor, says[2:], stop=["a"]) == f"{FINAL}Yes, "
 
 
+def test_the_token_that_ends_a_call_ends_the_turn(serve):
+    dialects = model(serve, "gemma4")
+    ends = dialects.service.processor.renderer.chat_format.end_ids
+    assert set(map(dialects.tokenizer.label, ends)) == {"<|tool_response>", "<turn|>"}
+
+
 def test_gemma_holds_reasoning_to_its_budget(serve):
     processor = model(serve, "gemma4").service.processor
     text = generate(processor, ["<|channel>thought\nxyz", "Yes"], thinking_token_budget=0)

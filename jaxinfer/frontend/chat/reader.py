@@ -42,6 +42,7 @@ class Reader:
         self.text = ""
         self.at = 0  # the read position; a parser that fails restores it
         self.is_closed = False
+        self.ran_out = False  # a parser has looked for a character past the end
 
     def wait_for(self, count: int) -> Parse[None]:
         """Until `count` more characters can be read, or the text has ended."""
@@ -51,6 +52,7 @@ class Reader:
     def peek(self) -> Parse[str]:
         """The next character, or "" at the end."""
         yield from self.wait_for(1)
+        self.ran_out |= self.at >= len(self.text)
         return self.text[self.at : self.at + 1]
 
     def skip_space(self) -> Parse[str]:

@@ -61,8 +61,11 @@ class Scanner(Reader):
         while (yield from self.pass_until("text", marker, *heads)):
             if not (is_marked := (yield from self.take(marker))):
                 yield from self.skip_space()
-            after = self.at + (not is_marked)
-            if (yield from calls(self)):
+            after, self.ran_out = self.at + (not is_marked), False
+            found = yield from calls(self)
+            if self.is_cut_off and self.ran_out:  # the rest is the markup of an unfinished call
+                return
+            if found:
                 yield from self.skip_space()
             else:
                 self.emit("text", self.text[:after])

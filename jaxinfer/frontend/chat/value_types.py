@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from jaxinfer.frontend.chat.arguments import mended
-from jaxinfer.frontend.grammar.branches import TYPES, type_of
-from jaxinfer.frontend.grammar.schema import referred
+from jaxinfer.frontend.grammar.branches import TYPES, referred, type_of
 
 _ANY = frozenset([*TYPES, "integer"])
 _NAMES = {name: name for name in _ANY} | {"str": "string", "int": "integer", "float": "number"}

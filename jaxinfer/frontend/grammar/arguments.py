@@ -3,11 +3,11 @@
 import json
 from typing import Any
 
-from jaxinfer.frontend.grammar.branches import branches
-from jaxinfer.frontend.grammar.builder import ANY_TEXT, GrammarBuilder, quoted
+from jaxinfer.frontend.grammar.branches import Schema, branches
+from jaxinfer.frontend.grammar.builder import GrammarBuilder, quoted
 from jaxinfer.frontend.grammar.notation import GEMMA, GEMMA_QUOTE, Notation, Style, spelled
-from jaxinfer.frontend.grammar.schema import BOUNDS, Schema, relocated
-from jaxinfer.frontend.grammar.strings import string_terminal
+from jaxinfer.frontend.grammar.schema import BOUNDS, relocated
+from jaxinfer.frontend.grammar.strings import string_terminal, text_without
 from jaxinfer.frontend.tokenizers.base import Tokenizer
 
 _TRACKED_KEYS = 64  # the bits in a rule's parameter
@@ -104,8 +104,7 @@ class ArgumentGrammar:
         """Characters that stand for themselves, up to a marker."""
         if terminal is None:
             return self._builder.text_through(after, before)
-        unended = f"{terminal} & ~({ANY_TEXT} {quoted(after.strip())} {ANY_TEXT})"
-        return self._builder.between(before, unended, after)
+        return self._builder.between(before, f"{terminal} & {text_without(after.strip())}", after)
 
     def _quoted(self, schema: Schema, style: Style) -> str:
         builder, terminal = self._builder, string_terminal(schema)

@@ -4,9 +4,11 @@ An alternative may allow more than the schema does. The finished reply is still 
 """
 
 import itertools
+import re
 from typing import Any
+from urllib.parse import unquote
 
-from jaxinfer.frontend.grammar.schema import Schema, referred
+Schema = dict[str, Any]
 
 TYPES = "string", "number", "boolean", "null", "object", "array"
 _COMBINING = "$ref", "allOf", "anyOf", "oneOf", "$defs", "definitions", "$id", "x-guidance"
@@ -20,6 +22,20 @@ def branches(root: Schema, node: Any) -> list[Schema]:
         for kind in TYPES
         if (branch := _merged(part, {"type": kind})) is not None
     ]
+
+
+def referred(root: Schema, node: Schema) -> list[Schema]:
+    """The target of a `$ref` that is a JSON pointer. The validator reports a broken one."""
+    reference = node.get("$ref")
+    if not (isinstance(reference, str) and re.match("#(/|$)", reference)):
+        return []
+    target: Any = root
+    for step in unquote(reference).split("/")[1:]:
+        if isinstance(target, list):
+            target = {str(index): item for index, item in enumerate(target)}
+        key = step.replace("~1", "/").replace("~0", "~")
+        target = target.get(key) if isinstance(target, dict) else None
+    return [target] if isinstance(target, dict) else []
 
 
 def type_of(value: Any) -> str:

@@ -6,12 +6,11 @@ import math
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
-from urllib.parse import unquote
 
 import jsonschema_rs
 from llguidance import LLMatcher
 
-Schema = dict[str, Any]
+from jaxinfer.frontend.grammar.branches import Schema, referred
 
 _OPTIONS = {
     "whitespace_pattern": r"( |\n[ \t]{0,20})",  # indentation, but not endless whitespace
@@ -238,20 +237,6 @@ def _under(node: Schema, *keywords: str) -> list[Schema]:
 def _named(node: Schema, *keywords: str) -> list[Schema]:
     tables = _under(node, *keywords)
     return [value for table in tables for value in table.values() if isinstance(value, dict)]
-
-
-def referred(root: Schema, node: Schema) -> list[Schema]:
-    """The target of a `$ref` that is a JSON pointer. The validator reports a broken one."""
-    reference = node.get("$ref")
-    if not (isinstance(reference, str) and re.match("#(/|$)", reference)):
-        return []
-    target: Any = root
-    for step in unquote(reference).split("/")[1:]:
-        if isinstance(target, list):
-            target = {str(index): item for index, item in enumerate(target)}
-        key = step.replace("~1", "/").replace("~0", "~")
-        target = target.get(key) if isinstance(target, dict) else None
-    return [target] if isinstance(target, dict) else []
 
 
 def _without_lookarounds(pattern: str) -> str:

@@ -2,8 +2,9 @@
 
 from llguidance import LLMatcher, regex_to_lark
 
+from jaxinfer.frontend.grammar.branches import Schema
 from jaxinfer.frontend.grammar.builder import quoted
-from jaxinfer.frontend.grammar.schema import REGEX_TOKEN, Schema
+from jaxinfer.frontend.grammar.schema import REGEX_TOKEN
 
 _DATE = (
     r"\d{4}-((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
@@ -40,6 +41,20 @@ def string_terminal(schema: Schema) -> str | None:
     terminals = [f"/{regex_to_lark(pattern, 'dw')}/" for pattern in patterns]
     valid = [t for t in terminals if not LLMatcher.validate_grammar(f"start: {t}")]
     return f"({' & '.join(valid)})" if valid else None
+
+
+def text_without(marker: str) -> str:
+    """For a marker whose first character does not recur in it.
+
+    llguidance can negate a pattern, but runs out of fuel where that meets a large maxLength.
+    """
+    codes = [f"\\x{{{ord(character):x}}}" for character in marker]
+    starts = ["".join(codes[:end]) for end in range(1, len(codes))]
+    if not starts:
+        return f"/[^{codes[0]}]*/"
+    broken = (f"{start}[^{codes[0]}{code}]" for start, code in zip(starts, codes[1:], strict=True))
+    begun = f"({'|'.join(starts)})*"
+    return f"/([^{codes[0]}]|{begun}({'|'.join(broken)}))*{begun}/"
 
 
 def _anywhere(pattern: str) -> str:

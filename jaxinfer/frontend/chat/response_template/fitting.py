@@ -123,7 +123,8 @@ def _adds_nothing(
     if answer.closing and not any(map(answer.closing.pattern.search, [turn_end, *ends])):
         return False
     return all(
-        text.strip() in known or text in ends or text.strip() in turn_end
+        text.strip() in known
+        or (delimiter is answer.closing and (text in ends or text in turn_end))
         for delimiter in declared.template.delimiters
         for text in delimiter.literals
         if text != final
