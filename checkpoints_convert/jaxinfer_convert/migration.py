@@ -17,6 +17,7 @@ def from_version_1(manifest: Json) -> Json:
     norms = {"input": norm, "output": norm if old.pop("output_norms") else None}
     same_names = "num_heads num_kv_heads head_dim qkv_bias out_bias alibi_slopes qkv_clip"
     attention = {name: old.pop(name) for name in same_names.split()} | {
+        "type": "attention",
         "scale": old.pop("attention_scale"),
         "soft_cap": old.pop("attention_soft_cap"),
         "qk_norm": norm if old.pop("head_norms") else None,
