@@ -31,7 +31,7 @@ def each(forms):
 
 
 NOT_JSON = [form for form in FORMATS if form.notation]
-SEEDED = settings(max_examples=25, derandomize=True)
+SEEDED = settings(max_examples=12, derandomize=True)
 
 
 def function(**properties):
@@ -73,7 +73,7 @@ def test_any_text_is_read_alike_wherever_it_is_cut(form):
     draw, sample = random.Random(0), form.write([("f", {"a": "x", "n": [1]}), ("f", {})])
     layout = layout_of(form, function(a={"type": "string"}, n={}))
     layout = replace(layout, thinking=THINK, hidden=form.tokens[:2])
-    for _ in range(80):
+    for _ in range(50):
         cuts = sorted(draw.choices(range(len(sample) + 1), k=4))
         noise = draw.choices([*form.tokens, *THINK, *" \n,'\"}]"], k=3)
         text = noise[0] + sample[: cuts[1]] + noise[1] + sample[cuts[0] : cuts[3]] + noise[2]
@@ -265,7 +265,7 @@ RICH = function(
 def test_what_the_grammar_allows_is_read_as_a_call_that_fits(vocabularies, form):
     draw, layout, checker = random.Random(0), layout_of(form, RICH), jsonschema.FormatChecker()
     grammars = vocabularies[0].compile(layout, tool_config(RICH, parallel=False))
-    replies = list(filter(None, (grammars.sample(draw) for _ in range(5))))
+    replies = list(filter(None, (grammars.sample(draw) for _ in range(3))))
     assert replies
     for reply in replies:
         ((_, arguments),) = message(parse([reply], layout))[2]

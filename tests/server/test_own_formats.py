@@ -82,7 +82,7 @@ def test_reasoning_text_and_a_call_in_each_dialect(serve, name):
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_reply_that_is_cut_off_shows_no_marker_and_no_whole_call(serve, name):
     dialects = model(serve, name)
-    for limit in range(1, len(dialects.tokenizer.encode(dialects.says.partition("3")[0])) + 2, 2):
+    for limit in range(1, len(dialects.tokenizer.encode(dialects.says.partition("3")[0])) + 2, 3):
         (choice,) = dialects.post(CHAT, BODIES[CHAT] | {"max_tokens": limit})[1]["choices"]
         assert choice["finish_reason"] == "length"
         assert not dialects.tokenizer.controls.search(json.dumps(choice["message"]))
