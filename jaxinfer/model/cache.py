@@ -49,7 +49,7 @@ def state_shapes(layout: CacheLayout, num_states: int) -> Pools:
 
 def copy_state(layout: CacheLayout, states: Pools, source: jax.Array, target: jax.Array) -> Pools:
     def copied(array: jax.Array, depth: int) -> jax.Array:
-        # Without the barrier, XLA fuses the read into the write, and then copies the whole pool.
+        # Fused into the write, the read could cost a copy of the whole pool.
         rows = jax.lax.dynamic_slice_in_dim(array, source * depth, depth)
         array, rows = jax.lax.optimization_barrier((array, rows))
         return jax.lax.dynamic_update_slice_in_dim(array, rows, target * depth, 0)

@@ -68,13 +68,13 @@ class RecurrentStates:
 
         The KV of `shared` tokens is cached, so that is where this prompt parts from an earlier one.
         """
-        if matched:
-            snapshot = self.pool.find(self._key(sequence, matched))
-            assert snapshot is not None
+        snapshot = self.pool.find(self._key(sequence, matched)) if matched else None
+        assert snapshot or not matched
+        if snapshot:
             self.pool.touch(snapshot)
         # If only the snapshot itself is free, it is taken over, and the copy changes nothing.
         holding = self._holdings[sequence] = _Holding(self.pool.allocate(1), set())
-        if matched:
+        if snapshot:
             self._restores.append(StateCopy(snapshot.pages[0], holding.live.pages[0]))
         if self._takes_snapshots:
             # One for the next turn, and one for another question about the same long text.
