@@ -135,7 +135,7 @@ class NativeTowerPrograms(TowerPrograms):
             indices = own.first_page * self._page_patches + jnp.arange(patches)
             block = Block(indices, own.rows, own.columns, self.spec.merge)
             bound = model.bind(module, dict(zip(names, weights, strict=True)))
-            return body(bound, block, own, **arrays), block.count
+            return body(bound, block, own, **arrays), block.num_patches
 
         program.__name__ = f"tower{body.__name__}"
         shapes = {

@@ -21,7 +21,7 @@ FLOAT = 4
 class TowerResults(NamedTuple):
     """Of a step that samples nothing. Waiting for it keeps the host from queueing a whole image."""
 
-    last: jax.Array
+    last: Any  # the result of its last program
 
     def done(self) -> bool:
         return self.last.is_ready()

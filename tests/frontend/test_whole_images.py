@@ -20,7 +20,7 @@ from jaxinfer.config.resolved import FrontendConfig
 from jaxinfer.errors import StartupError
 from jaxinfer.frontend.assets import load_tokenizer
 from jaxinfer.frontend.chat.renderer import Chat, load_renderer
-from jaxinfer_convert.locate import read_architecture
+from jaxinfer_convert.locate import open_model, read_architecture
 from serving import SMALL, Server
 
 GREEDY = {
@@ -119,6 +119,12 @@ def test_a_tower_that_is_turned_off_takes_no_memory(tmp_path):
     (result,) = llm.generate(cases.TINY_PROMPT, SamplingParams(**GREEDY))
     expected = families.recorded("qwen3_vl")["tokens"]
     assert result.outputs[0].token_ids[: len(expected)] == expected
+
+
+def test_weights_without_their_tower_convert_for_text(tmp_path):
+    shapes = families.recorded("qwen3_5")["shapes"]
+    shapes = {name: shape for name, shape in shapes.items() if ".visual." not in name}
+    assert open_model(str(families.write_case(tmp_path, "qwen3_5", shapes))).spec.vision is None
 
 
 def renderer(folder, patch_size=4, template=None, settings=None, **options):

@@ -78,17 +78,18 @@ def _with_tower(
     tower = config.section("vision_config").with_defaults(**_TOWER_DEFAULTS)
     if config.flag("language_model_only", False):
         return spec
-    if tower.count("out_hidden_size") != spec.hidden_size:
-        logger.warning("The vision tower's out_hidden_size is not the text model's hidden_size")
-        return spec
     tower.require("in_channels", 3)
     head_dim = even_head_dim(tower, tower.count("hidden_size"), "num_heads")
     tower.require("head_dim", head_dim)
-    if head_dim % 4:
-        tower.refuse("num_heads", "rows and columns need heads of a multiple of 4")
-    side = math.isqrt(tower.count("num_position_embeddings"))
-    if side**2 != tower.count("num_position_embeddings"):
-        tower.refuse("num_position_embeddings", "it must be a square")
+    side = math.isqrt(positions := tower.count("num_position_embeddings"))
+    flaws = {
+        "out_hidden_size is not the text's": tower.count("out_hidden_size") != spec.hidden_size,
+        "num_heads leaves heads that are no multiple of 4": head_dim % 4,
+        "num_position_embeddings is no square": side**2 != positions,
+    }
+    if flaw := next((flaw for flaw, is_found in flaws.items() if is_found), None):
+        logger.warning("Only text is served: the vision tower's %s", flaw)
+        return spec
     rope, text_rope = rope_section(tower), rope_section(config.section("text_config"))
     rope.require("rope_type", "axial", "default")
     text_rope.require("mrope_interleaved", True)

@@ -33,7 +33,7 @@ class Block(NamedTuple):
         return self.rows * self.columns * self.merge**2
 
     @property
-    def count(self) -> jax.Array:
+    def num_patches(self) -> jax.Array:
         return jnp.minimum(self.total - self.indices[0], len(self.indices))
 
     @property
@@ -57,7 +57,7 @@ class PatchEmbedding(nnx.Module):
         split = pixels.reshape(-1, spec.merge, spec.patch_size, spec.merge, spec.patch_size, 3)
         patches = split.transpose(0, 1, 3, 5, 2, 4).reshape(len(block.indices), 3, 1, -1)
         frames = patches.repeat(spec.native.frames, axis=2).reshape(len(patches), -1)
-        return self.project(frames, block.count) + self._stretched_positions(block)
+        return self.project(frames, block.num_patches) + self._stretched_positions(block)
 
     def _stretched_positions(self, block: Block) -> jax.Array:
         """Bilinear, with the table's corners on the image's."""
@@ -93,20 +93,20 @@ class EncoderLayer(nnx.Module):
         self.down = Linear(scope, "down", bias=True)
 
     def store(self, x: jax.Array, block: Block, pool: Pool, pages: jax.Array) -> Pool:
-        both = self.key_value(self.attention_norm(x), block.count)
+        both = self.key_value(self.attention_norm(x), block.num_patches)
         keys, values = jnp.split(both.reshape(len(x), 2 * self.spec.num_heads, -1), 2, axis=1)
         keys = self._rotation(block).apply(keys)
-        return self.attention.store(keys, values, block.indices[0], block.count, pool, pages)
+        return self.attention.store(keys, values, block.indices[0], block.num_patches, pool, pages)
 
     def __call__(
         self, x: jax.Array, block: Block, pool: Pool, pages: jax.Array
     ) -> tuple[jax.Array, Pool]:
-        queries = self.query(self.attention_norm(x), block.count)
+        queries = self.query(self.attention_norm(x), block.num_patches)
         queries = self._rotation(block).apply(queries.reshape(len(x), self.spec.num_heads, -1))
-        mixed, pool = self.attention.attend(queries, block.total, block.count, pool, pages)
-        x += self.out(mixed.reshape(x.shape), block.count)
-        inner = ACTIVATIONS[self.spec.activation](self.up(self.mlp_norm(x), block.count))
-        return x + self.down(inner, block.count), pool
+        mixed, pool = self.attention.attend(queries, block.total, block.num_patches, pool, pages)
+        x += self.out(mixed.reshape(x.shape), block.num_patches)
+        inner = ACTIVATIONS[self.spec.activation](self.up(self.mlp_norm(x), block.num_patches))
+        return x + self.down(inner, block.num_patches), pool
 
     def _rotation(self, block: Block) -> Rotation:
         """Half of the pairs turn with the row, and half with the column."""
@@ -128,7 +128,7 @@ class Merger(nnx.Module):
 
     def __call__(self, x: jax.Array, block: Block) -> jax.Array:
         assert self.spec.projector_activation is not None
-        shape, count = (len(x) // block.merge**2, -1), block.count // block.merge**2
+        shape, count = (len(x) // block.merge**2, -1), block.num_patches // block.merge**2
         x = self.norm(x.reshape(shape) if self.norms_tokens else x).reshape(shape)
         return self.second(ACTIVATIONS[self.spec.projector_activation](self.first(x, count)), count)
 
