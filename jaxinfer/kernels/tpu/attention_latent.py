@@ -102,7 +102,7 @@ def _tiles(metadata: AttentionMetadata, is_chosen: jax.Array, size: int) -> Tile
     offsets = (numbers - (ends - tiles)[row]) * size
     positions = (metadata.seq_lens - counts)[row] + offsets
     return Tiles(
-        count=ends[-1:],
+        used=ends[-1:],
         slot=row,
         first_token=(jnp.cumsum(counts) - counts)[row] + offsets,
         first_position=positions,

@@ -30,9 +30,9 @@ class Config(NamedTuple):
 
 
 class Tiles(NamedTuple):
-    """In the order of their tokens. All but `count` are [tiles]."""
+    """In the order of their tokens. All but `used` are [tiles]."""
 
-    count: jax.Array  # [1] of those in use
+    used: jax.Array  # [1] how many
     slot: jax.Array
     first_token: jax.Array
     first_position: jax.Array
@@ -86,7 +86,7 @@ def attend_tiles(
     def latent_attention(*refs: Ref) -> None:
         scalars, (table, pool, queries, _, out, *scratch) = refs[: len(tiles)], refs[len(tiles) :]
         kernel = _Kernel(config, Tiles(*scalars), table, pool, queries, out, _Buffers(*scratch))
-        pl.when(kernel.tiles.count[0] > 0)(kernel.run)
+        pl.when(kernel.tiles.used[0] > 0)(kernel.run)
 
     in_hbm = pl.BlockSpec(memory_space=pltpu.HBM)
     return pl.pallas_call(
@@ -123,7 +123,7 @@ class _Kernel:
         return self.config.block_pages * self.page_size
 
     def run(self) -> None:
-        count = self.tiles.count[0]
+        count = self.tiles.used[0]
         self._table_copy(0).start()
         self._query_copy(0).start()
         pl.when(count > 1)(lambda: self._table_copy(1).start())
@@ -134,7 +134,7 @@ class _Kernel:
 
     def _attend_tile(self, tile: jax.Array, stage: jax.Array) -> jax.Array:
         """Its first block is arriving in `stage`. Returns that of the next tile's."""
-        buffers, count = self.buffers, self.tiles.count[0]
+        buffers, count = self.buffers, self.tiles.used[0]
         blocks = pl.cdiv(self.tiles.length[tile], self.block)
         pl.when(tile + 2 < count)(lambda: self._table_copy(tile + 2).start())
 
