@@ -163,8 +163,8 @@ class FourBitSource(MatrixSource):
             jax.ShapeDtypeStruct((experts, rows, outputs), np.uint8)
             for rows in (inputs, inputs // self.stored_block)
         )
-        packed = jax.eval_shape(jax.vmap(self.backend.pack_4_bit), codes, scales)
-        return Weight(*packed, self.format, inputs, outputs, self.stored_block)
+        data, packed_scales = jax.eval_shape(jax.vmap(self.backend.pack_4_bit), codes, scales)
+        return Weight(data, packed_scales, self.format, inputs, outputs, self.stored_block)
 
     def build(self, stored: Stored) -> Weight:
         codes, scales = [], []
