@@ -87,6 +87,7 @@ def test_a_bad_name_gets_one_line_with_the_cure(hub, tmp_path, name, words):
     assert "Traceback" not in result.stderr
 
 
+@pytest.mark.slow
 def test_a_new_commit_is_converted_again_and_a_cached_one_starts_offline(hub, tmp_path):
     def reply():
         with Server(

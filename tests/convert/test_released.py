@@ -1,4 +1,4 @@
-"""Checkpoints of format version 1. Their files and the replies recorded from them never change."""
+"""Checkpoints of earlier releases. Their files and the replies recorded from them never change."""
 
 import json
 import shutil
@@ -39,6 +39,13 @@ def test_each_family_migrates_to_the_spec_that_it_converts_to(tmp_path, name):
     old = {"dtype": "bfloat16", "spec": cases.expected("v1_specs")[name]}
     migrated = msgspec.convert(migration.from_version_1(old)["spec"], ModelSpec)
     assert migrated == read_architecture(str(tmp_path), None, None)
+
+
+@pytest.mark.parametrize("name", cases.expected("v2_specs"))
+def test_the_first_specs_of_version_2_keep_their_meaning(tmp_path, name):
+    write_source(tmp_path, name)
+    old = msgspec.convert(cases.expected("v2_specs")[name], ModelSpec)
+    assert old == read_architecture(str(tmp_path), None, None)
 
 
 def test_it_opens_whole(tmp_path):

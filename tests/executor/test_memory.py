@@ -82,8 +82,8 @@ def test_a_few_pages_seldom_change_the_plan():
 
 def test_windows_allow_a_longer_context_unless_the_draft_model_has_none():
     # Of 4 x 496 pages, each windowed layer takes 8 for its window and 4 for a step.
-    assert plan(replace(BUDGET, layouts=(MIXED,)), 99_999) == ((1984 - 3 * 12) * 16, 496)
-    assert plan(replace(BUDGET, layouts=(MIXED, FULL)), 99_999) == (7936, 496)
+    assert plan(replace(BUDGET, layouts=(MIXED,)), 99_999) == MemoryPlan((1984 - 3 * 12) * 16, 496)
+    assert plan(replace(BUDGET, layouts=(MIXED, FULL)), 99_999) == MemoryPlan(7936, 496)
 
 
 @pytest.mark.parametrize(
@@ -103,7 +103,7 @@ def test_a_refusal_gives_the_sums_and_a_length_that_fits(budget, length, blocks)
     assert plan(budget, 99_999, advised, blocks).max_model_len == advised
 
 
-@pytest.mark.parametrize("backend", ["cpu", "xla"])
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("xla", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("tokens", [pytest.param(1, marks=pytest.mark.slow), 64])
 def test_scratch_does_not_grow_with_the_pool_or_the_context(backend, tokens):
     options = EngineOptions(

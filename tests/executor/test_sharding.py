@@ -195,9 +195,8 @@ def test_a_dead_host_ends_all_with_errors(tiny_folder, victim, how):
         assert servers[1 - victim].process.wait(30) != 0
 
 
-@pytest.mark.parametrize(
-    "difference", ["the model", pytest.param("--max-num-seqs", marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("difference", ["the model", "--max-num-seqs"])
 def test_hosts_that_differ_refuse_to_start(tiny_folder, tmp_path, difference):
     other = tiny_folder, difference, "3"
     if difference == "the model":

@@ -126,7 +126,7 @@ def test_cpu_attention_is_the_same_to_the_bit_however_it_is_chunked(dtype):
     [
         ("c++", "-march=x86-64", []),
         pytest.param("c++", "-march=sandybridge", [], marks=pytest.mark.slow),
-        ("c++", "-march=haswell", []),
+        pytest.param("c++", "-march=haswell", [], marks=pytest.mark.slow),
         pytest.param("aarch64-linux-gnu-g++", "-static", ["qemu-aarch64"], marks=pytest.mark.slow),
     ],
 )

@@ -23,7 +23,17 @@ def check_tiny(folder, name, **options):
     np.testing.assert_allclose(cases.logprobs_of(result), expected["logprobs"], atol=1e-3)
 
 
-@pytest.mark.parametrize("name", cases.TINY_MODELS | cases.FAMILIES)
+# Other quick tests run these, or families that have all that they have.
+ELSEWHERE = {"llama", "head-dim", "linear", "yarn", "odd-sizes", "mpt", "mistral", "qwen3"}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] if name in ELSEWHERE else [])
+        for name in cases.TINY_MODELS | cases.FAMILIES
+    ],
+)
 def test_tiny_model_matches_transformers(tmp_path, name):
     check_tiny(tmp_path, name)
 
@@ -33,9 +43,9 @@ def test_tiny_model_matches_transformers(tmp_path, name):
     [
         ("odd-sizes", "xla", 1, 5),
         pytest.param("tied-with-biases", "cpu", 2, 24, marks=pytest.mark.slow),
-        ("tied-with-biases", "xla", 4, 16),  # more devices than KV heads
+        pytest.param("tied-with-biases", "xla", 4, 16, marks=pytest.mark.slow),  # copied KV heads
         pytest.param("odd-sizes", "cpu", 3, 7, marks=pytest.mark.slow),
-        ("qwen3_moe", "xla", 2, 16),
+        pytest.param("qwen3_moe", "xla", 2, 16, marks=pytest.mark.slow),
         ("odd-sizes", "cpu", 2, 16),  # one query head is padding
         ("mpt", "cpu", 4, 16),  # one device has only padding
         *(pytest.param(name, "cpu", 2, 16, marks=pytest.mark.slow) for name in cases.FAMILIES),
@@ -136,6 +146,7 @@ class TestRealModelInFloat32:
             {"prompt_token_ids": ids, "cache_salt": f"{salt}{i}"} for i, ids in enumerate(prompts)
         ]
 
+    @pytest.mark.slow
     def test_alone(self, llm, smollm_folder):
         for prompt in self.salted(cases.real_prompts(smollm_folder)[:-1], "alone"):
             self.check(llm.generate(prompt, self.params))

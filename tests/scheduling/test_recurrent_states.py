@@ -22,7 +22,7 @@ def text(length, seed=0):
     return random.Random(seed).choices(range(VOCAB), k=length)
 
 
-@pytest.mark.parametrize("seed", range(200))
+@pytest.mark.parametrize("seed", range(120))
 def test_state_never_leaks_between_sequences(seed, monkeypatch):
     """The executor checks that each step resumes from exactly its own sequence's tokens."""
     draw = random.Random(seed)

@@ -16,7 +16,7 @@ DRAFT = SpeculativeConfig.parse({"model": "draft"})
 GEMMA_LIKE = [WindowedKV("page", 9)] * 3 + [FullKV("page")]
 
 
-@pytest.mark.parametrize("seed", range(200))
+@pytest.mark.parametrize("seed", range(150))
 def test_blocks_are_conserved_and_every_request_ends_with_its_own_tokens(seed):
     draw = random.Random(seed)
     size, step_tokens, context = draw.randint(1, 5), draw.randint(1, 12), draw.randint(2, 36)

@@ -52,7 +52,8 @@ class RouterSpec(Spec, frozen=True):
             parameters["selection_bias"] = Parameter((experts,), dtype="float32")
         if self.expert_scales:
             parameters["expert_scales"] = Parameter((experts,))
-        return parameters | nested({"norm": self.norm and self.norm.parameters(hidden.size)})
+        norm = self.norm.parameters(hidden.size) if self.norm else None
+        return parameters | nested({"norm": norm})
 
 
 class ClampedGLU(Spec, frozen=True):
