@@ -163,8 +163,8 @@ def check_w8a8(name, weights):
 
 
 def family_matrix():
-    """In the quick tests each family meets one chip, most of them the H100."""
-    on_tpus = {
+    """In the quick tests each family that is not just a Llama meets one chip, mostly the H100."""
+    others = dict.fromkeys(("Mistral-7B-v0.1", "Qwen3-8B", "internlm2_5-7b")) | {
         "mpt-7b": "v5e",
         "gemma-3-1b": "v5e",
         "Qwen2.5-7B": "v6e",
@@ -172,7 +172,7 @@ def family_matrix():
     }
     for model, chip in itertools.product(FAMILIES, CHIPS):
         case = model, f"{chip}-1"
-        yield case if chip == on_tpus.get(model, "h100") else slow(*case)
+        yield case if chip == others.get(model, "h100") else slow(*case)
 
 
 @pytest.mark.parametrize(("model", "name"), list(family_matrix()))

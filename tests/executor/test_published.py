@@ -9,6 +9,7 @@ from jaxinfer.config.options import EngineOptions
 from jaxinfer.executor import estimates
 from jaxinfer.executor.forecast import replica_on
 from jaxinfer.executor.memory import MIN_CONTEXT
+from jaxinfer.model.cache import state_bytes
 from jaxinfer.platform.targets import Target
 from serving import in_new_process
 from thunks import assert_the_host_never_waits, dump_thunks
@@ -18,10 +19,10 @@ pytestmark = pytest.mark.accelerators
 QUICK = {"Qwen3.5-35B-A3B"}
 
 
-def each_model(platform):
+def each_model(platform, quick):
     return [
         pytest.param(
-            name, getattr(model, platform), marks=[] if name in QUICK else pytest.mark.slow
+            name, getattr(model, platform), marks=[] if name in quick else pytest.mark.slow
         )
         for name, model in families.PUBLISHED.items()
     ]
@@ -56,17 +57,16 @@ def check_compiled(dumps, name, target):
     if platform == "gpu":
         assert_the_host_never_waits(dumps, programs=1)
     if programs.model.spec.is_recurrent:
-        one_state = sum(4 * a.size for (*_, a) in programs.buffers["states"])
-        assert programs.copy_state().scratch_bytes < 4 * one_state / programs.plan.num_states
+        assert programs.copy_state().scratch_bytes <= 2 * state_bytes(programs.model.cache_layout)
 
 
-@pytest.mark.parametrize(("name", "target"), [*each_model("gpu"), *each_model("tpu")])
+@pytest.mark.parametrize(("name", "target"), each_model("gpu", QUICK) + each_model("tpu", ()))
 def test_it_fits_and_compiles_with_the_tuned_kernels(tmp_path, name, target):
     in_new_process(check_compiled, tmp_path, name, target)
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(case.values[0], marks=case.marks) for case in each_model("tpu")]
+    "name", [pytest.param(case.values[0], marks=case.marks) for case in each_model("tpu", QUICK)]
 )
 def test_it_fits_a_tpu_and_lowers_to_mosaic(name):
     """This much needs no libtpu."""
