@@ -14,7 +14,7 @@ import tempfile
 import time
 
 PART_SECONDS = 8 * 60
-# Between them, these have every kind of attention, norm, position and FFN.
+# Between them, these have every kind of norm and position. `kernels` checks the other layers.
 MODELS = "llama", "gemma2", "gemma3", "phi3", "mpt", "gpt2", "mixtral", "qwen3_moe"
 # A section is a module, its function and that function's arguments.
 PARTS = {

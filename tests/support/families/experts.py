@@ -90,7 +90,7 @@ PUBLISHED = {
             "rope_theta": 1e6,
         },
         "h100-4",
-        "v6e-8",
+        "v6e-16",
     ),
     "MiniMax-M2.7": Published(
         {
