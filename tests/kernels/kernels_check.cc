@@ -5,6 +5,8 @@
 #include "attention.h"
 #include "linear.h"
 #include "mxfp4.h"
+#include "recurrence.h"
+#include "transpose.h"
 
 using namespace jaxinfer;
 
@@ -117,11 +119,87 @@ void check_attention(ThreadPool& pool, int heads, int dim, int page_size, int la
 }
 
 template <class Format>
+void check_transpose(int rows) {
+  constexpr int kPack = Format::kPack;
+  const auto values = random_values(rows * kPanel);
+  std::vector<typename Format::Stored> from(values.size()), to(values.size());
+  for (size_t i = 0; i < values.size(); ++i) from[i] = Format::narrow(values[i]);
+  transpose_panel<Format>((const Word*)from.data(), (Word*)to.data(), rows);
+  for (int r = 0; r < rows; ++r)
+    for (int c = 0; c < kPanel; ++c)
+      expect_near("transpose", to[(c / kPack * rows + r) * kPack + c % kPack],
+                  from[(r / kPack * kPanel + c) * kPack + r % kPack], 0);
+}
+
+// Calls `step(start, count, runs)` for each chunk of one sequence, whose state is in row 1.
+template <class Step>
+void in_chunks(int32_t length, Step step) {
+  const int32_t row = 1;
+  for (int32_t start = 0, count = 1; start < length; start += count, count = count > 1 ? 1 : 7) {
+    count = std::min(count, length - start);
+    const int32_t end = start + count;
+    step(start, count, runs_of(&row, &count, &end, 1));
+  }
+}
+
+void check_convolution(ThreadPool& pool, int channels, int width) {
+  const int length = 20;
+  const auto x = random_values(length * channels), taps = random_values(width * channels);
+  const auto bias = random_values(channels);
+  std::vector<float> tails(2 * (width - 1) * channels, NAN), out(x.size());
+  in_chunks(length, [&](int start, int count, const std::vector<Run>& runs) {
+    convolve({&x[start * channels], taps.data(), bias.data(), tails.data(), &out[start * channels],
+              count, channels, width},
+             runs, pool);
+  });
+  for (int t = 0; t < length; ++t)
+    for (int c = 0; c < channels; ++c) {
+      double sum = bias[c];
+      for (int age = 0; age < width && age <= t; ++age)
+        sum += x[(t - age) * channels + c] * taps[(width - 1 - age) * channels + c];
+      expect_near("convolution", out[t * channels + c], sum, 1e-5);
+    }
+}
+
+void check_scan(ThreadPool& pool, bool delta_rule) {
+  const int length = 20, heads = 3, key_dim = 5, strips = 2, dim = strips * kStrip;
+  const auto q = random_values(length * key_dim), k = random_values(length * key_dim);
+  const auto v = random_values(length * heads * dim);
+  const auto decay = random_values(length * heads), beta = random_values(length * heads);
+  std::vector<float> matrices(2 * heads * key_dim * dim, NAN), out(v.size());
+  in_chunks(length, [&](int start, int count, const std::vector<Run>& runs) {
+    const int first = start * heads;
+    scan({&q[start * key_dim], &k[start * key_dim], &v[first * dim], &decay[first],
+          delta_rule ? &beta[first] : nullptr, matrices.data(), &out[first * dim], count, 1, heads,
+          key_dim, strips},
+         runs, pool);
+  });
+  for (int column = 0; column < heads * dim; ++column) {
+    std::vector<double> state(key_dim);
+    for (int t = 0; t < length; ++t) {
+      const int head = t * heads + column / dim, at = t * heads * dim + column;
+      double held = 0, sum = 0;
+      for (int d = 0; d < key_dim; ++d) {
+        state[d] *= decay[head];
+        held += k[t * key_dim + d] * state[d];
+      }
+      const double written = delta_rule ? beta[head] * (v[at] - held) : v[at];
+      for (int d = 0; d < key_dim; ++d) {
+        state[d] += k[t * key_dim + d] * written;
+        sum += q[t * key_dim + d] * state[d];
+      }
+      expect_near("scan", out[at], sum, 1e-4);
+    }
+  }
+}
+
+template <class Format>
 void check(ThreadPool& pool) {
   for (int rows : {1, 2, 3, 4, 5, 6, 101}) check_linear<Format>(pool, rows, 1601, 128);
   check_attention<Format>(pool, 1, 64, 16);
   check_attention<Format>(pool, 5, 22, 23);
   check_attention<Format>(pool, 3, 40, 16, 24);
+  check_transpose<Format>(20);
 }
 
 }  // namespace
@@ -132,5 +210,7 @@ int main() {
   check<BFloat16>(pool);
   for (int rows : {1, 6, 11}) check_int8(pool, rows, 3203);
   for (int rows : {1, 6, 11}) check_mxfp4(pool, rows, 864);
+  for (int width : {3, 4}) check_convolution(pool, 1031, width);
+  for (bool delta_rule : {false, true}) check_scan(pool, delta_rule);
   return failures > 0;
 }
