@@ -13,13 +13,40 @@ from jaxinfer.errors import StartupError
 
 MODEL_HELP = "a hub id, a Hugging Face folder or a converted checkpoint"
 TOOL_CALL_PARSERS = (
-    *("auto", "deepseek_v3", "deepseek_v31", "gemma4", "glm45", "glm47", "granite", "granite4"),
-    *("hermes", "kimi_k2", "lfm2", "llama3_json", "minimax_m2", "mistral", "nemotron_json"),
-    *("openai", "qwen3_coder", "qwen3_xml"),
+    "auto",
+    "deepseek_v3",
+    "deepseek_v31",
+    "gemma4",
+    "glm45",
+    "glm47",
+    "granite",
+    "granite4",
+    "hermes",
+    "kimi_k2",
+    "lfm2",
+    "llama3_json",
+    "minimax_m2",
+    "mistral",
+    "nemotron_json",
+    "openai",
+    "qwen3_coder",
+    "qwen3_xml",
 )
 REASONING_PARSERS = (
-    *("auto", "none", "deepseek_r1", "deepseek_v3", "gemma4", "glm45", "glm47", "granite"),
-    *("kimi_k2", "minimax_m2", "mistral", "nemotron_v3", "openai_gptoss", "qwen3"),
+    "auto",
+    "none",
+    "deepseek_r1",
+    "deepseek_v3",
+    "gemma4",
+    "glm45",
+    "glm47",
+    "granite",
+    "kimi_k2",
+    "minimax_m2",
+    "mistral",
+    "nemotron_v3",
+    "openai_gptoss",
+    "qwen3",
 )
 
 

@@ -26,9 +26,24 @@ from jaxinfer.frontend.tokenizers.base import Tokenizer
 
 # Of the variants that share a name, the usual one is first.
 FORMATS = (
-    *(HERMES, LLAMA3, MISTRAL, MISTRAL_NAMED, GRANITE, NEMOTRON_JSON),
-    *(QWEN3_CODER, QWEN3_CODER_REPR, GLM45, GLM47, MINIMAX_M2),
-    *(GEMMA4, LFM2, LFM2_UNESCAPED, DEEPSEEK_V3, DEEPSEEK_V31, KIMI_K2, HARMONY),
+    HERMES,
+    LLAMA3,
+    MISTRAL,
+    MISTRAL_NAMED,
+    GRANITE,
+    NEMOTRON_JSON,
+    QWEN3_CODER,
+    QWEN3_CODER_REPR,
+    GLM45,
+    GLM47,
+    MINIMAX_M2,
+    GEMMA4,
+    LFM2,
+    LFM2_UNESCAPED,
+    DEEPSEEK_V3,
+    DEEPSEEK_V31,
+    KIMI_K2,
+    HARMONY,
 )
 THINK, MISTRAL_THINK = Thinking("<think>", "</think>"), Thinking("[THINK]", "[/THINK]")
 _THINKS = "deepseek_r1", "deepseek_v3", "qwen3", "glm45", "glm47", "kimi_k2", "minimax_m2"

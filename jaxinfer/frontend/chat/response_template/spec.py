@@ -13,8 +13,17 @@ _KINDS: dict[str, Kind] = {"content": "text", "tool_calls": "call"}
 _KINDS |= dict.fromkeys(REASONING, "reasoning")
 _KEYS = {"version", "defaults", "fields", "start_anchor", "start_anchor_pattern"}
 _FIELD_KEYS = {
-    *("open", "open_pattern", "close", "close_pattern", "content", "content_args"),
-    *("repeats", "join", "optional", "transform", "transform_each"),
+    "open",
+    "open_pattern",
+    "close",
+    "close_pattern",
+    "content",
+    "content_args",
+    "repeats",
+    "join",
+    "optional",
+    "transform",
+    "transform_each",
 }
 
 
