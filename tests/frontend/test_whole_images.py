@@ -245,4 +245,5 @@ def test_the_recorded_outputs_are_those_of_transformers(name):
 
     live, recorded = reference.whole_image_outputs(name), families.recorded(f"{name}_images")
     assert live["tokens"] == recorded["tokens"]
-    np.testing.assert_allclose(live["logprobs"], recorded["logprobs"], atol=2e-4)
+    # Through a tower, recurrent layers and experts, torch's results vary by 2.3e-4 between CPUs.
+    np.testing.assert_allclose(live["logprobs"], recorded["logprobs"], atol=5e-4)
