@@ -246,4 +246,5 @@ def test_the_recorded_outputs_are_those_of_transformers(name):
     live, recorded = reference.whole_image_outputs(name), families.recorded(f"{name}_images")
     assert live["tokens"] == recorded["tokens"]
     # Through a tower, recurrent layers and experts, torch's results vary by 2.3e-4 between CPUs.
-    np.testing.assert_allclose(live["logprobs"], recorded["logprobs"], atol=5e-4)
+    atol = 5e-4 if name == "qwen3_5_moe" else 2e-4
+    np.testing.assert_allclose(live["logprobs"], recorded["logprobs"], atol=atol)
