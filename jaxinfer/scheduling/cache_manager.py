@@ -62,8 +62,21 @@ class CacheManager:
             hit = self._kv_hit(sequence, resumable)
         return hit * self._block_size
 
-    def wait_for_prefix(self, sequence: Sequence, matched: int) -> bool:
-        """Whether a running prefill will extend `sequence`'s match, if need be by a snapshot."""
+    def match_or_wait(self, sequence: Sequence) -> int | None:
+        """As `match`, or None while a running prefill will extend the match.
+
+        That prefill is remembered, since matching a long prompt in every step would be slow.
+        """
+        if sequence.awaits:
+            other, length = sequence.awaits
+            if other in self._holdings and other.computed < length:
+                return None
+        matched = self.match(sequence)
+        sequence.awaits = self._coming_prefix(sequence, matched)
+        return None if sequence.awaits else matched
+
+    def _coming_prefix(self, sequence: Sequence, matched: int) -> tuple[Sequence, int] | None:
+        """A running sequence that will cache more than `matched`, if need be by a snapshot."""
         size, limit = self._block_size, self._shareable_blocks(sequence)
         if self.states:
             limit = min(limit, self.states.last_stop(sequence) // size)
@@ -72,14 +85,28 @@ class CacheManager:
             blocks = min(limit, len(other.tokens) // size)
             if index >= blocks or not other.uncomputed or self._differ(sequence, other, index):
                 continue
+            common = self._common_blocks(sequence, other, blocks) * size
             if self.states:
-                differ = partial(self._differ, sequence, other)
-                common = bisect_left(range(blocks), True, key=differ) * size
                 if self.states.request_snapshot(other, common, saved=common - matched):
-                    return True
+                    return other, common
             elif holding.committed <= index:
-                return True
-        return False
+                return other, common
+        return None
+
+    def _common_blocks(self, sequence: Sequence, other: Sequence, limit: int) -> int:
+        """For two sequences whose first blocks have the same key."""
+        if sequence.tiles or other.tiles:
+            return bisect_left(range(limit), True, key=partial(self._differ, sequence, other))
+        # Comparing tokens is far quicker than hashing them, so one of the two lends its keys.
+        size = self._block_size
+        blocks = (slice(index * size, (index + 1) * size) for index in range(limit))
+        common = next(
+            (i for i, block in enumerate(blocks) if sequence.tokens[block] != other.tokens[block]),
+            limit,
+        )
+        self._key(other, common - 1)
+        sequence.block_keys[:common] = other.block_keys[:common]
+        return common
 
     def longest_chunk(self, sequence: Sequence) -> int:
         """The most tokens of a prefill that the next step may have."""

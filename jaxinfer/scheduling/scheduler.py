@@ -102,7 +102,7 @@ class Scheduler:
         for sequence in self.waiting.in_order(self._shares):
             if not (places or self._displaceable(sequence, admitted)):
                 break
-            if self.cache.wait_for_prefix(sequence, matched := self.cache.match(sequence)):
+            if (matched := self.cache.match_or_wait(sequence)) is None:
                 # Waiting is cheaper than computing the same prefix twice. Its slot is kept.
                 if not places:
                     break

@@ -44,6 +44,8 @@ class Sequence:
     computed: int = 0  # tokens whose KV the steps planned so far will have written
     slot: int = -1  # its row in the device's tables, while it runs
     cached_tokens: int | None = None  # found in the prefix cache when it was first admitted
+    # While it waits: the sequence that is computing its prefix, and that prefix's length.
+    awaits: "tuple[Sequence, int] | None" = None
     block_keys: list[bytes] = field(default_factory=list)  # of its leading full blocks
     # For the next step, by a tile's key: the rows of the image cache that hold its embeddings.
     tile_rows: dict[bytes, np.ndarray] = field(default_factory=dict)

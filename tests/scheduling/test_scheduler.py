@@ -1,12 +1,14 @@
 """The scheduler and the cache manager, inside the real engine, over a fake executor."""
 
 import random
+from collections import Counter
 
 import pytest
 
 from fake_executor import POISON, VOCAB, expected_reply, fake_engine
 from jaxinfer.config.speculative import SpeculativeConfig
 from jaxinfer.engine.router import DataParallelRouter
+from jaxinfer.scheduling import cache_manager
 from jaxinfer.scheduling.cache_layout import CacheLayout
 from jaxinfer.scheduling.cache_specs import FullKV, WindowedKV
 from scheduler_run import Run, check_random_traffic, random_specs
@@ -154,3 +156,33 @@ def test_drafts_are_both_accepted_and_rejected(options):
     run.cached([0, 1, 2], 200)
     stats = run.engine.stats()
     assert 10 < stats.accepted_tokens < stats.draft_tokens
+
+
+@pytest.mark.parametrize("suffix", [False, True])
+def test_waiting_for_a_shared_prefix_neither_matches_nor_hashes_it_again(monkeypatch, suffix):
+    calls = Counter()
+
+    def counted(name, function):
+        return lambda *arguments: calls.update([name]) or function(*arguments)
+
+    monkeypatch.setattr(cache_manager, "block_key", counted("hash", cache_manager.block_key))
+    manager = cache_manager.CacheManager
+    monkeypatch.setattr(manager, "match", counted("match", manager.match))
+    run, prefix = Run(fake_engine(100)), random.Random(0).choices(range(VOCAB), k=161)
+    added = [run.add(prefix + [number] * 8 * suffix, 1) for number in range(5)]
+    run.finish()
+    assert [run.deltas[each, 0].cached_tokens for each in added] == [0] + [160] * 4
+    assert [run.deltas[each, 0].token_ids for each in added] == list(map(expected_reply, added))
+    assert calls["match"] == 1 + 2 * 4
+    assert calls["hash"] == 40 + 4 + 5 * 2 * suffix  # the others hash only their first block
+
+
+def test_a_sequence_stops_waiting_for_a_prefill_that_is_aborted():
+    run, prompt = Run(fake_engine(100)), random.Random(0).choices(range(VOCAB), k=161)
+    first, second = run.add(prompt, 1), run.add(prompt, 1)
+    for _ in range(3):
+        run.step()
+    run.engine.abort(first)
+    run.finish()
+    reply = run.deltas[second, 0]
+    assert (reply.token_ids, reply.cached_tokens) == (expected_reply(second), 24)
