@@ -50,6 +50,7 @@ class SchedulerConfig:
     token_buckets: tuple[int, ...]  # the compiled sizes of a step, rising
     logits_buckets: tuple[int, ...]  # the compiled numbers of rows of logits, rising
     prefix_caching: bool = True
+    has_drafts: bool = False
 
     @property
     def max_step_tokens(self) -> int:
@@ -171,7 +172,13 @@ def _scheduler(options: EngineOptions, on_cpu: bool) -> SchedulerConfig:
     else:  # a matrix unit is no faster on fewer than 16 rows
         token_buckets = _buckets(first=16, growth=2, last=tokens)
         logits_buckets = _buckets(first=16, growth=4, last=min(tokens, 256))
-    return SchedulerConfig(sequences, token_buckets, logits_buckets, options.enable_prefix_caching)
+    return SchedulerConfig(
+        max_num_seqs=sequences,
+        token_buckets=token_buckets,
+        logits_buckets=logits_buckets,
+        prefix_caching=options.enable_prefix_caching,
+        has_drafts=options.speculative is not None,
+    )
 
 
 def bucket_for(size: int, buckets: tuple[int, ...]) -> int:

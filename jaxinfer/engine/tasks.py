@@ -11,7 +11,7 @@ from jaxinfer.config.sampling_params import SamplingParams
 from jaxinfer.engine.constraint import Constraint
 from jaxinfer.engine.mask_gate import PATIENCE_SECONDS
 from jaxinfer.engine.output_processor import OutputProcessor
-from jaxinfer.executor.interface import Command, RowResult, SetPenalties
+from jaxinfer.executor.interface import Command, CountTokens, RowResult, SetPenalties
 from jaxinfer.executor.sampling_inputs import PenaltyState, settings_row
 from jaxinfer.frontend.request import Output, Request, TokenLogprobs
 from jaxinfer.frontend.token_mask import packed
@@ -90,10 +90,10 @@ class Task(ABC):
     def on_admitted(self) -> list[Command]:
         """The commands that set up its slot. After a preemption, this is called again."""
         self._admitted_at = self._admitted_at or time.monotonic()
-        return self.sync_slot()
+        return []
 
-    def sync_slot(self) -> list[Command]:
-        """The commands that bring the device's state of its slot up to the host's tokens."""
+    def on_verified(self, tokens: list[int]) -> list[Command]:
+        """The commands that tell its slot which tokens a step with drafts has added."""
         return []
 
     def token_mask(self, index: LogitsIndex) -> np.ndarray | None:
@@ -163,16 +163,16 @@ class Generate(Task):
     def on_admitted(self) -> list[Command]:
         if self.constraint:
             self.constraint.warm_up()
-        return super().on_admitted()
+        commands = super().on_admitted()
+        if self.settings["has_penalties"]:
+            prompt, sequence = self.request.prompt_ids, self.sequence
+            reply = sequence.tokens[len(prompt) :]
+            state = PenaltyState.of(self.request.params, prompt, reply, self._factory.padded_vocab)
+            commands.append(SetPenalties(sequence.slot, state))
+        return commands
 
-    def sync_slot(self) -> list[Command]:
-        """The device counts the tokens that it samples, but not a prompt or accepted drafts."""
-        if not self.settings["has_penalties"]:
-            return []
-        prompt, sequence = self.request.prompt_ids, self.sequence
-        reply = sequence.tokens[len(prompt) :]
-        state = PenaltyState.of(self.request.params, prompt, reply, self._factory.padded_vocab)
-        return [SetPenalties(sequence.slot, state)]
+    def on_verified(self, tokens: list[int]) -> list[Command]:
+        return [CountTokens(self.sequence.slot, tokens)] if self.settings["has_penalties"] else []
 
     def token_mask(self, index: LogitsIndex) -> np.ndarray | None:
         if not self._is_masked or index.target >= 0:

@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 
 from jaxinfer.config.resolved import bucket_for
+from jaxinfer.config.speculative import MAX_DRAFT_TOKENS
 from jaxinfer.executor.interface import (
     Command,
+    CountTokens,
     ExecutorInfo,
     Forward,
     Pending,
@@ -44,6 +46,8 @@ class DeviceExecutor:
         self._sampler = SamplerLauncher(programs.sampler, config.logits_buckets, self.state)
         self._set_pages = programs.set_pages()
         self._set_penalties = programs.set_penalties()
+        if config.has_drafts:
+            self._count_tokens = programs.count_tokens()
         if model.cache_layout.state_pools:
             self._copy_state = programs.copy_state()
         if self._tower:
@@ -56,6 +60,10 @@ class DeviceExecutor:
                 self._run_forward(plan)
             case SetPenalties(slot, state):
                 self._set_penalties(self.state, slot=np.int32(slot), new=state)
+            case CountTokens(slot, tokens):
+                padded = np.full(MAX_DRAFT_TOKENS + 1, -1, np.int32)
+                padded[: len(tokens)] = tokens
+                self._count_tokens(self.state, slot=np.int32(slot), tokens=padded)
             case Sample(rows) if not len(rows) and self._tower_result is not None:
                 return TowerResults(self._tower_result)
             case Sample(rows, masks):
@@ -78,6 +86,8 @@ class DeviceExecutor:
             inputs.query_lens[0] = inputs.seq_lens[0] = count
             self._forward[tokens](self.state, packed=packed)
         self.submit(SetPenalties(0, PenaltyState.empty(self.info.padded_vocab)))
+        if self._config.has_drafts:
+            self.submit(CountTokens(0, []))
         no_mask = np.zeros(self.info.padded_vocab // 8, np.uint8)
         for size, variant in itertools.product(self._config.logits_buckets, Variant):
             rows = np.ones(size, ROW)

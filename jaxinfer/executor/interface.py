@@ -1,4 +1,4 @@
-"""What the engine knows of the device: three commands, and their results. No JAX.
+"""What the engine knows of the device: four commands, and their results. No JAX.
 
 Commands are plain data, so they are also all that a leading host sends to its followers.
 """
@@ -32,7 +32,14 @@ class SetPenalties(NamedTuple):
     state: PenaltyState
 
 
-Command = Forward | Sample | SetPenalties
+class CountTokens(NamedTuple):
+    """Add the tokens of a step with drafts to a slot's penalties. The device counts all others."""
+
+    slot: int
+    tokens: list[int]  # the accepted draft tokens, and one more
+
+
+Command = Forward | Sample | SetPenalties | CountTokens
 
 
 class RowLogprobs(NamedTuple):

@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxinfer.config.resolved import SchedulerConfig
+from jaxinfer.config.speculative import MAX_DRAFT_TOKENS
+from jaxinfer.executor import sampler
 from jaxinfer.executor.memory import MemoryPlan
 from jaxinfer.executor.native_tower import NativeTowerPrograms
 from jaxinfer.executor.packing import InputPacker
@@ -116,6 +118,17 @@ class Programs:
         new = jax.tree.map(lambda leaf: self._array(leaf.shape, leaf.dtype), like)
         inputs = {"slot": self._array((), np.int32), "new": new}
         return self._compile(set_penalties, updates=("penalties",), inputs=inputs)
+
+    def count_tokens(self) -> Program:
+        """It takes a step's draft tokens and one more, padded with -1."""
+
+        def count_tokens(penalties: PenaltyState, slot: jax.Array, tokens: jax.Array) -> Any:
+            times = (tokens[:, None] == tokens).sum(1)  # so that repeats write one value
+            return {"penalties": sampler.count_tokens(penalties, slot, tokens, times)}, None
+
+        tokens = self._array((MAX_DRAFT_TOKENS + 1,), np.int32)
+        inputs = {"slot": self._array((), np.int32), "tokens": tokens}
+        return self._compile(count_tokens, updates=("penalties",), inputs=inputs)
 
     def tower_programs(self) -> list[Program]:
         return self.tower.programs(self.compiler) if self.tower else []

@@ -73,11 +73,14 @@ def penalized(logits: jax.Array, rows: Rows, penalties: PenaltyState) -> jax.Arr
     return logits - rows["frequency_penalty"] * in_reply - rows["presence_penalty"] * (in_reply > 0)
 
 
-def count_tokens(penalties: PenaltyState, slots: jax.Array, tokens: jax.Array) -> PenaltyState:
-    """Add sampled tokens to their slots' counts. A slot that is out of range is skipped."""
+def count_tokens(
+    penalties: PenaltyState, slots: jax.Array, tokens: jax.Array, times: Any = 1
+) -> PenaltyState:
+    """Add tokens to their slots' counts. A slot that is out of range is skipped."""
     tokens = own_index(tokens, penalties.counts.shape[1])
     before = penalties.counts[slots, tokens]
-    after = jnp.where(before < 2 * MAX_COUNT, before + 2, before)
+    count = jnp.minimum((before >> 1).astype(jnp.int32) + times, MAX_COUNT)
+    after = count.astype(before.dtype) << 1 | before & 1
     return PenaltyState(penalties.counts.at[slots, tokens].set(after, mode="drop"), *penalties[1:])
 
 

@@ -19,6 +19,7 @@ from jaxinfer.config.resolved import SchedulerConfig
 from jaxinfer.engine.factory import create_engine
 from jaxinfer.engine.tasks import TaskFactory
 from jaxinfer.executor.interface import (
+    CountTokens,
     ExecutorInfo,
     Forward,
     RowLogprobs,
@@ -90,6 +91,8 @@ class FakeExecutor:
                 self._forward(plan)
             case SetPenalties(slot, state):
                 self._penalized[slot] = int((state.counts >> 1).sum())
+            case CountTokens(slot, tokens):
+                self._penalized[slot] += len(tokens)
             case Sample():
                 rows = [self._sample(r, command.masks.get(i)) for i, r in enumerate(command.rows)]
         return Results(rows, self._draw)

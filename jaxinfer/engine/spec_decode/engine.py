@@ -75,9 +75,9 @@ class SpeculativeEngine(EngineCore):
         outputs = super()._process(in_flight)
         for sequence, drafts in in_flight.step.drafts.items():
             if task := self._tasks.get(sequence):
-                accepted = len(sequence.tokens) - lengths[sequence] - 1
-                self._record(sequence, drafted=len(drafts), accepted=accepted)
-                for command in task.sync_slot():
+                added = sequence.tokens[lengths[sequence] :]
+                self._record(sequence, drafted=len(drafts), accepted=len(added) - 1)
+                for command in task.on_verified(added):
                     self.executor.submit(command)
         return outputs
 
