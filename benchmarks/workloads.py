@@ -48,7 +48,8 @@ class Workload:
         return self.streams * self.reply_tokens / (end - start)
 
     async def _run(self, url, prompts):
-        async with aiohttp.ClientSession(url) as session:
+        connector = aiohttp.TCPConnector(limit=0)  # by default, only 100 streams run at once
+        async with aiohttp.ClientSession(url, connector=connector) as session:
             start = time.perf_counter()
             firsts = await asyncio.gather(*(self._stream(session, prompt) for prompt in prompts))
             return start, firsts, time.perf_counter()
