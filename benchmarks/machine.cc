@@ -24,7 +24,7 @@ double best_seconds(Work work) {
 }
 
 int main(int, char** arguments) {
-  ThreadPool& pool = *new ThreadPool(std::atoi(arguments[1]));
+  ThreadPool pool(*new Workers(std::atoi(arguments[1])), 0);
   volatile float sink;
 
   constexpr int64_t kBytes = 1 << 30, kPart = 8 << 20;

@@ -13,6 +13,9 @@ from jaxinfer.platform import cuda
 
 PROC = Path("/proc")
 CGROUPS = Path("/sys/fs/cgroup")
+CPUS = Path("/sys/devices/system/cpu")
+# Up to this many threads cannot fill the memory bus, so a core's second thread still helps.
+FEW_CORES = 4
 DEV = Path("/dev")
 PCI = Path("/sys/bus/pci/devices")
 GOOGLE = "0x1ae0"
@@ -41,13 +44,16 @@ def accelerator() -> str | None:
 
 
 def cpu_threads() -> int:
-    """One for each core, within the cgroup's quota: a throttled thread stalls all the others."""
+    """One for each physical core, within the cgroup's quota: a throttled thread stalls the rest."""
     if chosen := os.environ.get("JAXINFER_CPU_THREADS"):
         if not chosen.isdecimal() or not 1 <= int(chosen) <= 1024:
             raise StartupError("JAXINFER_CPU_THREADS must be a whole number from 1 to 1024.")
         return int(chosen)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    limits = [cores or 1]
+    cpus = (
+        os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    )
+    siblings = (_words(CPUS / f"cpu{cpu}/topology/thread_siblings_list") or [cpu] for cpu in cpus)
+    limits = [len(cpus), max(len(set(map(tuple, siblings))), FEW_CORES)]
     for group in _cgroups("cpu"):
         quota = _words(group / "cpu.max") or [
             *_words(group / "cpu.cfs_quota_us"),

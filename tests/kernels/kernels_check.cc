@@ -205,7 +205,7 @@ void check(ThreadPool& pool) {
 }  // namespace
 
 int main() {
-  ThreadPool& pool = *new ThreadPool(3);
+  ThreadPool pool(*new Workers(3), 0);
   check<Float32>(pool);
   check<BFloat16>(pool);
   for (int rows : {1, 6, 11}) check_int8(pool, rows, 3203);

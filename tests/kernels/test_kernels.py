@@ -133,11 +133,26 @@ def test_cpu_attention_is_the_same_to_the_bit_however_it_is_chunked(dtype):
 def test_other_instruction_sets(tmp_path, compiler, target, emulator):
     if platform.machine() != "x86_64" or not all(map(shutil.which, [compiler, *emulator])):
         pytest.skip(f"needs x86-64 with {' and '.join([compiler, *emulator])}")
-    source, program = Path(__file__).with_name("kernels_check.cc"), tmp_path / "check"
-    command = [compiler, *build.FLAGS, target, "-I", build.SOURCES, source, "-o", program]
-    subprocess.run(command, check=True)
-    result = subprocess.run([*emulator, program], capture_output=True, text=True)
-    assert (result.returncode, result.stdout) == (0, "")
+    run_check(tmp_path, "kernels_check.cc", [compiler, target], emulator)
+
+
+@pytest.mark.parametrize(
+    "source", ["threads_check.cc", pytest.param("kernels_check.cc", marks=pytest.mark.slow)]
+)
+def test_the_threads_have_no_race(tmp_path, source):
+    # ThreadSanitizer cannot map its memory under some kernels' address randomization.
+    if subprocess.run("setarch -R true", shell=True, capture_output=True).returncode:
+        pytest.skip("needs `setarch -R`")
+    run_check(tmp_path, source, ["c++", "-fsanitize=thread"], ["setarch", "-R"])
+
+
+def run_check(folder, name, compiler, launcher):
+    source, program = Path(__file__).with_name(name), folder / "check"
+    subprocess.run(
+        [*compiler, *build.FLAGS, "-I", build.SOURCES, source, "-o", program], check=True
+    )
+    result = subprocess.run([*launcher, program], capture_output=True, text=True, timeout=600)
+    assert (result.returncode, result.stdout) == (0, ""), result.stderr
 
 
 @each_backend

@@ -76,3 +76,20 @@ def test_what_a_target_means(text, chips, hosts, gcloud_type):
     target = Target.parse(text)
     assert (target.chips, target.gcloud_type) == (chips, gcloud_type)
     assert len(set(target.hardware.device_hosts)) == hosts
+
+
+@pytest.mark.parametrize(
+    ("allowed", "cores", "threads"),
+    [(range(128), 64, 64), (range(10), 64, 10), (range(2), 1, 2), (range(6), 3, 4)],
+)
+def test_a_core_with_two_hardware_threads_counts_once(
+    tmp_path, monkeypatch, allowed, cores, threads
+):
+    for cpu in allowed:
+        (folder := tmp_path / f"cpu{cpu}/topology").mkdir(parents=True)
+        (folder / "thread_siblings_list").write_text(f"{cpu % cores},{cpu % cores + cores}\n")
+    monkeypatch.setattr(host, "CPUS", tmp_path)
+    monkeypatch.setattr(host, "PROC", tmp_path)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: set(allowed))
+    monkeypatch.delenv("JAXINFER_CPU_THREADS", raising=False)
+    assert host.cpu_threads() == threads

@@ -16,10 +16,11 @@ using F32 = ffi::Buffer<ffi::F32>;
 using S32 = ffi::Buffer<ffi::S32>;
 using U32 = ffi::Buffer<ffi::U32>;
 
-ThreadPool* pool;
+Workers* workers;
 
-ffi::Error run_linear(F32 x, ffi::AnyBuffer weights, S32 line, S32 sizes, ffi::Result<F32> out,
-                      int64_t pack) {
+ffi::Error run_linear(int32_t device, F32 x, ffi::AnyBuffer weights, S32 line, S32 sizes,
+                      ffi::Result<F32> out, int64_t pack) {
+  ThreadPool pool(*workers, device);
   const Linear problem{x.typed_data(),
                        static_cast<const Word*>(weights.untyped_data()) +
                            int64_t{*line.typed_data()} * kPanel,
@@ -30,20 +31,21 @@ ffi::Error run_linear(F32 x, ffi::AnyBuffer weights, S32 line, S32 sizes, ffi::R
                        x.dimensions()[1],
                        out->dimensions()[1]};
   if (pack == Mxfp4::kPack)
-    linear_mxfp4(problem, *pool);
+    linear_mxfp4(problem, pool);
   else if (pack == Int8::kPack)
-    linear<Int8>(problem, *pool);
+    linear<Int8>(problem, pool);
   else
-    pack == BFloat16::kPack ? linear<BFloat16>(problem, *pool)
-                            : linear<Float32>(problem, *pool);
+    pack == BFloat16::kPack ? linear<BFloat16>(problem, pool)
+                            : linear<Float32>(problem, pool);
   return ffi::Error::Success();
 }
 
-ffi::Error run_attention(F32 queries, F32 keys, F32 values, U32, S32 first_page, S32 page_table,
-                         S32 slots, S32 counts, S32 lengths, F32 slopes, F32 sinks,
+ffi::Error run_attention(int32_t device, F32 queries, F32 keys, F32 values, U32, S32 first_page,
+                         S32 page_table, S32 slots, S32 counts, S32 lengths, F32 slopes, F32 sinks,
                          ffi::Result<F32> out, ffi::Result<U32> cache, bool bfloat16,
                          int64_t page_size, float scale, float soft_cap, int64_t window,
                          bool float8, bool sees_ahead) {
+  ThreadPool pool(*workers, device);
   const auto shape = queries.dimensions();
   const int64_t page_words = cache->element_count() / cache->dimensions()[0];
   const Attention problem{queries.typed_data(),
@@ -70,8 +72,8 @@ ffi::Error run_attention(F32 queries, F32 keys, F32 values, U32, S32 first_page,
                           sees_ahead,
                           sinks.element_count() ? sinks.typed_data() : nullptr,
                           values.element_count() ? 0 : out->dimensions()[2]};
-  bfloat16 ? PagedAttention<BFloat16>(problem).run(*pool)
-           : PagedAttention<Float32>(problem).run(*pool);
+  bfloat16 ? PagedAttention<BFloat16>(problem).run(pool)
+           : PagedAttention<Float32>(problem).run(pool);
   return ffi::Error::Success();
 }
 
@@ -82,23 +84,26 @@ std::vector<Run> runs_of(S32 rows, S32 counts, S32 lengths) {
                            rows.element_count());
 }
 
-ffi::Error run_convolve(F32, S32 rows, S32 counts, S32 lengths, F32 x, F32 taps, F32 bias,
-                        ffi::Result<F32> out, ffi::Result<F32> tails) {
+ffi::Error run_convolve(int32_t device, F32, S32 rows, S32 counts, S32 lengths, F32 x, F32 taps,
+                        F32 bias, ffi::Result<F32> out, ffi::Result<F32> tails) {
+  ThreadPool pool(*workers, device);
   const Convolution problem{x.typed_data(),      taps.typed_data(),   unless_empty(bias),
                             tails->typed_data(), out->typed_data(),   x.dimensions()[0],
                             x.dimensions()[1],   taps.dimensions()[0]};
-  convolve(problem, runs_of(rows, counts, lengths), *pool);
+  convolve(problem, runs_of(rows, counts, lengths), pool);
   return ffi::Error::Success();
 }
 
-ffi::Error run_scan(F32, S32 rows, S32 counts, S32 lengths, F32 values, F32 queries, F32 keys,
-                    F32 decay, F32 beta, ffi::Result<F32> out, ffi::Result<F32> matrices) {
+ffi::Error run_scan(int32_t device, F32, S32 rows, S32 counts, S32 lengths, F32 values, F32 queries,
+                    F32 keys, F32 decay, F32 beta, ffi::Result<F32> out,
+                    ffi::Result<F32> matrices) {
+  ThreadPool pool(*workers, device);
   const auto shape = matrices->dimensions();
   const Scan problem{queries.typed_data(), keys.typed_data(),    values.typed_data(),
                      decay.typed_data(),   unless_empty(beta),   matrices->typed_data(),
                      out->typed_data(),    keys.dimensions()[0], keys.dimensions()[1],
                      shape[1],             shape[3],             shape[2]};
-  scan(problem, runs_of(rows, counts, lengths), *pool);
+  scan(problem, runs_of(rows, counts, lengths), pool);
   return ffi::Error::Success();
 }
 
@@ -125,18 +130,20 @@ ffi::Error run_new_pool(ffi::Result<U32> out) {
 #pragma GCC visibility push(default)
 
 extern "C" void jaxinfer_start(int threads) {
-  if (!pool) pool = new ThreadPool(threads);
+  if (!workers) workers = new Workers(threads);
 }
+
+static auto bind_device() { return ffi::Ffi::Bind().Ctx<ffi::DeviceOrdinal>(); }
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     jaxinfer_linear, run_linear,
-    ffi::Ffi::Bind().Arg<F32>().Arg<ffi::AnyBuffer>().Arg<S32>().Arg<S32>().Ret<F32>().Attr<int64_t>(
+    bind_device().Arg<F32>().Arg<ffi::AnyBuffer>().Arg<S32>().Arg<S32>().Ret<F32>().Attr<int64_t>(
         "pack"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxinfer_new_pool, run_new_pool, ffi::Ffi::Bind().Ret<U32>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxinfer_attention, run_attention,
-                              ffi::Ffi::Bind()
+                              bind_device()
                                   .Arg<F32>()
                                   .Arg<F32>()
                                   .Arg<F32>()
@@ -159,7 +166,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxinfer_attention, run_attention,
                                   .Attr<bool>("sees_ahead"));
 
 // The pool, and a StateMetadata's rows, query lengths and sequence lengths.
-static auto bind_state() { return ffi::Ffi::Bind().Arg<F32>().Arg<S32>().Arg<S32>().Arg<S32>(); }
+static auto bind_state() { return bind_device().Arg<F32>().Arg<S32>().Arg<S32>().Arg<S32>(); }
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxinfer_convolve, run_convolve,
                               bind_state().Arg<F32>().Arg<F32>().Arg<F32>().Ret<F32>().Ret<F32>());
