@@ -76,6 +76,7 @@ def run(args: argparse.Namespace) -> int:
         )
 
     with socket.socket() if args.process_id else _bind(args.host, args.port) as listener:
+        gc.disable()  # the imports make no garbage, and scanning them would delay the start
         import jax
         import uvloop
 
@@ -84,6 +85,8 @@ def run(args: argparse.Namespace) -> int:
         from jaxinfer.startup import load_model
         from jaxinfer_server.lifecycle import ServerOptions, serve
 
+        gc.freeze()
+        gc.enable()
         loaded = load_model(args.model, engine_options, cluster.Cluster.find(*cluster_flags))
         followers = None
         if jax.process_count() > 1:
