@@ -49,11 +49,11 @@ def cpu_threads() -> int:
         if not chosen.isdecimal() or not 1 <= int(chosen) <= 1024:
             raise StartupError("JAXINFER_CPU_THREADS must be a whole number from 1 to 1024.")
         return int(chosen)
-    cpus = (
-        os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
-    )
-    siblings = (_words(CPUS / f"cpu{cpu}/topology/thread_siblings_list") or [cpu] for cpu in cpus)
-    limits = [len(cpus), max(len(set(map(tuple, siblings))), FEW_CORES)]
+    cpus = set(range(os.cpu_count() or 1))
+    if hasattr(os, "sched_getaffinity"):
+        cpus = os.sched_getaffinity(0)
+    cores = {tuple(_words(CPUS / f"cpu{n}/topology/thread_siblings_list")) or n for n in cpus}
+    limits = [len(cpus), max(len(cores), FEW_CORES)]
     for group in _cgroups("cpu"):
         quota = _words(group / "cpu.max") or [
             *_words(group / "cpu.cfs_quota_us"),
