@@ -38,6 +38,8 @@ STEPS = {
 }
 CPU_STEPS = {512: STEPS[512][::2]}  # its kernel treats all buckets and lengths alike
 EXPERT_SHARES = 0.5, 0, 0.05, 0.3  # of the rows; the rest are padding
+RING_INPUTS = 640  # enough for a ring of buffers to wrap around
+SPLITS = 8  # the most parts into which a kernel cuts a dense weight's inputs
 TOLERANCES = {"float32": 2e-3, "bfloat16": 5e-2}  # for results of about 1
 W8A8_TOLERANCE = 0.2
 
@@ -58,28 +60,42 @@ def check_matmul(backend: MatmulBackend, dtype: Any, device: jax.Device) -> None
     _require_small("matmul", error, TOLERANCES[dtype], device)
 
 
+def check_dense(backend: MatmulBackend, like: Weight, device: jax.Device) -> None:
+    """As `check_experts`, for dense weights that the same kernel reads."""
+    for rows in (7, W8A8_ROWS):
+        error = partial(_dense_error, backend, like, rows, device)
+        _require_small("matmul", error, _product_tolerance(like, rows), device)
+
+
 def check_experts(backend: ExpertsBackend, like: Weight, device: jax.Device) -> None:
     """Against NumPy, in the format of the model's weights, with few rows and with many."""
-    for rows_per_expert in (4, W8A8_ROWS):
-        is_w8a8 = like.takes_8_bit_inputs(rows_per_expert)
+    for rows_per_expert in (2, W8A8_ROWS):
         error = partial(experts_error, backend, like, rows_per_expert, device)
-        tolerance = W8A8_TOLERANCE if is_w8a8 else TOLERANCES["bfloat16"]
-        _require_small("grouped matmul", error, tolerance, device)
+        _require_small("grouped matmul", error, _product_tolerance(like, rows_per_expert), device)
+
+
+def _product_tolerance(like: Weight, rows: int) -> float:
+    return W8A8_TOLERANCE if like.takes_8_bit_inputs(rows) else TOLERANCES["bfloat16"]
+
+
+def _dense_error(backend: MatmulBackend, like: Weight, rows: int, device: jax.Device) -> np.ndarray:
+    x, stored, exact = _random_product(like, rows, 1, SPLITS * RING_INPUTS, 128)
+
+    def multiply(x: jax.Array, matrix: jax.Array, scales: Any) -> jax.Array:
+        data, (inputs, outputs) = backend.pack(matrix, like.format), matrix.shape
+        weight = replace(like, data=data, scales=scales, inputs=inputs, outputs=outputs)
+        return backend.matmul(x, weight, jnp.int32(rows))
+
+    arguments = x, *jax.tree.map(lambda part: part[0], stored)
+    return _run(multiply, arguments, device, (backend, jax.tree.structure(like))) - x @ exact[0]
 
 
 def experts_error(
     backend: ExpertsBackend, like: Weight, rows_per_expert: int, device: jax.Device
 ) -> np.ndarray:
-    draw, experts, outputs = np.random.default_rng(0), len(EXPERT_SHARES), 200
-    block, rows = like.scale_block or 640, experts * rows_per_expert
-    inputs = -(-640 // block) * block  # enough for a ring of buffers to wrap around
-    x = draw.standard_normal((rows, inputs), np.float32)
-    values = draw.integers(-15, 16, (experts, inputs, outputs)).astype(np.float32)
-    scales = draw.choice(np.array([1, 2], np.float32), (experts, inputs // block, outputs)) / 512
-    if like.format == "mxfp4":
-        codes = draw.integers(0, 16, values.shape, np.uint8)
-        values = codes.view(jnp.float4_e2m1fn).astype(np.float32)
-    exact = values * scales.repeat(block, 1)  # in every format
+    experts, rows = len(EXPERT_SHARES), len(EXPERT_SHARES) * rows_per_expert
+    x, stored, exact = _random_product(like, rows, experts, RING_INPUTS, 200)
+    _, inputs, outputs = exact.shape
     sizes = np.ceil(np.multiply(EXPERT_SHARES, rows)).astype(np.int32)
     picked = np.repeat(np.arange(experts + 1, dtype=np.int32), [*sizes, rows - sizes.sum()])
 
@@ -91,15 +107,28 @@ def experts_error(
         weight = replace(like, data=data, scales=scales, inputs=inputs, outputs=outputs)
         return backend.grouped_matmul(x, weight, Routing(picked, sizes, rows_per_expert))
 
-    stored: Any = values, scales if like.scale_block else scales[:, 0]
-    if like.format == "mxfp4":
-        stored = codes, scales.astype(jnp.float8_e8m0fnu).view(np.uint8)
-    elif like.scales is None:
-        stored = exact, None
     arguments = x, *stored, picked, sizes
     result = _run(multiply, arguments, device, (backend, jax.tree.structure(like)))
     expected = np.concatenate([x[picked == expert] @ exact[expert] for expert in range(experts)])
     return result[: len(expected)] - expected
+
+
+def _random_product(
+    like: Weight, rows: int, matrices: int, least_inputs: int, outputs: int
+) -> tuple[np.ndarray, tuple[np.ndarray, np.ndarray | None], np.ndarray]:
+    """Inputs, the matrices' values and scales as they are stored, and the exact matrices."""
+    draw, block = np.random.default_rng(0), like.scale_block or least_inputs
+    inputs = -(-least_inputs // block) * block
+    x = draw.standard_normal((rows, inputs), np.float32) * (RING_INPUTS / inputs) ** 0.5
+    values = draw.integers(-15, 16, (matrices, inputs, outputs)).astype(np.float32)
+    scales = draw.choice(np.array([1, 2], np.float32), (matrices, inputs // block, outputs)) / 512
+    stored: Any = values, scales if like.scale_block else scales[:, 0]
+    if like.format == "mxfp4":
+        codes = draw.integers(0, 16, values.shape, np.uint8)
+        values = codes.view(jnp.float4_e2m1fn).astype(np.float32)
+        stored = codes, scales.astype(jnp.float8_e8m0fnu).view(np.uint8)
+    exact = values * scales.repeat(block, 1)  # in every format
+    return x, (exact, None) if like.scales is None else stored, exact
 
 
 def check_attention(

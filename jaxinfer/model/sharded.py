@@ -57,13 +57,16 @@ class ShardedModel:
 
     def _check_experts(self, device: Any) -> None:
         """Once for each format that the kernel will read."""
-        backend, kinds = self.backends.experts, {}
+        experts, kinds = self.backends.experts, {}
         for source in {source for source in self._sources if isinstance(source, MatrixSource)}:
-            like = source.abstract()
-            if source.backend is backend or source.backend.uses_experts_kernel(like):
-                kinds[like.format, like.scale_block] = replace(like, inputs=0, outputs=0)
-        for _, like in sorted(kinds.items()):
-            self_check.check_experts(backend, like, device)
+            like, is_dense = source.abstract(), source.backend is not experts
+            if not is_dense or source.backend.uses_experts_kernel(like):
+                kinds[is_dense, like.format, like.scale_block] = replace(like, inputs=0, outputs=0)
+        for (is_dense, *_), like in sorted(kinds.items()):
+            if is_dense:
+                self_check.check_dense(self.backends.matmul, like, device)
+            else:
+                self_check.check_experts(experts, like, device)
 
     def load(self, checkpoint: Checkpoint) -> Arrays:
         """Arrays like `store.shapes`."""

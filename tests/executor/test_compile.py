@@ -344,9 +344,10 @@ def compile_self_checks(name):
     self_check._run = compile_only
     self_check._require_small = lambda _, error, *rest: error()
     with replica(name, shallow(FAMILIES["Qwen3-30B-A3B"], 1) | published.BLOCK_FP8):
-        assert len(compiled) == 4
+        assert len(compiled) == (6 if name == "h100-1" else 4)  # there, dense FP8 has a kernel too
+    compiled.clear()
     with replica(name, families.PUBLISHED["Qwen3.5-27B"].config | HYBRIDS["Qwen3.5-27B"]):
-        assert len(compiled) == 4 + 4
+        assert len(compiled) == 4
     for model in ("DeepSeek-V3", "gpt-oss-20b"):
         compiled.clear()
         with replica(name, two_layers(model)):

@@ -66,20 +66,41 @@ def test_each_row_meets_its_own_expert(monkeypatch, card, fmt, block, rows_per_e
     np.testing.assert_allclose(result[: len(expected)], expected, rtol=2**-8, atol=1e-2)
 
 
-def test_a_dense_layer_in_block_fp8_uses_the_kernel(monkeypatch):
-    backend = selection.select_backends(KernelConfig("gpu", "bfloat16", 64), HOPPER).matmul
+@pytest.mark.parametrize(
+    ("card", "rows", "real_rows", "inputs"),
+    [(H100, 16, 11, 192), (H100, 16, 1, 1280), (H100, 200, 70, 256), (A100, 16, 16, 256)],
+)
+def test_a_dense_layer_in_block_fp8_uses_the_kernel(monkeypatch, card, rows, real_rows, inputs):
+    """With its inputs whole and split, and with a tile that is all padding."""
+    device = SimpleNamespace(platform="gpu", compute_capability=str(card))
+    backend = selection.select_backends(KernelConfig("gpu", "bfloat16", 64), device).matmul
     draw = np.random.RandomState(0)
-    x, values = (
-        np.float32(draw.randint(-8, 9, (16, 192))),
-        np.float32(draw.randint(-8, 9, (192, 64))),
-    )
-    scales = np.float32(draw.uniform(1, 2, (3, 64)))
-    weight = Weight(backend.pack(jax.numpy.asarray(values), "fp8"), scales, "fp8", 192, 64, 64)
+    x, values = (np.float32(draw.randint(-8, 9, shape)) for shape in [(rows, inputs), (inputs, 64)])
+    scales = np.float32(draw.uniform(1, 2, (inputs // 64, 64)))
+    weight = Weight(backend.pack(jax.numpy.asarray(values), "fp8"), scales, "fp8", inputs, 64, 64)
     assert backend.uses_experts_kernel(weight)
-    with interpreted(H100, monkeypatch):
-        result = np.asarray(jax.jit(backend.matmul)(x, weight, 11))
+    with interpreted(card, monkeypatch):
+        result = np.asarray(jax.jit(backend.matmul)(x, weight, real_rows))
     expected = x @ (values * scales.repeat(64, 0))
-    np.testing.assert_allclose(result[:11], expected[:11], rtol=2**-8, atol=1e-2)
+    np.testing.assert_allclose(result[:real_rows], expected[:real_rows], atol=1e-2)
+
+
+@pytest.mark.parametrize("cut", ["tiles_at_rows", "tiles_of_groups"])
+@pytest.mark.parametrize(("experts", "rows", "height"), [(128, 128, 16), (5, 75, 32), (64, 21, 16)])
+def test_every_row_has_a_place_in_a_tile_of_its_expert(cut, experts, rows, height):
+    from jaxinfer.kernels.gpu import tiles
+
+    draw, make = np.random.RandomState(0), jax.jit(getattr(tiles, cut), static_argnums=1)
+    for _ in range(30):
+        real = np.sort(draw.randint(draw.randint(experts), experts, draw.randint(rows + 1)))
+        picked = np.pad(real, (0, rows - len(real)), constant_values=experts)
+        routing = Routing(picked, np.bincount(real, minlength=experts), rows / experts)
+        owners, first_rows, places = map(np.asarray, make(routing, height))
+        tile, offset = np.divmod(places[: len(real)], height)
+        assert (owners[tile] == real).all()
+        assert (first_rows[tile] + offset == np.arange(len(real))).all()
+        assert set(np.flatnonzero(owners >= 0)) == set(tile)
+        assert not (first_rows[tile] % 8).any()
 
 
 @pytest.mark.slow

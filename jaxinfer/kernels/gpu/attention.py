@@ -117,9 +117,9 @@ class GpuAttention(XlaAttention):
             on_each_line(params.slopes),
             on_each_line(params.sinks),
         )
-        out = merge(plan.schedule, *run_jobs(self._config(shape), inputs))
-        out = out[..., : latent_dim or head_dim].reshape(tokens, group, kv_heads, -1)
-        return out.swapaxes(1, 2).reshape(tokens, heads, -1).astype(queries.dtype), cache
+        results, log_totals = run_jobs(self._config(shape), inputs)
+        out = merge(plan.schedule, results, log_totals, group)[..., : latent_dim or head_dim]
+        return out.reshape(tokens, heads, -1).astype(queries.dtype), cache
 
     def _config(self, shape: AttentionShape) -> Config:
         return Config(

@@ -1,7 +1,9 @@
 """Experts on a GPU, in one launch for all of them. A packed matrix is [out, in], padded."""
 
+import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +12,7 @@ import numpy as np
 from jaxinfer.config.resolved import bucket_for
 from jaxinfer.errors import StartupError
 from jaxinfer.kernels import mxfp4
-from jaxinfer.kernels.gpu.common import Card, spread
+from jaxinfer.kernels.gpu.common import Card
 from jaxinfer.kernels.gpu.experts_kernel import (
     ALIGNMENT,
     NIBBLES,
@@ -19,12 +21,16 @@ from jaxinfer.kernels.gpu.experts_kernel import (
     Inputs,
     run_tiles,
 )
+from jaxinfer.kernels.gpu.tiles import tiles_at_rows, tiles_of_groups
 from jaxinfer.kernels.interfaces import ExpertsBackend, Routing
 from jaxinfer.kernels.weight import FORMAT_DTYPES, Weight, WeightFormat, pad_to
 from jaxinfer_convert.quantization import quantize
 
 TILES = 16, 32, 64, 128  # rows in a tile; 16 is too few for a copy without TMA
 SMALLEST_SCALE_BLOCK = 32  # inputs in one product of 8-bit operands
+FEW_ROWS = 2  # for each expert: up to this, there are about as many tiles as rows
+THREAD_BLOCKS = 448  # to aim for in a dense product: three or four for each SM of an H100
+MAX_SPLITS, MIN_SPLIT_TURNS = 8, 2
 
 
 @dataclass(frozen=True)
@@ -58,35 +64,61 @@ class GpuExperts(ExpertsBackend):
                 f"The experts have a scale for each {weight.scale_block} inputs, and the GPU "
                 f"kernel needs a multiple of {SMALLEST_SCALE_BLOCK}. Use --quantization int8."
             )
-        row_scales = 1.0
-        if weight.takes_8_bit_inputs(routing.rows_per_expert):
-            x, row_scales = quantize(x, weight.format, axis=-1)
-        else:
-            x = x.astype(self.dtype)
+        x, row_scales = self._rounded(x, weight, routing.rows_per_expert)
         # Tall enough that most experts need only one tile, and so read their weights once.
-        heights = TILES if self.card.has_tma else TILES[1:]
-        tile = bucket_for(min(math.ceil(2 * routing.rows_per_expert), TILES[-1]), heights)
-        config = Config(self.card, x.dtype, weight.data.dtype, tile, weight.scale_block)
+        config = self._config(x, weight, 2 * routing.rows_per_expert, self.dtype)
+        cut = tiles_at_rows if routing.rows_per_expert <= FEW_ROWS else tiles_of_groups
+        tiles = cut(routing, config.tile)
+        height = -(-len(x) // ROW_ALIGNMENT) * ROW_ALIGNMENT + config.tile
+        results = _run(config, tiles.experts, tiles.first_rows, x, height, weight)
+        products = results[0, tiles.places, : weight.outputs].astype(jnp.float32)
+        return weight.rescaled(products, routing.experts) * row_scales
 
-        sizes, rows = routing.group_sizes, len(x)
-        ends = jnp.cumsum(sizes)
-        starts = (ends - sizes) // ROW_ALIGNMENT * ROW_ALIGNMENT
-        tiles = jnp.where(sizes > 0, -(-(ends - starts) // tile), 0)
-        most_tiles = (rows + min(len(sizes), rows) * (ROW_ALIGNMENT + tile - 2)) // tile
-        experts, ranks, is_used = spread(tiles, min(most_tiles, rows))
-
-        scales = None
-        if weight.scale_block:
-            scales = pad_to(weight.scales, (*weight.scales.shape[:2], weight.data.shape[1]))
-        height = -(-rows // ROW_ALIGNMENT) * ROW_ALIGNMENT + tile
-        inputs = Inputs(
-            experts=jnp.where(is_used, experts, -1),
-            first_rows=starts[experts] + ranks * tile,
-            x=pad_to(x, (height, -(-weight.inputs // config.depth) * config.depth)),
-            weights=weight.data,
-            scales=scales,
+    def dense_matmul(self, x: jax.Array, weight: Weight, num_tokens: jax.Array) -> jax.Array:
+        """As one expert. If its tiles and panels cannot fill the card, the inputs are split too."""
+        x, row_scales = self._rounded(x, weight, len(x))
+        config = self._config(x, weight, len(x), np.dtype(np.float32))
+        tiles, turns = -(-len(x) // config.tile), weight.inputs // config.depth
+        to_fill = THREAD_BLOCKS // (tiles * weight.outputs // config.panel)
+        most = min(to_fill, turns // MIN_SPLIT_TURNS, MAX_SPLITS)
+        splits = max((count for count in range(1, most + 1) if turns % count == 0), default=1)
+        first_rows = jnp.arange(tiles) * config.tile
+        parts = _run(
+            replace(config, splits=splits),
+            experts=jnp.where(first_rows < num_tokens, 0, -1),
+            first_rows=first_rows,
+            x=x,
+            height=tiles * config.tile,
+            weight=jax.tree.map(lambda part: part[None], weight),
         )
-        results = run_tiles(config, inputs).reshape(-1, weight.data.shape[1])
-        shifts = (jnp.cumsum(tiles) - tiles) * tile - starts  # from a row of x to one of results
-        products = results[jnp.arange(rows) + shifts[routing.experts], : weight.outputs]
-        return weight.rescaled(products.astype(jnp.float32), routing.experts) * row_scales
+        # Additions, unlike a reduction, are fused into whatever reads the result.
+        products = functools.reduce(jnp.add, jnp.unstack(parts))
+        return weight.rescaled(products[: len(x)]) * row_scales
+
+    def _rounded(self, x: jax.Array, weight: Weight, rows: float) -> tuple[jax.Array, Any]:
+        """The inputs in the type of the product, and the scales of their rows."""
+        if weight.takes_8_bit_inputs(rows):
+            return quantize(x, weight.format, axis=-1)
+        return x.astype(self.dtype), 1.0
+
+    def _config(self, x: jax.Array, weight: Weight, rows: float, result_dtype: np.dtype) -> Config:
+        heights = TILES if self.card.has_tma else TILES[1:]
+        tile = bucket_for(min(math.ceil(rows), TILES[-1]), heights)
+        return Config(self.card, x.dtype, weight.data.dtype, tile, weight.scale_block, result_dtype)
+
+
+def _run(
+    config: Config,
+    experts: jax.Array,
+    first_rows: jax.Array,
+    x: jax.Array,
+    height: int,
+    weight: Weight,
+) -> jax.Array:
+    """[splits, the rows of all the tiles, padded outputs]. `height` is where tiles may end."""
+    outputs, scales = weight.data.shape[1], None
+    if weight.scale_block:
+        scales = pad_to(weight.scales, (*weight.scales.shape[:2], outputs))
+    x = pad_to(x, (height, -(-weight.inputs // config.depth) * config.depth))
+    results = run_tiles(config, Inputs(experts, first_rows, x, weight.data, scales))
+    return results.reshape(config.splits, -1, outputs)

@@ -17,6 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxinfer.kernels import mxfp4
 from jaxinfer.kernels.gpu.common import COMPILER_PARAMS, Card, Ref, swizzled, wait_for_stage
+from jaxinfer.kernels.gpu.grid import flat_grid, grid_indices
 
 ALIGNMENT = 128  # of both sides of a packed matrix
 ROW_ALIGNMENT = 8  # of a tile's first row: copies move whole tiles of shared memory
@@ -24,7 +25,7 @@ RING_BYTES = 96 * 1024  # two fit in an SM of an H100, and one in that of any ca
 NARROW_PANEL = 64  # the height of a warpgroup's matrix product
 MAX_STAGES = 4
 NIBBLES = 4  # MXFP4 codes in a word, which is as wide as the weight that each becomes
-RESULT_DTYPE = np.dtype(jnp.bfloat16)
+BAND = 8  # tiles that go through the panels together, and share both operands in the L2 cache
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,8 @@ class Config:
     weight_dtype: np.dtype  # uint16 is words of MXFP4
     tile: int  # rows
     scale_block: int  # inputs that share a scale; 0 if the kernel applies none
+    result_dtype: np.dtype
+    splits: int = 1  # equal runs of the inputs, each with its own warpgroups and results
 
     @property
     def is_mxfp4(self) -> bool:
@@ -77,15 +80,16 @@ class Inputs(NamedTuple):
 
     experts: Ref  # [tiles]; -1 for an unused tile
     first_rows: Ref  # [tiles]
-    x: Ref  # [rows and a tile of padding, a multiple of `depth`]
+    x: Ref  # [rows to the end of the last tile, a multiple of `depth` for each split]
     weights: Ref  # [experts, outputs, inputs]
     scales: Ref | None  # [experts, blocks of inputs, outputs]; for MXFP4, a word for each stage
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def run_tiles(config: Config, inputs: Inputs) -> jax.Array:
-    """[tiles, rows in a tile, outputs]. An unused tile's are arbitrary."""
+    """[splits, tiles, rows in a tile, outputs]. An unused tile's are arbitrary."""
     tiles, outputs = len(inputs.experts), inputs.weights.shape[1]
+    panels, band_size = outputs // config.panel, min(tiles, BAND)
     scratch = [
         config.ring(config.panel, config.weight_depth, config.weight_dtype),
         config.ring(config.tile, config.depth, config.dtype),
@@ -97,23 +101,25 @@ def run_tiles(config: Config, inputs: Inputs) -> jax.Array:
     def grouped_matmul(*refs: Ref) -> None:
         given = jax.tree.unflatten(structure, refs[: len(leaves)])
         results, *ring = refs[len(leaves) :]
-        tile = jax.lax.axis_index("tile")
-        panel = pl.ds(jax.lax.axis_index("panel") * config.panel, config.panel)
-        expert, first_row = given.experts[tile], given.first_rows[tile]
+        band, panel, member, split = grid_indices(panels, band_size, config.splits)
+        tile = band * band_size + member
+        nearest = jnp.minimum(tile, tiles - 1)  # the last band may be short
+        expert, first_row = given.experts[nearest], given.first_rows[nearest]
 
-        @pl.when(expert >= 0)
+        @pl.when((expert >= 0) & (tile < tiles))
         def _() -> None:
             rows = pl.ds(pl.multiple_of(first_row, ROW_ALIGNMENT), config.tile)
-            total = _multiply(config, given, expert, rows, panel, *ring)
-            _store_transposed(results.at[tile, :, panel], total.astype(RESULT_DTYPE))
+            columns = pl.ds(panel * config.panel, config.panel)
+            total = _multiply(config, given, expert, rows, columns, split, *ring)
+            out = results.at[split, tile, :, columns]
+            _store_transposed(out, total.astype(config.result_dtype))
 
+    shape = config.splits, tiles, config.tile, outputs
     return plgpu.kernel(
         grouped_matmul,
-        out_type=jax.ShapeDtypeStruct((tiles, config.tile, outputs), RESULT_DTYPE),
+        out_type=jax.ShapeDtypeStruct(shape, config.result_dtype),
         scratch_types=scratch,
-        # An expert's tiles are neighbours, so they share each panel through the L2 cache.
-        grid=(outputs // config.panel, tiles),
-        grid_names=("panel", "tile"),
+        **flat_grid(-(-tiles // band_size), panels, band_size, config.splits),
         compiler_params=COMPILER_PARAMS,
     )(*leaves)
 
@@ -124,17 +130,21 @@ def _multiply(
     expert: jax.Array,
     rows: pl.Slice,
     panel: pl.Slice,
+    split: jax.Array,
     weight_ring: Ref,
     x_ring: Ref,
     barriers: Ref = None,
 ) -> jax.Array:
     """[panel, tile] float32. Rows never affect each other, so a tile may hold other experts'."""
-    turns, shape = inputs.x.shape[1] // config.depth, (config.panel, config.tile)
+    turns = inputs.x.shape[1] // config.depth // config.splits
+    first_turn, shape = split * turns, (config.panel, config.tile)
     layout = config.card.accumulator_layout(config.dtype)
 
     def fetch(turn: jax.Array) -> None:
         stage = jax.lax.rem(turn, config.stages)
-        words, columns = (pl.ds(turn * n, n) for n in (config.weight_depth, config.depth))
+        words, columns = (
+            pl.ds((first_turn + turn) * n, n) for n in (config.weight_depth, config.depth)
+        )
         sources = inputs.weights.at[expert, panel, words], inputs.x.at[rows, columns]
         for source, ring in zip(sources, (weight_ring, x_ring), strict=True):
             plgpu.copy_gmem_to_smem(
@@ -150,7 +160,8 @@ def _multiply(
     def add_stage(turn: jax.Array, total: jax.Array) -> jax.Array:
         if inputs.scales is not None:  # before the wait, which hides this read
             inputs_in_a_scale = max(config.scale_block, config.depth)
-            own = inputs.scales.at[expert, jax.lax.div(turn * config.depth, inputs_in_a_scale)]
+            block = jax.lax.div((first_turn + turn) * config.depth, inputs_in_a_scale)
+            own = inputs.scales.at[expert, block]
             scaled = _left_layout(config) if config.is_mxfp4 else layout
             scales = plgpu.load(own.at[panel], layout=scaled.reduce(1), optimized=False)
         wait_for_stage(barriers, turn, turns, config.stages, copies=2)

@@ -3,11 +3,9 @@
 from dataclasses import dataclass, field
 
 import jax
-import jax.numpy as jnp
 
 from jaxinfer.kernels.gpu.experts import SMALLEST_SCALE_BLOCK, GpuExperts
 from jaxinfer.kernels.gpu.experts_kernel import NARROW_PANEL
-from jaxinfer.kernels.interfaces import Routing
 from jaxinfer.kernels.weight import Weight
 from jaxinfer.kernels.xla.matmul import XlaMatmul
 
@@ -26,6 +24,4 @@ class GpuMatmul(XlaMatmul):
     def matmul(self, x: jax.Array, weight: Weight, num_tokens: jax.Array) -> jax.Array:
         if not self.uses_experts_kernel(weight):
             return super().matmul(x, weight, num_tokens)
-        one_expert = jax.tree.map(lambda part: part[None], weight)
-        routing = Routing(jnp.zeros(len(x), jnp.int32), num_tokens[None], rows_per_expert=len(x))
-        return self.experts.grouped_matmul(x, one_expert, routing)
+        return self.experts.dense_matmul(x, weight, num_tokens)

@@ -54,6 +54,7 @@ def schedule(
 
     # For each tile.
     row, rank, used = spread(row_tiles, tokens * group // TILE + min(len(row_tiles), tokens))
+    rank = row_tiles[row] - 1 - rank  # the last tile sees the most, so it starts first
     lines = jnp.minimum(row_lines[row] - rank * TILE, TILE)
     cached = (metadata.seq_lens - metadata.query_lens)[row]
     newest = cached + (rank * TILE + lines - 1) // group
@@ -79,7 +80,7 @@ def schedule(
 
     # For each line.
     row, rank, used = spread(row_lines, tokens * group)
-    tile = (jnp.cumsum(row_tiles) - row_tiles)[row] + rank // TILE
+    tile = jnp.cumsum(row_tiles)[row] - 1 - rank // TILE
     line_splits = jnp.where(used, splits[tile], 0)
     # Fewer than `aim` tiles can each have more than a share.
     split_lines, most_split = None, max(aim, SMALL_BATCH)
