@@ -1,6 +1,7 @@
 """The shapes, the device's measured limits, and timing."""
 
 import time
+from importlib.util import find_spec
 from typing import NamedTuple
 
 import cases
@@ -28,6 +29,19 @@ def open_device(is_tiny):
     if jax.default_backend() == "cpu" and not is_tiny:
         raise SystemExit("JAX finds no GPU or TPU. To try this on the CPU: ARGS=--tiny")
     return jax.devices()[0]
+
+
+def torch_device(is_tiny):
+    """Where transformers runs, or None if it cannot."""
+    if not all(map(find_spec, ("torch", "transformers"))):
+        print("Skipped: torch or transformers is not installed.")
+        return None
+    import torch
+
+    if not (torch.cuda.is_available() or is_tiny):
+        print("Skipped: torch finds no GPU.")
+        return None
+    return "cuda" if torch.cuda.is_available() else "cpu"
 
 
 class Limits(NamedTuple):

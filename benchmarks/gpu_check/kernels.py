@@ -9,7 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import published
+from attention_oracle import dense_attention
 from gpu_check.common import best_seconds, config_of, measure_limits, open_device
+from gpu_check.shapes import ATTENTIONS
 from jaxinfer.config.resolved import BLOCK_SIZES, KernelConfig
 from jaxinfer.kernels import self_check
 from jaxinfer.kernels.interfaces import (
@@ -27,15 +29,6 @@ from jaxinfer.model.mixers.attention import attention_shape
 from jaxinfer_convert.spec import MXFP4_BLOCK
 
 REPEATS = 20
-SHAPES = [
-    AttentionShape(32, 8, 128, AttentionParams(1)),
-    AttentionShape(4, 4, 96, AttentionParams(1, slopes=(0.5, 0.1, 0.01, 0.001))),
-    AttentionShape(7, 1, 64, AttentionParams(1, window=99)),
-    AttentionShape(4, 2, 256, AttentionParams(1, soft_cap=30)),
-    AttentionShape(64, 8, 64, AttentionParams(1, window=128), has_sinks=True),
-    AttentionShape(16, 2, 512, AttentionParams(1)),
-    AttentionShape(16, 1, 576, AttentionParams(1), latent_dim=512),
-]
 # Of LFM2-1.2B, Qwen3.5-35B-A3B and Nemotron-Nano-9B-v2.
 RECURRENCES = {
     "convolution": ConvShape(2048, width=3),
@@ -52,12 +45,60 @@ def backends_on(device, shapes=(), fp8_cache=False):
     return select_backends(config, device, shapes)
 
 
-def check_attention(is_tiny):
+def attention_named(name):
+    sizes, params, others = ATTENTIONS[name]
+    return AttentionShape(*sizes, AttentionParams(sizes[2] ** -0.5, **params), **others)
+
+
+def check_attention(is_tiny, name):
     """Selecting a backend checks it, and raises if it is wrong."""
-    device = open_device(is_tiny)
-    for shape, fp8_cache in itertools.product(SHAPES[2:3] if is_tiny else SHAPES, (False, True)):
+    device, shape = open_device(is_tiny), attention_named(name)
+    for fp8_cache in (False, True):
         backend = backends_on(device, [shape], fp8_cache).attention[shape]
         print(f"{shape[:3]} with a {backend.kv_dtype} cache {verdict(backend)}")
+
+
+def check_large_pool(is_tiny):
+    """Layers can share an array of pages, whose offsets then need more than 32 bits."""
+    device, shape = open_device(is_tiny), attention_named("grouped")
+    backend, (heads, kv_heads, head_dim, params) = (
+        backends_on(device, [shape]).attention[shape],
+        shape[:4],
+    )
+    size = backend.page_size
+    pages = 4 if is_tiny else 2**32 // (2 * size * kv_heads * head_dim) + 4
+    queries, keys, values = (
+        jax.random.normal(jax.random.key(seed), (2 * size, count, head_dim), jnp.bfloat16)
+        for seed, count in enumerate((heads, kv_heads, kv_heads))
+    )
+    metadata = whole_steps(np.array([[pages - 1, pages // 2]]), size, 2 * size, 2 * size)
+
+    @jax.jit
+    def attend(*new):
+        cache = backend.layer_cache(
+            [backend.allocate(backend.cache_shape(pages, kv_heads, head_dim))], level=0, depth=1
+        )
+        return backend.attend(*(a.astype(jnp.float32) for a in new), cache, metadata, params)[0]
+
+    expected = dense_attention(*(np.float32(a) for a in (queries, keys, values)), params)
+    error = np.abs(attend(queries, keys, values) - expected).max()
+    print(f"The last of {pages} pages gives results within {error:.3f} of NumPy's")
+    assert error < self_check.TOLERANCES["bfloat16"]
+
+
+def whole_steps(table, page_size, count, length):
+    """Each row of the table is a sequence of `length`, whose last `count` tokens are new."""
+    rows, positions = len(table), np.tile(np.arange(length - count, length), len(table))
+    metadata = AttentionMetadata(
+        num_tokens=rows * count,
+        positions=positions,
+        pages=table[np.repeat(np.arange(rows), count), positions // page_size],
+        slots=np.arange(rows),
+        query_lens=np.full(rows, count),
+        seq_lens=np.full(rows, length),
+        page_table=table,
+    )
+    return jax.tree.map(jnp.int32, metadata)
 
 
 def check_experts(is_tiny):
@@ -65,6 +106,8 @@ def check_experts(is_tiny):
     backends = backends_on(device)
     for like in expert_formats(backends):
         self_check.check_experts(backends.experts, like, device)
+        if like.format == "fp8" and like.scale_block:
+            self_check.check_dense(backends.matmul, like, device)
         print(f"{like.format} with scale blocks of {like.scale_block} agrees with NumPy")
 
 
@@ -114,22 +157,13 @@ def time_attention(is_tiny):
     steps = [(1, 1, 8192), (32, 1, 1024), (256, 1, 256), (1, 2048, 2048)]
     for rows, count, length in steps[:1] if is_tiny else steps:
         table = np.arange(rows * length // backend.page_size).reshape(rows, -1)
-        positions = np.tile(np.arange(length - count, length), rows)
-        metadata = AttentionMetadata(
-            num_tokens=rows * count,
-            positions=positions,
-            pages=table[np.repeat(np.arange(rows), count), positions // backend.page_size],
-            slots=np.arange(rows),
-            query_lens=np.full(rows, count),
-            seq_lens=np.full(rows, length),
-            page_table=table,
-        )
+        metadata = whole_steps(table, backend.page_size, count, length)
         pool = backend.cache_shape(table.size, kv_heads, head_dim)
         cache = backend.layer_cache([normal(pool.shape).astype(pool.dtype)], level=0, depth=1)
         queries = normal((rows, count, heads, head_dim), dtype)
         keys = normal((rows, length, kv_heads, head_dim), dtype)
         flat_queries, fresh = (a[:, :count].reshape(-1, *a.shape[2:]) for a in (queries, keys))
-        ours = seconds(paged_step, (flat_queries, cache), fresh, jax.tree.map(jnp.int32, metadata))
+        ours = seconds(paged_step, (flat_queries, cache), fresh, metadata)
         name, share = f"{rows} x {count} over {length}", 4 * keys.size / ours / limits.bandwidth
         print(f"{name:<28}{ours * 1e6:>7.0f} us{share:>11.0%}", end="")
         attend = partial(jax.nn.dot_product_attention, is_causal=count > 1, implementation=dense)

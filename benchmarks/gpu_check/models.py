@@ -6,6 +6,8 @@ from pathlib import Path
 import numpy as np
 
 import cases
+import drawing
+import families
 import tiny
 from gpu_check.common import open_device
 from jaxinfer import LLM, SamplingParams
@@ -19,7 +21,7 @@ def start(name, is_tiny):
     platform = open_device(is_tiny).platform
     with tempfile.TemporaryDirectory() as folder:
         return LLM(
-            cases.write_case(Path(folder), name),
+            (families if name in families.TINY else cases).write_case(Path(folder), name),
             dtype="bfloat16",
             attention_backend=platform,  # so that nothing falls back
             max_model_len=cases.TINY_LENGTH,
@@ -29,7 +31,8 @@ def start(name, is_tiny):
 
 
 def compare(is_tiny, name):
-    llm, expected = start(name, is_tiny), cases.expected("tiny")[name]
+    llm = start(name, is_tiny)
+    expected = families.recorded(name) if name in families.TINY else cases.expected("tiny")[name]
     params = SamplingParams(
         temperature=0, max_tokens=cases.TINY_REPLY, ignore_eos=True, logprobs=5, prompt_logprobs=0
     )
@@ -48,6 +51,21 @@ def compare(is_tiny, name):
         gap = table[ours[same]].logprob - table[theirs[same]].logprob
         print(f"They part at a tie, within {gap:.3f}")
         assert gap < NEAR_TIE
+
+
+def compare_images(is_tiny, name):
+    open_device(is_tiny)
+    with tempfile.TemporaryDirectory() as folder:
+        llm = tiny.start(
+            drawing.write_qwen(Path(folder), name), dtype="bfloat16", max_model_len=192
+        )
+    params = SamplingParams(max_tokens=1, logprobs=0, prompt_logprobs=0)
+    (result,) = llm.chat(drawing.ask(*drawing.whole_images()), params)
+    ours = cases.logprobs_of(result)[:-1]
+    expected = families.recorded(f"{name}_images")["logprobs"]
+    error = np.abs(np.subtract(ours, expected[: len(ours)])).mean()
+    print(f"The logprobs of a prompt with four images are {error:.3f} off")
+    assert error < MEAN_ERROR
 
 
 def check_sampling(is_tiny):

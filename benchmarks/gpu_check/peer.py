@@ -1,23 +1,24 @@
 """transformers' `generate` in bfloat16, on the work that the server was given."""
 
-from importlib.util import find_spec
-
-from gpu_check.common import PREFILL, PROMPT, STREAMS, TINY_REPLY, best_seconds, config_of
+from gpu_check.common import (
+    PREFILL,
+    PROMPT,
+    STREAMS,
+    TINY_REPLY,
+    best_seconds,
+    config_of,
+    torch_device,
+)
 
 STEPS = 32
 
 
 def measure(is_tiny, shape):
-    if not all(map(find_spec, ("torch", "transformers"))):
-        print("Skipped: torch or transformers is not installed.")
+    if not (device := torch_device(is_tiny)):
         return
     import torch
     import transformers
 
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    if device == "cpu" and not is_tiny:
-        print("Skipped: torch finds no GPU.")
-        return
     config, steps = config_of(shape, is_tiny), TINY_REPLY if is_tiny else STEPS
     # Its grouped experts need aligned sizes.
     options = {"experts_implementation": "eager"} if is_tiny else {}

@@ -32,14 +32,17 @@ LLAMA = {
 }
 
 
-def start(folder, every_bucket=False, **options):
+def start(folder, every_bucket=False, first_bucket=False, **options):
     """With only the largest bucket, there is a third as much to compile."""
     from jaxinfer import LLM
     from jaxinfer.config import resolved
 
     small = {"num_blocks": 64, "max_num_seqs": 8, "max_num_batched_tokens": 16}
-    buckets = resolved._buckets if every_bucket else lambda first, growth, last: (last,)
-    with mock.patch.object(resolved, "_buckets", buckets):
+
+    def few(first, growth, last):
+        return (first, last) if first_bucket and first < last else (last,)
+
+    with mock.patch.object(resolved, "_buckets", resolved._buckets if every_bucket else few):
         return LLM(folder, **small | {"tensor_parallel_size": 1} | options)
 
 
