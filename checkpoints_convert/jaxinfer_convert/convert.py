@@ -42,7 +42,9 @@ def convert_folder(
     reader = ParameterReader(tensors, origins, fp8)
     _check_tensors(folder, family.unused_tensors(spec), origins.values(), reader.weights)
     spec = replace(spec, quantization=reader.quantization(spec, quantization))
-    spec = _with_dtypes(spec, origins, tensors, dtype)
+    spec = replace(spec, blocks=reader.block_formats(spec))
+    unquantized = {path: origin for path, origin in origins.items() if path not in spec.blocks}
+    spec = _with_dtypes(spec, unquantized, tensors, dtype)
     defaults_folder = assets.get(Path(generation.FILE), folder / generation.FILE).parent
     manifest = store.Manifest(
         source=name,

@@ -14,7 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxinfer_convert.spec import Parameters
+from jaxinfer_convert.spec import Parameters, leaves_of
 
 # Polynomials are bit-reversed, as in zlib: the top bit is the coefficient of x^0.
 _POLYNOMIAL = 0xEDB88320
@@ -27,9 +27,8 @@ def format_digest(crc: int) -> str:
 
 
 def digest_order(stored: Parameters) -> list[str]:
-    """As the spec declares them, with each matrix's scales before it."""
-    leaves = (leaf for path in stored for leaf in (f"{path}_scale", path) if leaf in stored)
-    return list(dict.fromkeys(leaves))
+    """As the spec declares them, with each matrix's other leaves before it."""
+    return list(dict.fromkeys(leaf for path in stored for leaf in leaves_of(path, stored)))
 
 
 class DigestTerms:

@@ -5,11 +5,20 @@ from typing import Any
 
 import numpy as np
 
+from jaxinfer_convert.blocks import Blocks, BlockTensor
 from jaxinfer_convert.errors import CheckpointError
 from jaxinfer_convert.families.base import Origin
 from jaxinfer_convert.quantization import OTHER_SCALES, PublishedFp8, quantize
 from jaxinfer_convert.source import FP8, MXFP4, StoredTensor
-from jaxinfer_convert.spec import MXFP4_BLOCK, ModelSpec, Parameters, QuantizationSpec, Shape
+from jaxinfer_convert.spec import (
+    MXFP4_BLOCK,
+    BlockFormat,
+    ModelSpec,
+    Parameters,
+    QuantizationSpec,
+    Shape,
+    leaves_of,
+)
 
 ALIGNMENT = 64
 QUANTIZED_AT_ONCE = 1024  # outputs, so that no float32 copy of a whole matrix is made
@@ -45,6 +54,21 @@ class ParameterReader:
             )
         return published
 
+    def block_formats(self, spec: ModelSpec) -> dict[str, BlockFormat]:
+        """Of the matrices that stay block-quantized. The experts of one must share a format."""
+        formats = {}
+        for path in spec.quantizable_paths():
+            tensors = [self.weights[name] for name in self._origins[path].names]
+            own = {t.format if isinstance(t, BlockTensor) else None for t in tensors}
+            if len(own) > 1:
+                raise CheckpointError(
+                    f"{tensors[0].file}: the other experts are not all quantized as "
+                    f"{tensors[0].name} is. Use weights with one format for a layer's experts."
+                )
+            if fmt := own.pop():
+                formats[path] = fmt
+        return formats
+
     def _published_mxfp4(self) -> QuantizationSpec | None:
         """Only stacked experts have it, so it is all of a parameter or none."""
         paths = tuple(
@@ -74,12 +98,17 @@ class ParameterReader:
         return QuantizationSpec("fp8", tuple(published), *self._fp8.block[1:])
 
     def read(self, path: str, stored: Parameters) -> dict[str, np.ndarray]:
-        """The parameter, and its scales if it is quantized."""
+        """The parameter, and its other leaves if it is quantized, in reverse digest order."""
         origin, parameter = self._origins[path], stored[path]
-        paths = [leaf for leaf in (path, f"{path}_scale") if leaf in stored]
+        paths = reversed(leaves_of(path, stored))
         leaves = {leaf: _aligned(stored[leaf].shape, stored[leaf].dtype) for leaf in paths}
         for expert, name in enumerate(origin.names):
-            values, *scales = (a[expert] if parameter.num_experts else a for a in leaves.values())
+            index = expert if parameter.num_experts else ...
+            if fmt := parameter.blocks:
+                for end, part in self._blocks(path, name).leaves(fmt).items():
+                    leaves[path + end][index] = part
+                continue
+            values, *scales = (leaf[index] for leaf in leaves.values())
             tensor = origin.transform(self.weights[name].read())
             if not scales:
                 values[...] = tensor
@@ -94,6 +123,17 @@ class ParameterReader:
                 arrays = tensor, values, scales[0]
                 _quantize_into(*(np.moveaxis(a, parameter.input_axis, -1) for a in arrays))
         return leaves
+
+    def _blocks(self, path: str, name: str) -> Blocks:
+        """A transform only picks outputs and transposes a kernel, so it suits every part."""
+        tensor, transform = self.weights[name], self._origins[path].transform
+        assert isinstance(tensor, BlockTensor)
+
+        def own(part: np.ndarray) -> np.ndarray:
+            return transform(part) if path.endswith("/embedding") else transform(part).T
+
+        *parts, order = tensor.read_blocks()
+        return Blocks._make([*(None if part is None else own(part) for part in parts), order])
 
 
 def _is_zero_offset(name: str, tensor: StoredTensor) -> bool:

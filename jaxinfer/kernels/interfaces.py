@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxinfer.kernels.weight import FP8, Weight, WeightFormat, WeightStore
+from jaxinfer_convert.blocks import Blocks
+from jaxinfer_convert.spec import BlockFormat
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,13 @@ class WeightBackend(ABC):
     @abstractmethod
     def pack(self, matrix: jax.Array, fmt: WeightFormat) -> jax.Array:
         """An [in, out] matrix as the `data` of a Weight. An 8-bit one is already quantized."""
+
+    def pack_blocks(self, blocks: Blocks, fmt: BlockFormat) -> Any:
+        """One block-quantized matrix as the `data` of a Weight. By default, as it is stored.
+
+        It has no order, and whole blocks and super-blocks. A block is 16 or a multiple of 32.
+        """
+        return blocks.leaves(fmt)
 
 
 @dataclass(frozen=True)

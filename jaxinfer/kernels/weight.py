@@ -8,14 +8,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxinfer_convert.spec import BlockFormat
+
 FP8 = np.dtype(jnp.float8_e4m3fn)
-WeightFormat = Literal["float32", "bfloat16", "int8", "fp8", "mxfp4"]
+WeightFormat = Literal["float32", "bfloat16", "int8", "fp8", "mxfp4", "blocks"]
 FORMAT_DTYPES: dict[WeightFormat, np.dtype] = {
     "float32": np.dtype(np.float32),
     "bfloat16": np.dtype(jnp.bfloat16),
     "int8": np.dtype(np.int8),
     "fp8": FP8,
     "mxfp4": np.dtype(jnp.float4_e2m1fn),
+    "blocks": np.dtype(np.uint8),
 }
 # With fewer rows, a product waits for its weights' bytes, and rounding inputs would gain nothing.
 W8A8_ROWS = 256
@@ -26,7 +29,7 @@ W8A8_ROWS = 256
 class Weight:
     """An [inputs, outputs] matrix, or one for each expert along a first axis."""
 
-    data: Any  # in the layout of the backend that packed it
+    data: Any  # in the layout of the backend that packed it; for `blocks`, any tree of arrays
     # For 8 bits, float32 [outputs] or [blocks of inputs, outputs]. For 4, in the backend's layout.
     scales: Any
     format: WeightFormat = field(metadata={"static": True})
@@ -35,6 +38,8 @@ class Weight:
     scale_block: int = field(default=0, metadata={"static": True})  # inputs in a block, or 0
     # Whether inputs may be rounded to `format`, which doubles the speed of the arithmetic (W8A8).
     allows_8_bit_inputs: bool = field(default=False, metadata={"static": True})
+    blocks: BlockFormat | None = field(default=None, metadata={"static": True})
+    order: Any = None  # float32 [inputs]: the input that each row is for, if they are reordered
 
     def takes_8_bit_inputs(self, rows: float) -> bool:
         return self.allows_8_bit_inputs and rows >= W8A8_ROWS

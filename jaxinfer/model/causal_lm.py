@@ -24,10 +24,10 @@ class CausalLM(nnx.Module):
     """Its three children are compiled as separate programs."""
 
     def __init__(self, config: ModelConfig, backends: Backends, tp_size: int) -> None:
-        spec = config.spec
+        spec, stored = config.spec, stored_parameters(config)
         scope = Scope(
-            stored=stored_parameters(config),
-            formats=served_formats(config, backends.matmul),
+            stored=stored,
+            formats=served_formats(config, backends.matmul, stored, tp_size),
             stored_block=spec.quantization.block if spec.quantization else 0,
             backends=backends,
             tp_size=tp_size,

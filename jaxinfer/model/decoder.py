@@ -11,7 +11,7 @@ from jaxinfer.model.cache import StepCache
 from jaxinfer.model.ffn.experts import Experts
 from jaxinfer.model.ffn.mlp import MLP
 from jaxinfer.model.layer_inputs import InputGate, LayerInputs
-from jaxinfer.model.layers import Embedding, Norm, call_traced_once
+from jaxinfer.model.layers import Embedding, Norm, call_traced_once, in_order
 from jaxinfer.model.mixers.attention import Attention, SharedCache
 from jaxinfer.model.mixers.latent import LatentAttention
 from jaxinfer.model.mixers.recurrent import GatedDelta, Mamba, ShortConv
@@ -141,8 +141,8 @@ class Head(nnx.Module):
 
     def __call__(self, hidden: jax.Array, num_rows: jax.Array) -> jax.Array:
         """[rows, this device's slice of the padded vocabulary] float32."""
-        logits = self.backend.matmul(self.norm(hidden), self.weight.get_value(), num_rows)
-        logits *= self.scale
+        x = in_order(self.norm(hidden), self.weight)
+        logits = self.backend.matmul(x, self.weight.get_value(), num_rows) * self.scale
         return self.soft_cap * jnp.tanh(logits / self.soft_cap) if self.soft_cap else logits
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxinfer.model.params import Scope
-from jaxinfer.model.sharding import AXIS, all_reduce
+from jaxinfer.model.sharding import AXIS, all_gather, all_reduce
 from jaxinfer_convert.spec import NormSpec
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
@@ -50,17 +50,26 @@ class Linear(nnx.Module):
         self, scope: Scope, *paths: str, bias: bool = False, row_parallel: bool = False
     ) -> None:
         self.backend = scope.backends.matmul
-        self.weight = scope.matrix(*(f"{path}/kernel" for path in paths), backend=self.backend)
+        self.weights = scope.matrices(*(f"{path}/kernel" for path in paths), backend=self.backend)
         self.bias = scope.array(*(f"{path}/bias" for path in paths)) if bias else None
         self.row_parallel = row_parallel
 
     def __call__(self, x: jax.Array, num_tokens: jax.Array | None = None) -> jax.Array:
         """Rows of x from `num_tokens` on are padding."""
         rows = jnp.int32(len(x)) if num_tokens is None else num_tokens
-        y = self.backend.matmul(x, self.weight.get_value(), rows)
+        products = [self.backend.matmul(in_order(x, w), w.get_value(), rows) for w in self.weights]
+        y = jnp.concatenate(products, -1)
         if self.row_parallel:
             y = all_reduce(y, self.backend.activation_dtype)
         return y if self.bias is None else y + self.bias[...]
+
+
+def in_order(x: jax.Array, weight: nnx.Param[Any], experts: jax.Array | None = None) -> jax.Array:
+    """The inputs as a reordered matrix takes them. `experts` has each row's, which has its own."""
+    if (order := weight.get_value().order) is None:
+        return x
+    x, order = all_gather(x) if weight.source.shards_inputs else x, order.astype(jnp.int32)
+    return x[:, order] if experts is None else jnp.take_along_axis(x, order[experts], -1)
 
 
 class Embedding(nnx.Module):

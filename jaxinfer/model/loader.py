@@ -9,11 +9,11 @@ import jax
 from jax.sharding import Mesh, NamedSharding
 
 from jaxinfer.model.integrity import DigestCheck
-from jaxinfer.model.params import ArraySource, MatrixSource
 from jaxinfer.model.sharding import SHARDED, stored_partition
+from jaxinfer.model.sources import ArraySource, MatrixSource
 from jaxinfer.platform import host
 from jaxinfer.platform.compile_cache import compiled
-from jaxinfer_convert.spec import Parameters
+from jaxinfer_convert.spec import Parameters, leaves_of
 from jaxinfer_convert.store import BATCH_BYTES, Checkpoint
 
 Sources = Sequence[ArraySource | MatrixSource]
@@ -29,8 +29,9 @@ class WeightLoader:
         for source in sources:
             self._sources[source.unit].append(source)
             for own, _ in source.parameters:
-                for path in (own, f"{own}_scale"):
-                    if parameter := unread.pop(f"{source.unit}/{path}", None):
+                for leaf in leaves_of(f"{source.unit}/{own}", stored):
+                    if parameter := unread.pop(leaf, None):
+                        path = leaf.removeprefix(f"{source.unit}/")
                         sharding = NamedSharding(mesh, stored_partition(parameter, mesh.size))
                         self._inputs[source.unit][path] = jax.ShapeDtypeStruct(
                             parameter.shape, parameter.dtype, sharding=sharding

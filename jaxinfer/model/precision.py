@@ -10,17 +10,32 @@ from jaxinfer.config.resolved import ModelConfig
 from jaxinfer.errors import StartupError
 from jaxinfer.kernels.interfaces import MatmulBackend
 from jaxinfer.kernels.weight import WeightFormat
-from jaxinfer_convert.spec import Parameter
+from jaxinfer.model.block_source import served_block_format
+from jaxinfer_convert.spec import SMALLEST_BLOCK, Parameter, Parameters
 
 logger = logging.getLogger(__name__)
 
 
-def served_formats(config: ModelConfig, backend: MatmulBackend) -> dict[str, WeightFormat]:
-    """By the path of each stored matrix. Those in 4 bits stay so, whatever the flags."""
+def served_formats(
+    config: ModelConfig, backend: MatmulBackend, stored: Parameters, tp_size: int
+) -> dict[str, WeightFormat]:
+    """By the path of each stored matrix. Block-quantized ones stay so, whatever the flags."""
+    kept = [path for path in config.spec.blocks if served_block_format(stored[path], tp_size)]
+    if widened := config.spec.blocks.keys() - kept:
+        logger.warning(
+            "%s and %d more matrices are widened: their inputs on a device are no multiple of %d",
+            min(widened),
+            len(widened) - 1,
+            SMALLEST_BLOCK,
+        )
+    return _plain_formats(config, backend) | dict.fromkeys(kept, "blocks")
+
+
+def _plain_formats(config: ModelConfig, backend: MatmulBackend) -> dict[str, WeightFormat]:
     if (stored := config.spec.quantization) and stored.kind == "mxfp4":
         logger.info("The experts stay in MXFP4")
         others = replace(config, spec=msgspec.structs.replace(config.spec, quantization=None))
-        return served_formats(others, backend) | dict.fromkeys(stored.paths, "mxfp4")
+        return _plain_formats(others, backend) | dict.fromkeys(stored.paths, "mxfp4")
     formats: dict[str, Any] = {
         path: "float32" if _stays_float32(config, parameter) else config.kernels.dtype
         for path, parameter in config.spec.parameters().items()

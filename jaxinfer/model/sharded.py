@@ -12,8 +12,9 @@ from jaxinfer.config.resolved import ModelConfig
 from jaxinfer.kernels import self_check
 from jaxinfer.model.causal_lm import CausalLM, backends_for, stored_parameters
 from jaxinfer.model.loader import WeightLoader
-from jaxinfer.model.params import MatrixSource, params
+from jaxinfer.model.params import params
 from jaxinfer.model.sharding import global_shape
+from jaxinfer.model.sources import MatrixSource
 from jaxinfer_convert.store import Checkpoint
 
 M = TypeVar("M", bound=nnx.Module)

@@ -89,6 +89,14 @@ def shard_starts(axis: Axis, tp_size: int) -> np.ndarray:
     return shard_units(axis, tp_size)[:, 0] % axis.count * axis.width
 
 
+def shard_indices(axis: Axis, tp_size: int) -> np.ndarray:
+    """[tp_size, the length on a device]: each element's index; `axis.size` or more for a zero."""
+    if axis.name not in SHARDED_AXES:
+        return np.tile(np.arange(axis.size), (tp_size, 1))
+    units = shard_units(axis, tp_size)[..., None]
+    return (units * axis.width + np.arange(axis.width)).reshape(tp_size, -1)
+
+
 def shard(array: jax.Array, axes: Sequence[Axis], tp_size: int) -> jax.Array:
     """From a whole array with these logical axes to [tp_size, *the shape on one device]."""
     index = _sharded_index(axes)

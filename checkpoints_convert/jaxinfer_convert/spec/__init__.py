@@ -5,6 +5,7 @@ checkpoints written without it.
 """
 
 from jaxinfer_convert.spec.attention import AttentionSpec, QueryGain, RopeSpec
+from jaxinfer_convert.spec.blocks import SMALLEST_BLOCK, BlockFormat, leaves_of
 from jaxinfer_convert.spec.ffn import Activation, ClampedGLU, ExpertsSpec, MLPSpec, RouterSpec
 from jaxinfer_convert.spec.latent import LatentAttentionSpec
 from jaxinfer_convert.spec.layer_inputs import LayerInputsSpec
@@ -18,9 +19,11 @@ from jaxinfer_convert.spec.vision import VisionSpec
 __all__ = [
     "MXFP4_BLOCK",
     "QUANTIZED_DTYPES",
+    "SMALLEST_BLOCK",
     "Activation",
     "AttentionSpec",
     "Axis",
+    "BlockFormat",
     "ClampedGLU",
     "ExpertsSpec",
     "GatedDeltaSpec",
@@ -42,5 +45,6 @@ __all__ = [
     "Shape",
     "ShortConvSpec",
     "VisionSpec",
+    "leaves_of",
     "plain_axis",
 ]

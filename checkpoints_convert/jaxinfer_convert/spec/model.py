@@ -4,6 +4,7 @@ from typing import Literal
 
 import msgspec
 
+from jaxinfer_convert.spec.blocks import BlockFormat
 from jaxinfer_convert.spec.layer_inputs import LayerInputsSpec
 from jaxinfer_convert.spec.layers import AnyAttentionSpec, LayerSpec
 from jaxinfer_convert.spec.norm import NormSpec
@@ -58,11 +59,12 @@ class ModelSpec(Spec, frozen=True):
     learned_positions: bool = False
     logit_soft_cap: float = 0.0  # 0 is off
     vision: VisionSpec | None = None
-    dtype: Dtype = "bfloat16"  # of the parameters that the next two fields do not list
+    dtype: Dtype = "bfloat16"  # of the parameters that no later field lists
     other_dtypes: dict[str, Dtype] = msgspec.field(default_factory=dict)  # by path
     quantization: QuantizationSpec | None = None
     logit_scale: float = 1.0
     layer_inputs: LayerInputsSpec | None = None
+    blocks: dict[str, BlockFormat] = msgspec.field(default_factory=dict)  # by path
 
     @property
     def longest_context(self) -> int:
@@ -92,6 +94,8 @@ class ModelSpec(Spec, frozen=True):
             for path in quantization.paths:
                 stored[path] = quantization.values(stored[path])
                 stored[f"{path}_scale"] = quantization.scales(stored[path])
+        for path, fmt in self.blocks.items():
+            stored |= {path + end: leaf for end, leaf in fmt.leaves(stored[path]).items()}
         return stored
 
     def text_parameters(self) -> Parameters:

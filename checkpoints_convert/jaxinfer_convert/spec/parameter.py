@@ -1,9 +1,12 @@
 """The one description of a stored parameter. Conversion, sharding and loading all read it."""
 
 import math
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import msgspec
+
+if TYPE_CHECKING:
+    from jaxinfer_convert.spec.blocks import BlockFormat
 
 Shape = tuple[int, ...]
 AxisName = Literal["vocab", "heads", "kv_heads", "mlp", "experts", "other"]
@@ -33,6 +36,13 @@ class Parameter(NamedTuple):
     quantizable: bool = False
     dtype: str = ""  # as stored; `ModelSpec.parameters` fills it in, unless a spec insists on one
     inputs_in_an_element: int = 1  # 2 for a kernel that is stored in 4 bits
+    blocks: "BlockFormat | None" = None  # for the codes of a block-quantized matrix
+
+    @property
+    def outputs_first(self) -> tuple[Axis, ...]:
+        """A matrix's axes as [..., outputs, inputs]. An embedding's outputs are its tokens."""
+        *experts, first, last = self.axes
+        return self.axes if self.input_axis == -1 else (*experts, last, first)
 
     @property
     def shape(self) -> Shape:

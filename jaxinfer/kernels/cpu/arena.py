@@ -71,8 +71,8 @@ class Arena(WeightStore):
 
         if not isinstance(like, Weight):
             return floats(like, start)
-        scales = None if like.scales is None else floats(like.scales, start.scales)
-        return replace(like, data=Region(arena, np.int32(start.data)), scales=scales)
+        others = jax.tree.map(floats, replace(like, data=None), replace(start, data=None))
+        return replace(others, data=Region(arena, np.int32(start.data)))
 
 
 def _in_huge_pages(like: Any) -> np.ndarray:

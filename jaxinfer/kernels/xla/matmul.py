@@ -10,6 +10,7 @@ from jaxinfer.kernels import mxfp4
 from jaxinfer.kernels.interfaces import ExpertsBackend, MatmulBackend, Routing
 from jaxinfer.kernels.weight import FORMAT_DTYPES, Weight, WeightFormat
 from jaxinfer.kernels.xla.common import for_each_tile, product, storage_dtype
+from jaxinfer_convert.blocks import Blocks
 from jaxinfer_convert.quantization import quantize
 
 EXPERT_TILE = 128  # rows in one product with an expert's matrix
@@ -34,11 +35,14 @@ class XlaMatmul(MatmulBackend, ExpertsBackend):
         return mxfp4.to_words(jnp.split(codes.T, 2, axis=1), np.uint8), scales.T
 
     def columns(self, weight: Weight, indices: jax.Array) -> jax.Array:
+        if fmt := weight.blocks:
+            own = jax.tree.map(lambda part: part[indices], weight.data)
+            return Blocks.from_leaves(fmt, own).decode(fmt)
         rows = self._widened(weight.data[indices], weight.format).astype(jnp.float32)
         return weight.rescaled(rows, (indices, None))
 
     def matmul(self, x: jax.Array, weight: Weight, num_tokens: jax.Array) -> jax.Array:
-        if weight.takes_8_bit_inputs(len(x)) and not weight.scale_block:
+        if weight.takes_8_bit_inputs(len(x)) and not (weight.scale_block or weight.blocks):
             x, row_scales = quantize(x, weight.format, axis=-1)
             sums = jnp.int32 if weight.format == "int8" else jnp.float32
             products = jnp.einsum("ti,oi->to", x, weight.data, preferred_element_type=sums)
@@ -62,6 +66,9 @@ class XlaMatmul(MatmulBackend, ExpertsBackend):
     def _product(self, x: jax.Array, weight: Weight) -> jax.Array:
         if self.on_cpu:  # otherwise XLA widens every layer's weights at the start of the step
             x, weight = jax.lax.optimization_barrier((x, weight))
+        if fmt := weight.blocks:
+            matrix = Blocks.from_leaves(fmt, weight.data).decode(fmt)
+            return product("ti,oi->to", x, matrix.astype(self.activation_dtype))
         if weight.format == "mxfp4":
             return product("ti,oi->to", x, self._decoded(weight)) * (1 / mxfp4.GAIN)
         matrix = self._widened(weight.data, weight.format)

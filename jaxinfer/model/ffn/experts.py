@@ -11,7 +11,7 @@ from flax import nnx
 from jaxinfer.kernels.interfaces import Routing
 from jaxinfer.model.ffn.mlp import MLP, activate, widening
 from jaxinfer.model.ffn.router import Router
-from jaxinfer.model.layers import Linear, Norm
+from jaxinfer.model.layers import Linear, Norm, in_order
 from jaxinfer.model.params import Scope
 from jaxinfer.model.sharding import AXIS, all_reduce
 from jaxinfer_convert.spec import ExpertsSpec
@@ -65,7 +65,7 @@ class RoutedExperts(nnx.Module):
         self.spec = spec
         self.up = GroupedLinear(scope, *widening("experts", spec.gated), bias=spec.bias)
         self.down = GroupedLinear(scope, "experts/down", bias=spec.bias)
-        self.num_held = self.up.weight.get_value().data.shape[0]
+        self.num_held = len(jax.tree.leaves(self.up.weights[0].get_value())[0])
 
     def __call__(
         self, x: jax.Array, shares: jax.Array, picked: jax.Array, num_tokens: jax.Array
@@ -102,11 +102,15 @@ class GroupedLinear(nnx.Module):
 
     def __init__(self, scope: Scope, *paths: str, bias: bool) -> None:
         self.backend = scope.backends.experts
-        self.weight = scope.matrix(*(f"{path}/kernel" for path in paths), backend=self.backend)
+        self.weights = scope.matrices(*(f"{path}/kernel" for path in paths), backend=self.backend)
         self.bias = scope.array(*(f"{path}/bias" for path in paths)) if bias else None
 
     def __call__(
         self, x: jax.Array, routing: Routing, adds_bias: jax.Array | bool = True
     ) -> jax.Array:
-        y = self.backend.grouped_matmul(x, self.weight.get_value(), routing)
+        products = [
+            self.backend.grouped_matmul(in_order(x, w, routing.experts), w.get_value(), routing)
+            for w in self.weights
+        ]
+        y = jnp.concatenate(products, -1)
         return y if self.bias is None else y + self.bias[...][routing.experts] * adds_bias

@@ -16,9 +16,10 @@ from jaxinfer.kernels.interfaces import AttentionMetadata, AttentionParams, Atte
 from jaxinfer.kernels.xla.common import product
 from jaxinfer.model.cache import PageFormat
 from jaxinfer.model.layers import Linear, Norm
-from jaxinfer.model.params import ArraySource, Scope, Stored
+from jaxinfer.model.params import Scope
 from jaxinfer.model.rope import Rotation
 from jaxinfer.model.sharding import shard, shard_units
+from jaxinfer.model.sources import ArraySource, Stored, dequantized
 from jaxinfer.scheduling.cache_specs import CacheSpec, FullKV
 from jaxinfer_convert.spec import LatentAttentionSpec
 
@@ -77,24 +78,22 @@ class LatentAttention(nnx.Module):
 class HeadMatricesSource(ArraySource):
     """An [in, heads] kernel as [heads, in, head size], for a product that XLA batches over heads.
 
-    It is never served in 8 bits: a query sums over its outputs, and its scales are by output.
+    It is never served quantized: a query sums over its outputs, and its scales are by output.
     """
 
     dtype: np.dtype
     stored_block: int  # for stored 8-bit values, how many inputs share a scale; 0 is all
 
     def abstract(self) -> jax.ShapeDtypeStruct:
-        inputs, heads = self.parameters[0][1].axes
+        heads, inputs = self.parameters[0][1].outputs_first
         held = shard_units(heads, self.tp_size).shape[1]
         return jax.ShapeDtypeStruct((held, inputs.size, heads.width), self.dtype)
 
     def build(self, stored: Stored) -> jax.Array:
         ((path, parameter),) = self.parameters
-        matrix, (inputs, heads) = stored[path], parameter.axes
-        if (scales := stored.get(f"{path}_scale")) is not None:
-            blocks = np.arange(inputs.size) // (self.stored_block or inputs.size)
-            matrix = matrix.astype(jnp.float32) * scales[blocks]
-        by_device = shard(matrix.astype(self.dtype), parameter.axes, self.tp_size)
+        heads, inputs = parameter.outputs_first
+        matrix = dequantized(stored, path, parameter, self.stored_block)
+        by_device = shard(matrix.astype(self.dtype), (inputs, heads), self.tp_size)
         return by_device.reshape(self.tp_size, inputs.size, -1, heads.width).swapaxes(1, 2)
 
 
