@@ -29,7 +29,7 @@ class ModelConfig:
     spec: ModelSpec
     kernels: KernelConfig
     quantization: str | None  # as asked for
-    keeps_float32: bool  # a matrix that is stored as float32 is served as float32
+    keeps_stored_dtypes: bool  # float32 matrices stay so, and float16 ones if kernels read them
     can_widen: bool  # memory allows serving 8-bit weights in `dtype`, if kernels cannot read them
     quantizes_activations: bool
     expert_parallel: bool
@@ -140,8 +140,10 @@ def resolve(
 
 
 def _model(options: EngineOptions, spec: ModelSpec, platform: str) -> ModelConfig:
-    keeps_float32 = options.dtype == "auto" and platform != "gpu"  # whose kernels need 16 bits
-    automatic = "float32" if keeps_float32 and spec.dtype == "float32" else "bfloat16"
+    keeps_stored_dtypes = (
+        options.dtype == "auto" and platform != "gpu"
+    )  # whose kernels need 16 bits
+    automatic = "float32" if keeps_stored_dtypes and spec.dtype == "float32" else "bfloat16"
     return ModelConfig(
         spec=spec,
         kernels=KernelConfig(
@@ -151,7 +153,7 @@ def _model(options: EngineOptions, spec: ModelSpec, platform: str) -> ModelConfi
             fp8_cache=options.kv_cache_dtype != "auto",
         ),
         quantization=options.quantization,
-        keeps_float32=keeps_float32,
+        keeps_stored_dtypes=keeps_stored_dtypes,
         can_widen=platform == "cpu" or options.dtype == "float32",
         quantizes_activations=options.quantize_activations and options.dtype != "float32",
         expert_parallel=options.enable_expert_parallel,

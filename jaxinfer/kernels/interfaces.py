@@ -19,6 +19,7 @@ class WeightBackend(ABC):
 
     name: ClassVar[str]
     reads_scale_blocks: ClassVar[bool] = True
+    reads_float16: ClassVar[bool] = False
     # The formats that it multiplies faster when the inputs have them too.
     w8a8_formats: tuple[str, ...] = field(default=(), kw_only=True)
 

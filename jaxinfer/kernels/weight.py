@@ -11,10 +11,11 @@ import numpy as np
 from jaxinfer_convert.spec import BlockFormat
 
 FP8 = np.dtype(jnp.float8_e4m3fn)
-WeightFormat = Literal["float32", "bfloat16", "int8", "fp8", "mxfp4", "blocks"]
+WeightFormat = Literal["float32", "bfloat16", "float16", "int8", "fp8", "mxfp4", "blocks"]
 FORMAT_DTYPES: dict[WeightFormat, np.dtype] = {
     "float32": np.dtype(np.float32),
     "bfloat16": np.dtype(jnp.bfloat16),
+    "float16": np.dtype(np.float16),
     "int8": np.dtype(np.int8),
     "fp8": FP8,
     "mxfp4": np.dtype(jnp.float4_e2m1fn),

@@ -147,5 +147,5 @@ class Head(nnx.Module):
 
 
 def _vocabulary_scope(scope: Scope, unit: str) -> Scope:
-    """The head's inputs are never quantized: their error would go straight into the logits."""
-    return replace(scope.enter(unit), quantizes_activations=False)
+    """The error of the head's inputs goes straight into the logits."""
+    return replace(scope.enter(unit), is_sensitive=True)

@@ -28,6 +28,8 @@ class Scope:
     backends: Backends
     tp_size: int
     quantizes_activations: bool
+    # Its inputs are not rounded with one scale for a whole row. A scale for each block is finer.
+    is_sensitive: bool = False
     unit: str = ""
 
     def enter(self, unit: str) -> "Scope":
@@ -50,7 +52,8 @@ class Scope:
     def matrix(self, *paths: str, backend: WeightBackend) -> nnx.Param[Any]:
         """Matrices that are fused share the widest of their formats."""
         formats = [self.formats[f"{self.unit}/{path}"] for path in paths]
-        fmt = max(formats, key=lambda fmt: FORMAT_DTYPES[fmt].itemsize)
+        fmt = max(formats, key=lambda fmt: (FORMAT_DTYPES[fmt].itemsize, fmt != "float16"))
+        may_round = self.quantizes_activations and (fmt == "blocks" or not self.is_sensitive)
         kind: Any = {"mxfp4": FourBitSource, "blocks": BlockSource}.get(fmt, MatrixSource)
         source = kind(
             unit=self.unit,
@@ -59,7 +62,7 @@ class Scope:
             format=fmt,
             backend=backend,
             stored_block=self.stored_block,
-            allows_8_bit_inputs=self.quantizes_activations and fmt in backend.w8a8_formats,
+            allows_8_bit_inputs=may_round and fmt in backend.w8a8_formats,
         )
         return _param(source)
 

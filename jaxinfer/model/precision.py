@@ -37,7 +37,7 @@ def _plain_formats(config: ModelConfig, backend: MatmulBackend) -> dict[str, Wei
         others = replace(config, spec=msgspec.structs.replace(config.spec, quantization=None))
         return _plain_formats(others, backend) | dict.fromkeys(stored.paths, "mxfp4")
     formats: dict[str, Any] = {
-        path: "float32" if _stays_float32(config, parameter) else config.kernels.dtype
+        path: parameter.dtype if _keeps_dtype(config, backend, parameter) else config.kernels.dtype
         for path, parameter in config.spec.parameters().items()
         if parameter.input_axis is not None
     }
@@ -48,10 +48,12 @@ def _plain_formats(config: ModelConfig, backend: MatmulBackend) -> dict[str, Wei
     return formats
 
 
-def _stays_float32(config: ModelConfig, matrix: Parameter) -> bool:
+def _keeps_dtype(config: ModelConfig, backend: MatmulBackend, matrix: Parameter) -> bool:
     """A 16-bit model that has a router in float32 needs those bits to pick its experts."""
+    if matrix.dtype == "float16":
+        return config.keeps_stored_dtypes and backend.reads_float16
     is_singled_out = config.spec.dtype != "float32" and not matrix.quantizable
-    return matrix.dtype == "float32" and (config.keeps_float32 or is_singled_out)
+    return matrix.dtype == "float32" and (config.keeps_stored_dtypes or is_singled_out)
 
 
 def _quantization(config: ModelConfig, backend: MatmulBackend) -> str | None:

@@ -3,6 +3,7 @@
 #include <random>
 
 #include "attention.h"
+#include "blocks.h"
 #include "linear.h"
 #include "mxfp4.h"
 #include "recurrence.h"
@@ -84,6 +85,60 @@ void check_mxfp4(ThreadPool& pool, int rows, int inputs) {
   }
 }
 
+// From -1 to 1, subnormals included.
+uint16_t random_float16() { return generator() % 0x3c00 | generator() % 2 << 15; }
+
+double float16_value(uint16_t bits) {
+  const int exponent = bits >> 10 & 31, fraction = bits & 1023;
+  const double size = std::ldexp(exponent ? 1024 + fraction : 2 * fraction, exponent - 25);
+  return bits >> 15 ? -size : size;
+}
+
+void check_float16(ThreadPool& pool, int rows, int inputs) {
+  const auto x = random_values(rows * inputs);
+  std::vector<uint16_t> packed(inputs * 64);
+  for (uint16_t& bits : packed) bits = random_float16();
+  std::vector<float> out(rows * 64);
+  linear<Float16>({x.data(), (const Word*)packed.data(), out.data(), &rows, 1, rows, inputs, 64}, pool);
+  for (int i = 0; i < rows * 64; ++i) {
+    double sum = 0;
+    for (int k = 0; k < inputs; ++k)
+      sum += x[i / 64 * inputs + k] * float16_value(packed[(i % 64 / 16 * inputs + k) * 16 + i % 16]);
+    expect_near("float16", out[i], sum, 1e-5);
+  }
+}
+
+// With float16 scales and no offsets. The inputs of each block round to themselves.
+void check_blocks(ThreadPool& pool, int bits, int block, bool is_float) {
+  const int rows = 3, inputs = 96, unit_bytes = 32 * (2 + block * bits / 8);
+  std::vector<float> x(rows * inputs), out(rows * 64);
+  for (size_t i = 0; i < x.size(); ++i) x[i] = i % 32 && i >= inputs ? int(generator() % 255) - 127 : 127;
+  std::vector<uint8_t> packed(2 * inputs / block * unit_bytes);
+  for (size_t i = 0; i < packed.size(); i += 2) {  // the first column has the largest codes
+    const int byte = i % unit_bytes - 64;
+    store<uint16_t>(&packed[i], byte < 0 ? random_float16() : byte % 128 < 4 ? 0xffff : generator());
+  }
+  const BlockFormat format{bits, block, 0, BlockFormat::kFloat16, BlockFormat::kMiddle, is_float};
+  const double sizes[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
+  for (bool may_round : {false, true}) {
+    linear_blocks({x.data(), (const Word*)packed.data(), out.data(), &rows, 1, rows, inputs, 64},
+                  format, may_round, pool);
+    for (int i = 0; i < rows * 64; ++i) {
+      double sum = 0;
+      for (int k = 0; k < inputs; ++k) {
+        const uint8_t* unit = &packed[(i % 64 / 32 * inputs + k) / block * unit_bytes];
+        auto byte = [&](int line) { return unit[64 + line * 128 + i % 32 * 4 + k % 4]; };
+        const int step = k % block / 4, place = step * (bits - 4);
+        int code = bits == 8 ? byte(step) : byte(step / 2) >> step % 2 * 4 & 15;
+        if (bits % 4) code |= (byte(block / 8 + place / 8) >> place % 8 & (1 << bits - 4) - 1) << 4;
+        const double value = is_float ? sizes[code & 7] * (code & 8 ? -1 : 1) : code - (1 << bits - 1);
+        sum += x[i / 64 * inputs + k] * value * float16_value(load<uint16_t>(unit + i % 32 * 2));
+      }
+      expect_near("blocks", out[i], sum, 2e-3 * (1 << bits));
+    }
+  }
+}
+
 template <class Format>
 void check_attention(ThreadPool& pool, int heads, int dim, int page_size, int latent_dim = 0) {
   const int length = 300, pages = divide_up(length, page_size), slot = 0;
@@ -162,7 +217,7 @@ void check_convolution(ThreadPool& pool, int channels, int width) {
 }
 
 void check_scan(ThreadPool& pool, bool delta_rule) {
-  const int length = 20, heads = 3, key_dim = 5, strips = 2, dim = strips * kStrip;
+  const int length = 20, heads = 3, key_dim = 5, strips = 2, dim = strips * kStateStrip;
   const auto q = random_values(length * key_dim), k = random_values(length * key_dim);
   const auto v = random_values(length * heads * dim);
   const auto decay = random_values(length * heads), beta = random_values(length * heads);
@@ -210,6 +265,10 @@ int main() {
   check<BFloat16>(pool);
   for (int rows : {1, 6, 11}) check_int8(pool, rows, 3203);
   for (int rows : {1, 6, 11}) check_mxfp4(pool, rows, 864);
+  for (int rows : {1, 6}) check_float16(pool, rows, 34);
+  for (int bits : {4, 5, 6, 8}) check_blocks(pool, bits, 32, false);
+  for (int bits : {4, 6, 8}) check_blocks(pool, bits, 16, false);
+  for (int block : {16, 32}) check_blocks(pool, 4, block, true);
   for (int width : {3, 4}) check_convolution(pool, 1031, width);
   for (bool delta_rule : {false, true}) check_scan(pool, delta_rule);
   return failures > 0;

@@ -38,6 +38,14 @@ def packed(backend, matrix, fmt, scales=None):
     return Weight(data, scales, fmt, *matrix.shape[-2:])
 
 
+def test_float16_weights_are_not_rounded_on_a_cpu():
+    kernels, draw = backends("cpu").matmul, np.random.RandomState(0)
+    x, matrix = np.float32(draw.randn(7, 33)), np.float16(draw.randn(33, 70))
+    weight, indices = packed(kernels, matrix, "float16"), np.array([0, 17, 69])
+    np.testing.assert_allclose(kernels.matmul(x, weight, np.int32(7)), x @ matrix, atol=1e-5)
+    np.testing.assert_array_equal(kernels.columns(weight, indices), matrix.T[indices])
+
+
 @each_backend
 @each_dtype
 @pytest.mark.parametrize(
@@ -128,12 +136,18 @@ def test_cpu_attention_is_the_same_to_the_bit_however_it_is_chunked(dtype):
         pytest.param("c++", "-march=sandybridge", [], marks=pytest.mark.slow),
         pytest.param("c++", "-march=haswell", [], marks=pytest.mark.slow),
         pytest.param("aarch64-linux-gnu-g++", "-static", ["qemu-aarch64"], marks=pytest.mark.slow),
+        pytest.param(
+            "aarch64-linux-gnu-g++",
+            "-static -mcpu=neoverse-n1",  # with dot products
+            ["qemu-aarch64"],
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_other_instruction_sets(tmp_path, compiler, target, emulator):
     if platform.machine() != "x86_64" or not all(map(shutil.which, [compiler, *emulator])):
         pytest.skip(f"needs x86-64 with {' and '.join([compiler, *emulator])}")
-    run_check(tmp_path, "kernels_check.cc", [compiler, target], emulator)
+    run_check(tmp_path, "kernels_check.cc", [compiler, *target.split()], emulator)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 #include <sys/mman.h>
 
 #include "attention.h"
+#include "blocks.h"
 #include "linear.h"
 #include "mxfp4.h"
 #include "recurrence.h"
@@ -9,6 +10,15 @@
 
 namespace ffi = xla::ffi;
 using namespace jaxinfer;
+
+XLA_FFI_REGISTER_ENUM_ATTR_DECODING(BlockFormat::Scale);
+XLA_FFI_REGISTER_ENUM_ATTR_DECODING(BlockFormat::Offset);
+XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(BlockFormat, ffi::StructMember<int64_t>("bits"),
+                                      ffi::StructMember<int64_t>("block"),
+                                      ffi::StructMember<int64_t>("super_block"),
+                                      ffi::StructMember<BlockFormat::Scale>("scale"),
+                                      ffi::StructMember<BlockFormat::Offset>("offset"),
+                                      ffi::StructMember<bool>("is_float"));
 
 namespace {
 
@@ -18,25 +28,41 @@ using U32 = ffi::Buffer<ffi::U32>;
 
 Workers* workers;
 
+Linear linear_of(F32 x, ffi::AnyBuffer weights, S32 line, S32 sizes, F32 out) {
+  return {x.typed_data(),
+          static_cast<const Word*>(weights.untyped_data()) + int64_t{*line.typed_data()} * kPanel,
+          out.typed_data(),
+          sizes.typed_data(),
+          int64_t(sizes.element_count()),
+          x.dimensions()[0],
+          x.dimensions()[1],
+          out.dimensions()[1]};
+}
+
 ffi::Error run_linear(int32_t device, F32 x, ffi::AnyBuffer weights, S32 line, S32 sizes,
-                      ffi::Result<F32> out, int64_t pack) {
+                      ffi::Result<F32> out, std::string_view format) {
   ThreadPool pool(*workers, device);
-  const Linear problem{x.typed_data(),
-                       static_cast<const Word*>(weights.untyped_data()) +
-                           int64_t{*line.typed_data()} * kPanel,
-                       out->typed_data(),
-                       sizes.typed_data(),
-                       int64_t(sizes.element_count()),
-                       x.dimensions()[0],
-                       x.dimensions()[1],
-                       out->dimensions()[1]};
-  if (pack == Mxfp4::kPack)
-    linear_mxfp4(problem, pool);
-  else if (pack == Int8::kPack)
-    linear<Int8>(problem, pool);
-  else
-    pack == BFloat16::kPack ? linear<BFloat16>(problem, pool)
-                            : linear<Float32>(problem, pool);
+  const auto run = format == "mxfp4"      ? linear_mxfp4
+                   : format == "int8"     ? linear<Int8>
+                   : format == "bfloat16" ? linear<BFloat16>
+                   : format == "float16"  ? linear<Float16>
+                                          : linear<Float32>;
+  run(linear_of(x, weights, line, sizes, *out), pool);
+  return ffi::Error::Success();
+}
+
+ffi::Error run_linear_blocks(int32_t device, F32 x, ffi::AnyBuffer weights, S32 line, S32 sizes,
+                             ffi::Result<F32> out, BlockFormat format, bool may_round) {
+  ThreadPool pool(*workers, device);
+  linear_blocks(linear_of(x, weights, line, sizes, *out), format, may_round, pool);
+  return ffi::Error::Success();
+}
+
+ffi::Error run_block_columns(int32_t device, U32 weights, S32 indices, ffi::Result<F32> out,
+                             BlockFormat format) {
+  ThreadPool pool(*workers, device);
+  block_columns(static_cast<const char*>(weights.untyped_data()), format, out->dimensions()[1],
+                indices.typed_data(), indices.element_count(), out->typed_data(), pool);
   return ffi::Error::Success();
 }
 
@@ -135,10 +161,19 @@ extern "C" void jaxinfer_start(int threads) {
 
 static auto bind_device() { return ffi::Ffi::Bind().Ctx<ffi::DeviceOrdinal>(); }
 
+static auto bind_linear() {
+  return bind_device().Arg<F32>().Arg<ffi::AnyBuffer>().Arg<S32>().Arg<S32>().Ret<F32>();
+}
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxinfer_linear, run_linear,
+                              bind_linear().Attr<std::string_view>("format"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxinfer_linear_blocks, run_linear_blocks,
+                              bind_linear().Attr<BlockFormat>("format").Attr<bool>("may_round"));
+
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
-    jaxinfer_linear, run_linear,
-    bind_device().Arg<F32>().Arg<ffi::AnyBuffer>().Arg<S32>().Arg<S32>().Ret<F32>().Attr<int64_t>(
-        "pack"));
+    jaxinfer_block_columns, run_block_columns,
+    bind_device().Arg<U32>().Arg<S32>().Ret<F32>().Attr<BlockFormat>("format"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxinfer_new_pool, run_new_pool, ffi::Ffi::Bind().Ret<U32>());
 

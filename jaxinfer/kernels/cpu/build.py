@@ -25,6 +25,7 @@ logger = logging.getLogger(__name__)
 SOURCES = Path(__file__).parent
 FLAGS = ["-std=c++17", "-O3", "-fno-strict-aliasing", "-ffp-contract=off", "-pthread", "-w"]
 LIBRARY_FLAGS = ["-shared", "-fPIC", "-fvisibility=hidden"]
+KERNELS = "linear", "linear_blocks", "block_columns", "attention", "new_pool", "convolve", "scan"
 _CACHE_CURE = "set JAXINFER_CACHE to a folder with room and write access"
 
 
@@ -36,7 +37,7 @@ def register() -> None:
     except OSError as error:
         raise BackendUnavailable(f"{error}; delete that file, and it is compiled again") from None
     library.jaxinfer_start(host.cpu_threads())
-    for kernel in ("linear", "attention", "new_pool", "convolve", "scan"):
+    for kernel in KERNELS:
         name = f"jaxinfer_{kernel}"
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), platform="cpu")
 

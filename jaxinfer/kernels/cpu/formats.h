@@ -7,11 +7,53 @@
 
 namespace jaxinfer {
 
+// These read one narrow number for each lane. GCC's own conversions take several instructions.
+template <class Byte>
+JAXINFER_INLINE Floats widen_bytes(const void* at) {
+#if defined(__AVX512F__)
+  const __m128i bytes = load<__m128i>(at);
+  return to_floats((Ints)(std::is_signed_v<Byte> ? _mm512_cvtepi8_epi32(bytes) : _mm512_cvtepu8_epi32(bytes)));
+#elif defined(__AVX2__)
+  const __m128i bytes = _mm_loadl_epi64(static_cast<const __m128i*>(at));
+  return to_floats((Ints)(std::is_signed_v<Byte> ? _mm256_cvtepi8_epi32(bytes) : _mm256_cvtepu8_epi32(bytes)));
+#else
+  Ints values;
+  for (int lane = 0; lane < kLanes; ++lane) values[lane] = static_cast<const Byte*>(at)[lane];
+  return to_floats(values);
+#endif
+}
+
+JAXINFER_INLINE Words widen_shorts(const void* at) {
+#if defined(__AVX512F__)
+  return (Words)_mm512_cvtepu16_epi32(load<__m256i>(at));
+#elif defined(__AVX2__)
+  return (Words)_mm256_cvtepu16_epi32(load<__m128i>(at));
+#else
+  using Narrow = uint16_t __attribute__((vector_size(2 * kLanes)));
+  return __builtin_convertvector(load<Narrow>(at), Words);
+#endif
+}
+
+JAXINFER_INLINE Floats widen_float16(const void* at) {
+#if defined(__AVX512F__)
+  return _mm512_cvtph_ps(load<__m256i>(at));
+#elif defined(__F16C__)
+  return _mm256_cvtph_ps(load<__m128i>(at));
+#elif defined(__aarch64__)
+  return vcvt_f32_f16(load<float16x4_t>(at));
+#else
+  const Words bits = widen_shorts(at), size = bits & 0x7fff;
+  const Words normal = (size << 13) + (112 << 23), subnormal = (Words)(to_floats((Ints)size) * 0x1p-24f);
+  return (Floats)((size < 0x400 ? subnormal : size < 0x7c00 ? normal : normal | 255 << 23) | bits >> 15 << 31);
+#endif
+}
+
 // A format says how the stored, right-hand matrix is packed, and how the left-hand one is prepared.
 struct Float32 {
   using Stored = float;
   static constexpr int kPack = 1;      // values in a stored word
   static constexpr int kLeftWords = 1;  // prepared words for each stored word
+  static constexpr int word_of(int column) { return column; }  // in a line of a panel
   static Stored narrow(float value) { return value; }
   static JAXINFER_INLINE Stored truncate(Word bits) { return load<float>(&bits); }
   // A row's scale, by which it is divided when prepared. `finish` multiplies a sum by it again.
@@ -21,7 +63,7 @@ struct Float32 {
   static JAXINFER_INLINE void prepare(const float* from, Word* to, int64_t count, float = 1) {
     std::memcpy(to, from, count * sizeof(float));
   }
-  static JAXINFER_INLINE Words operand(Words stored, int) { return stored; }
+  static JAXINFER_INLINE Words operand(const Word* at, int) { return load<Words>(at); }
   static JAXINFER_INLINE Floats step(Floats sum, const Word* left, Words right) {
     return multiply_add(splat(load<float>(left)), (Floats)right, sum);
   }
@@ -47,10 +89,19 @@ struct BFloat16 : Float32 {
   }
 #else
   static constexpr int kLeftWords = 2;
-  static JAXINFER_INLINE Words operand(Words stored, int half) {
-    return half ? stored & 0xffff0000 : stored << 16;
+  static JAXINFER_INLINE Words operand(const Word* at, int half) {
+    return half ? load<Words>(at) & 0xffff0000 : load<Words>(at) << 16;
   }
 #endif
+};
+
+// For weights only. A line has the 16 columns of one input, and then those of the next.
+struct Float16 : Float32 {
+  static constexpr int kPack = 2, kLeftWords = 2;
+  static constexpr int word_of(int column) { return column / 2; }
+  static JAXINFER_INLINE Words operand(const Word* at, int half) {
+    return (Words)widen_float16(at + half * kPanel / 2);
+  }
 };
 
 // A word's bytes are inputs 0, 2, 1 and 3, so that each of its two halves holds two neighbours.
@@ -60,7 +111,6 @@ struct Int8 : Float32 {
   // Activations become int16: integer products are twice as quick as float32, and 8 bits would
   // lose a row to its outliers. The `Floats` of a sum hold int32 until `finish`.
   static constexpr int kLeftWords = 2;
-  using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
 
   // The smallest scale at which values fit 16 bits and sums fit 32. A NaN makes it NaN.
   static float unit_of(const float* row, int64_t count) {
@@ -84,27 +134,27 @@ struct Int8 : Float32 {
       reinterpret_cast<uint16_t*>(to)[i] = load<Word>(&rounded);
     }
   }
-  static JAXINFER_INLINE Words operand(Words stored, int half) {
-    return (Words)((Shorts)(half ? stored : stored << 8) >> 8);
+  static JAXINFER_INLINE Words operand(const Word* at, int half) {
+    return (Words)((Shorts)(half ? load<Words>(at) : load<Words>(at) << 8) >> 8);
   }
   static JAXINFER_INLINE Floats step(Floats sum, const Word* left, Words right) {
     const Words pair = load<Word>(left) + Words{};
 #if defined(__AVX512VNNI__)
     return (Floats)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)right, (__m512i)pair);
-#elif defined(__AVX512BW__)
-    return (Floats)((Ints)sum + (Ints)_mm512_madd_epi16((__m512i)right, (__m512i)pair));
+#elif defined(__AVXVNNI__) && !defined(__AVX512F__)
+    return (Floats)_mm256_dpwssd_avx_epi32((__m256i)sum, (__m256i)right, (__m256i)pair);
 #else
-    return (Floats)((Ints)sum + (Ints)_mm256_madd_epi16((__m256i)right, (__m256i)pair));
+    return (Floats)((Ints)sum + multiply_short_pairs((Shorts)right, (Shorts)pair));
 #endif
   }
   static JAXINFER_INLINE Floats finish(Floats sum, float unit) {
-    return __builtin_convertvector((Ints)sum, Floats) * unit;
+    return to_floats((Ints)sum) * unit;
   }
 #else
   static constexpr int kLeftWords = 4;
-  static JAXINFER_INLINE Words operand(Words stored, int input) {
+  static JAXINFER_INLINE Words operand(const Word* at, int input) {
     const int byte = input / 2 + input % 2 * 2;
-    return (Words) __builtin_convertvector((Ints)(stored << (24 - 8 * byte)) >> 24, Floats);
+    return (Words)to_floats((Ints)(load<Words>(at) << (24 - 8 * byte)) >> 24);
   }
 #endif
 };

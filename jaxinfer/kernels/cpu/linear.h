@@ -47,7 +47,7 @@ void multiply_pass(const Word* left, int64_t left_stride, const Word* group, int
   for (int first = 0; first < kGroup; first += kWidth, ahead.next += steps * ahead.stride) {
     const Word* right[kVectors];
     for (int v = 0, column = first; v < kVectors; ++v, column += kLanes)
-      right[v] = group + column / kPanel * panel_words + column % kPanel;
+      right[v] = group + column / kPanel * panel_words + Format::word_of(column % kPanel);
     auto place = [&](int r, int v) { return out + r * out_stride + first + v * kLanes; };
     Floats sums[kRows][kVectors];
     for_each_sum(sums, [&](Floats& sum, int r, int v) {
@@ -58,6 +58,17 @@ void multiply_pass(const Word* left, int64_t left_stride, const Word* group, int
       store(place(r, v), units ? Format::finish(sum, units[r]) : sum);
     });
   }
+}
+
+// For weights that were widened into `panels`.
+inline void multiply_floats(const float* x, int64_t x_stride, int rows, const Word* panels,
+                            int64_t panel_words, int64_t depth, float* out, int64_t out_stride,
+                            bool resume) {
+  for_row_passes(rows, [&](auto count, int first, int) {
+    multiply_pass<Float32, decltype(count)::value>(
+        reinterpret_cast<const Word*>(x + first * x_stride), x_stride, panels, panel_words, depth,
+        out + first * out_stride, out_stride, resume, nullptr, {});
+  });
 }
 
 template <class Format>
@@ -71,19 +82,16 @@ void linear(const Linear& p, ThreadPool& pool) {
   float* const units = unit_scratch.get<float>(live_rows);
   Word* const left = scratch.get<Word>(live_rows * left_stride);
 
-  constexpr int kRowsInTask = 16;
-  pool.run(divide_up(live_rows, kRowsInTask), [&](int64_t task) {
+  for_each_row(pool, live_rows, p.inputs, [&](int64_t r) {
     const int64_t whole = p.inputs / Format::kPack * Format::kPack;
-    for (int64_t r = task * kRowsInTask; r < std::min(live_rows, (task + 1) * kRowsInTask); ++r) {
-      const float* row = p.x + r * p.inputs;
-      units[r] = Format::unit_of(row, p.inputs);
-      Format::prepare(row, left + r * left_stride, whole, units[r]);
-      if (whole == p.inputs) continue;
-      float last[Format::kPack] = {};
-      std::copy(row + whole, row + p.inputs, last);
-      Word* const end = left + r * left_stride + (steps - 1) * Format::kLeftWords;
-      Format::prepare(last, end, Format::kPack, units[r]);
-    }
+    const float* row = p.x + r * p.inputs;
+    units[r] = Format::unit_of(row, p.inputs);
+    Format::prepare(row, left + r * left_stride, whole, units[r]);
+    if (whole == p.inputs) return;
+    float last[Format::kPack] = {};
+    std::copy(row + whole, row + p.inputs, last);
+    Word* const end = left + r * left_stride + (steps - 1) * Format::kLeftWords;
+    Format::prepare(last, end, Format::kPack, units[r]);
   });
 
   const int64_t groups = p.outputs / kGroup;

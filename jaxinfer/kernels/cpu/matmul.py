@@ -1,6 +1,6 @@
 """Matrix products in the C++ kernels. Activations are float32, and weights 32-bit words."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -8,9 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxinfer.kernels import mxfp4
+from jaxinfer.kernels.cpu import blocks as block_layout
 from jaxinfer.kernels.cpu.arena import Arena, Region
 from jaxinfer.kernels.interfaces import ExpertsBackend, MatmulBackend, Routing
 from jaxinfer.kernels.weight import FORMAT_DTYPES, Weight, WeightFormat, WeightStore
+from jaxinfer_convert.blocks import Blocks
+from jaxinfer_convert.spec import BlockFormat
 
 PANEL = 16  # columns of a weight panel, and tokens of a KV tile
 GROUP = 64  # columns in one task of the thread pool
@@ -23,11 +26,13 @@ class CpuMatmul(MatmulBackend, ExpertsBackend):
 
     name = "cpu"
     reads_scale_blocks = False
+    reads_float16 = True
     activation_dtype: np.dtype = np.dtype(np.float32)
     quantizations: tuple[str, ...] = ("int8",)
+    w8a8_formats: tuple[str, ...] = field(default=("blocks",), kw_only=True)
 
     def packed_shape(self, inputs: int, outputs: int, fmt: WeightFormat) -> jax.ShapeDtypeStruct:
-        panels, words = -(-outputs // GROUP) * GROUP // PANEL, -(-inputs // _in_a_word(fmt))
+        panels, words = _padded(outputs) // PANEL, -(-inputs // _in_a_word(fmt))
         if fmt == "int8":  # as bytes
             return jax.ShapeDtypeStruct((panels, words, 4 * PANEL), np.int8)
         return jax.ShapeDtypeStruct((panels, words, PANEL), np.uint32)
@@ -44,6 +49,9 @@ class CpuMatmul(MatmulBackend, ExpertsBackend):
         if fmt == "float32":
             return jax.lax.bitcast_convert_type(parts[:, 0], jnp.uint32).swapaxes(0, 1)
         halves = jax.lax.bitcast_convert_type(parts, jnp.uint16).astype(jnp.uint32)
+        if fmt == "float16":  # as formats.h gives it
+            lines = halves.transpose(2, 0, 1, 3).reshape(panels, -1, PANEL, 2)
+            return lines[..., 0] | lines[..., 1] << 16
         return (halves[:, 0] | halves[:, 1] << 16).swapaxes(0, 1)
 
     def pack_4_bit(self, codes: jax.Array, scales: jax.Array) -> tuple[jax.Array, None]:
@@ -58,11 +66,22 @@ class CpuMatmul(MatmulBackend, ExpertsBackend):
         words = jnp.concatenate([lines(scales, 4), lines(codes, 8)], 1)
         return words.reshape(-1, panels, PANEL).swapaxes(0, 1), None
 
+    def pack_blocks(self, blocks: Blocks, fmt: BlockFormat) -> jax.Array:
+        return block_layout.pack(blocks, fmt, _padded(len(blocks.codes)))
+
     def columns(self, weight: Weight, indices: jax.Array) -> jax.Array:
+        if weight.blocks:
+            result = jax.ShapeDtypeStruct((len(indices), weight.inputs), jnp.float32)
+            look_up = jax.ffi.ffi_call("jaxinfer_block_columns", result)
+            return look_up(weight.data, indices, format=block_layout.attributes(weight.blocks))
         data, panel, column = weight.data, indices // PANEL, indices % PANEL
         if weight.format == "int8":
             parts = data.reshape(len(data), -1, PANEL, 2, 2)[panel, :, column]
             values = parts.swapaxes(2, 3).reshape(len(indices), -1).astype(jnp.float32)
+        elif weight.format == "float16":
+            words = data.reshape(len(data), -1, PANEL // 2)[panel, :, column // 2]
+            halves = (words >> (column % 2 * 16).astype(jnp.uint32)[:, None]).astype(jnp.uint16)
+            values = jax.lax.bitcast_convert_type(halves, jnp.float16).astype(jnp.float32)
         else:
             words = data[panel, :, column]
             if weight.format == "bfloat16":
@@ -82,12 +101,21 @@ class CpuMatmul(MatmulBackend, ExpertsBackend):
 
     def _products(self, x: jax.Array, weight: Weight, group_sizes: jax.Array) -> jax.Array:
         data = weight.data if isinstance(weight.data, Region) else Region(weight.data, np.int32(0))
-        panels = self.packed_shape(weight.inputs, weight.outputs, weight.format).shape[0]
-        result = jax.ShapeDtypeStruct((len(x), panels * PANEL), jnp.float32)
-        products = jax.ffi.ffi_call("jaxinfer_linear", result)(
-            x, data.array, data.start, group_sizes, pack=np.int64(_in_a_word(weight.format))
-        )
+        result = jax.ShapeDtypeStruct((len(x), _padded(weight.outputs)), jnp.float32)
+        operands = x, data.array, data.start, group_sizes
+        if weight.blocks:
+            products = jax.ffi.ffi_call("jaxinfer_linear_blocks", result)(
+                *operands,
+                format=block_layout.attributes(weight.blocks),
+                may_round=weight.allows_8_bit_inputs,
+            )
+        else:
+            products = jax.ffi.ffi_call("jaxinfer_linear", result)(*operands, format=weight.format)
         return products[:, : weight.outputs]
+
+
+def _padded(outputs: int) -> int:
+    return -(-outputs // GROUP) * GROUP
 
 
 def _in_a_word(fmt: WeightFormat) -> int:

@@ -85,11 +85,7 @@ inline void multiply_mxfp4_widened(const Linear& p, const Word* group, int64_t p
       };
       Mxfp4::for_each<kPanel / kLanes>(group, panel_words, column, k, k + depth, keep);
     }
-    for_row_passes(rows, [&](auto count, int first, int) {
-      multiply_pass<Float32, decltype(count)::value>(
-          reinterpret_cast<const Word*>(x + first * p.inputs + k), p.inputs, wide, kWidePanel, depth,
-          out + first * p.outputs, p.outputs, k > 0, nullptr, {});
-    });
+    multiply_floats(x + k, p.inputs, rows, wide, kWidePanel, depth, out, p.outputs, k > 0);
   }
 }
 

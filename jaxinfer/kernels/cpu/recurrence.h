@@ -63,14 +63,14 @@ inline void convolve(const Convolution& p, const std::vector<Run>& runs, ThreadP
 
 // A head's matrix is stored in strips of columns. Each is contiguous and independent of the others,
 // and stays in the level 1 cache for all of a sequence's tokens.
-constexpr int kStrip = 32, kStripVectors = kStrip / kLanes;
+constexpr int kStateStrip = 32, kStateVectors = kStateStrip / kLanes;
 
 struct Scan {
   const float *queries, *keys;  // [tokens, groups, key_dim]
-  const float* values;          // [tokens, heads, strips * kStrip]
+  const float* values;          // [tokens, heads, strips * kStateStrip]
   const float* decay;           // [tokens, heads]
   const float* beta;            // [tokens, heads] for the delta rule, or null
-  float* matrices;              // [rows, heads, strips, key_dim, kStrip]
+  float* matrices;              // [rows, heads, strips, key_dim, kStateStrip]
   float* out;                   // like values
   int64_t tokens, groups, heads, key_dim, strips;
 };
@@ -79,34 +79,34 @@ struct Scan {
 JAXINFER_INLINE void advance_strip(float* strip, int64_t key_dim, const float* query,
                                    const float* key, const float* value, float decay,
                                    const float* beta, float* out, const float* next) {
-  Floats written[kStripVectors], sums[kStripVectors] = {};
-  for (int v = 0; v < kStripVectors; ++v) written[v] = load<Floats>(value + v * kLanes);
+  Floats written[kStateVectors], sums[kStateVectors] = {};
+  for (int v = 0; v < kStateVectors; ++v) written[v] = load<Floats>(value + v * kLanes);
   if (beta) {
-    Floats held[kStripVectors] = {};
+    Floats held[kStateVectors] = {};
     for (int64_t k = 0; k < key_dim; ++k) {
-      __builtin_prefetch(next + k * kStrip, 1, 2);
+      __builtin_prefetch(next + k * kStateStrip, 1, 2);
       JAXINFER_UNROLL
-      for (int v = 0; v < kStripVectors; ++v)
-        held[v] = multiply_add(splat(key[k]), load<Floats>(strip + k * kStrip + v * kLanes), held[v]);
+      for (int v = 0; v < kStateVectors; ++v)
+        held[v] = multiply_add(splat(key[k]), load<Floats>(strip + k * kStateStrip + v * kLanes), held[v]);
     }
-    for (int v = 0; v < kStripVectors; ++v) written[v] = *beta * (written[v] - decay * held[v]);
+    for (int v = 0; v < kStateVectors; ++v) written[v] = *beta * (written[v] - decay * held[v]);
   }
   for (int64_t k = 0; k < key_dim; ++k) {
-    __builtin_prefetch(next + k * kStrip + kStrip / 2, 1, 2);
+    __builtin_prefetch(next + k * kStateStrip + kStateStrip / 2, 1, 2);
     const Floats own_key = splat(key[k]), own_query = splat(query[k]);
     JAXINFER_UNROLL
-    for (int v = 0; v < kStripVectors; ++v) {
-      float* const at = strip + k * kStrip + v * kLanes;
+    for (int v = 0; v < kStateVectors; ++v) {
+      float* const at = strip + k * kStateStrip + v * kLanes;
       const Floats updated = multiply_add(load<Floats>(at), splat(decay), own_key * written[v]);
       store(at, updated);
       sums[v] = multiply_add(own_query, updated, sums[v]);
     }
   }
-  for (int v = 0; v < kStripVectors; ++v) store(out + v * kLanes, sums[v]);
+  for (int v = 0; v < kStateVectors; ++v) store(out + v * kLanes, sums[v]);
 }
 
 inline void scan(const Scan& p, const std::vector<Run>& runs, ThreadPool& pool) {
-  const int64_t strip_size = p.key_dim * kStrip, value_dim = p.strips * kStrip;
+  const int64_t strip_size = p.key_dim * kStateStrip, value_dim = p.strips * kStateStrip;
   pool.run(runs.size() * p.heads, [&](int64_t task) {
     const Run& run = runs[task / p.heads];
     const int64_t head = task % p.heads, group = head / (p.heads / p.groups);
@@ -114,7 +114,7 @@ inline void scan(const Scan& p, const std::vector<Run>& runs, ThreadPool& pool) 
       float* const strip = p.matrices + ((run.row * p.heads + head) * p.strips + s) * strip_size;
       if (!run.resumes) std::fill_n(strip, strip_size, 0.f);
       for (int64_t t = run.first, end = t + run.count; t < end; ++t) {
-        const int64_t own = t * p.heads + head, column = own * value_dim + s * kStrip;
+        const int64_t own = t * p.heads + head, column = own * value_dim + s * kStateStrip;
         const int64_t shared = (t * p.groups + group) * p.key_dim;
         advance_strip(strip, p.key_dim, p.queries + shared, p.keys + shared, p.values + column,
                       p.decay[own], p.beta ? p.beta + own : nullptr, p.out + column,

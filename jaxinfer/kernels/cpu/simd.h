@@ -36,6 +36,7 @@ using Word = uint32_t;  // one float32, or two bfloat16 or four int8 that are ne
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Words = Word __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
 
 template <class T>
 JAXINFER_INLINE T load(const void* from) {
@@ -51,6 +52,8 @@ JAXINFER_INLINE void store(void* to, T value) {
 
 JAXINFER_INLINE Floats splat(float value) { return value - Floats{}; }
 
+JAXINFER_INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
+
 constexpr int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 // Explicit, because a compiler's own choice would round differently from one batch size to the next.
@@ -65,6 +68,23 @@ JAXINFER_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
   return a * b + sum;
 #endif
 }
+
+// Each adds the products of two neighbours. Of the bytes, the first are unsigned.
+#if defined(__AVX512BW__)
+JAXINFER_INLINE Shorts multiply_byte_pairs(Words a, Words b) {
+  return (Shorts)_mm512_maddubs_epi16((__m512i)a, (__m512i)b);
+}
+JAXINFER_INLINE Ints multiply_short_pairs(Shorts a, Shorts b) {
+  return (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+}
+#elif defined(__AVX2__) && !defined(__AVX512F__)
+JAXINFER_INLINE Shorts multiply_byte_pairs(Words a, Words b) {
+  return (Shorts)_mm256_maddubs_epi16((__m256i)a, (__m256i)b);
+}
+JAXINFER_INLINE Ints multiply_short_pairs(Shorts a, Shorts b) {
+  return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+}
+#endif
 
 // e^x for x <= 0, to about one unit in the last place. NaN stays NaN.
 JAXINFER_INLINE Floats exp_negative(Floats x) {
@@ -124,7 +144,7 @@ JAXINFER_INLINE void accumulate(Floats (&sums)[kRows][kVectors], const Word* lef
       Words columns[kVectors];
       JAXINFER_UNROLL
       for (int v = 0; v < kVectors; ++v)
-        columns[v] = Format::operand(load<Words>(right[v] + k * right_stride), half);
+        columns[v] = Format::operand(right[v] + k * right_stride, half);
       JAXINFER_UNROLL
       for (int r = 0; r < kRows; ++r) {
         const Word* value = left + r * left_stride + k * Format::kLeftWords + half;

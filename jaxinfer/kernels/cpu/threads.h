@@ -180,4 +180,14 @@ class ThreadPool {
   const Workers::Share share_;
 };
 
+// Calls body(row) for rows of `width` elements, in tasks that are worth handing to a thread.
+template <class Body>
+void for_each_row(ThreadPool& pool, int64_t rows, int64_t width, const Body& body) {
+  constexpr int64_t kTaskElements = 8192;
+  const int64_t each = (kTaskElements + width - 1) / width;
+  pool.run((rows + each - 1) / each, [&](int64_t task) {
+    for (int64_t row = task * each; row < std::min(rows, (task + 1) * each); ++row) body(row);
+  });
+}
+
 }  // namespace jaxinfer

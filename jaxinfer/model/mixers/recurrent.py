@@ -87,7 +87,7 @@ class GatedDelta(RecurrentMixer):
         filtered = "delta/query", "delta/key", "delta/value"
         self.project = Linear(scope, *filtered, "delta/gate")
         # FP8 checkpoints leave these two in 16 bits, and fused they would widen the rest.
-        self.rates = Linear(replace(scope, quantizes_activations=False), "delta/beta", "delta/dt")
+        self.rates = Linear(replace(scope, is_sensitive=True), "delta/beta", "delta/dt")
         self.filter = Filter(scope, *filtered)
         self.a_log = scope.array("delta/a_log")
         self.dt_bias = scope.array("delta/dt_bias")

@@ -1,0 +1,153 @@
+// out = x · weights for block-quantized weights. Every sum is taken in the order of the inputs.
+#pragma once
+
+#include "block_format.h"
+#include "bytes.h"
+#include "linear.h"
+
+namespace jaxinfer {
+
+constexpr int kPrefetchBytes = 4096;
+
+// A unit's codes stay in registers while every row meets them. `x` has `stride` rows for each block.
+template <class Codes>
+void multiply_rounded(const BlockFormat& format, const char* strip, int64_t inputs,
+                      const RoundedBlock* x, int64_t stride, int rows, float* out,
+                      int64_t out_stride) {
+  constexpr int kSteps = Codes::kSteps, kVectors = kRegisters / 2 / kSteps < 2 ? 1 : 2;
+  constexpr bool kLowers = kCodesAreSigned && Codes::kLargest > 127;
+  Floats sums[kBlockRows][kStripVectors];
+  std::memset(sums, 0, rows * sizeof sums[0]);
+  StripReader<Codes> reader(format, strip);
+  for (int64_t input = 0; input < inputs; input += Codes::kInputs) {
+    const char* const unit = reader.advance();
+    JAXINFER_UNROLL
+    for (int byte = 0; byte < Codes::kBytes + kLineBytes; byte += 64)
+      __builtin_prefetch(unit + kPrefetchBytes + byte, 0, 3);
+    const RoundedBlock* const blocks = x + input / RoundedBlock::kInputs * stride;
+    const int half = kSteps == 8 ? 2 : input / 16 % 2, first_word = half % 2 * 4;
+    JAXINFER_UNROLL
+    for (int first = 0; first < kStripVectors; first += kVectors) {
+      Words codes[kVectors][kSteps];
+      Floats scales[kVectors], shifts[kVectors];
+      JAXINFER_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        scales[v] = reader.scales[first + v];
+        shifts[v] = kLowers ? 128 * scales[v] - reader.offsets[first + v] : -reader.offsets[first + v];
+        JAXINFER_UNROLL
+        for (int step = 0; step < kSteps; ++step)
+          codes[v][step] = Codes::at(unit, first + v, step) ^ (kLowers ? 0x80808080 : 0);
+      }
+      for (int r = 0; r < rows; ++r) {
+        const RoundedBlock& block = blocks[r];
+        Floats results[kVectors];
+        JAXINFER_UNROLL
+        for (int v = 0; v < kVectors; ++v) {
+          const Ints exact = byte_products<Codes::kLargest>(codes[v], block.values + first_word);
+          const Floats shifted = multiply_add(shifts[v], splat(block.sums[half]), sums[r][first + v]);
+          results[v] = multiply_add(to_floats(exact), scales[v] * block.scale, shifted);
+        }
+        JAXINFER_UNROLL
+        for (int v = 0; v < kVectors; ++v) sums[r][first + v] = results[v];
+      }
+    }
+  }
+  for (int r = 0; r < rows; ++r) std::memcpy(out + r * out_stride, sums[r], sizeof sums[r]);
+}
+
+// Calls visit(input, vector, weights) for the next `inputs`, with `input` counted from 0.
+template <class Codes, class Visit>
+JAXINFER_INLINE void widen_strip(StripReader<Codes>& reader, int64_t inputs, Visit visit) {
+  for (int64_t input = 0; input < inputs; input += Codes::kInputs) {
+    const char* const unit = reader.advance();
+    for (int v = 0; v < kStripVectors; ++v) {
+      const Floats scales = reader.scales[v], shifts = -reader.offsets[v];
+      JAXINFER_UNROLL
+      for (int step = 0; step < Codes::kSteps; ++step) {
+        const Words codes = Codes::at(unit, v, step);
+        for (int byte = 0; byte < 4; ++byte)
+          visit(input + 4 * step + byte, v,
+                multiply_add(to_floats((Ints)(codes >> 8 * byte & 255)), scales, shifts));
+      }
+    }
+  }
+}
+
+// With the inputs as they are: a part of two strips is widened once for all the rows.
+template <class Codes>
+void multiply_widened(const BlockFormat& format, const char* strips, int64_t inputs, const float* x,
+                      int rows, float* out, int64_t out_stride) {
+  constexpr int kDepth = 128, kWidePanel = kDepth * kPanel;
+  alignas(64) Word wide[kGroup * kDepth];
+  StripReader<Codes> readers[] = {{format, strips}, {format, strips + format.strip_bytes(inputs)}};
+  for (int64_t k = 0; k < inputs; k += kDepth) {
+    const int64_t depth = std::min<int64_t>(kDepth, inputs - k);
+    for (int strip = 0; strip < kGroup / kStrip; ++strip)
+      widen_strip(readers[strip], depth, [&](int64_t input, int v, Floats weights) {
+        const int column = strip * kStrip + v * kLanes;
+        store(wide + column / kPanel * kWidePanel + input * kPanel + column % kPanel, weights);
+      });
+    multiply_floats(x + k, inputs, rows, wide, kWidePanel, depth, out, out_stride, k > 0);
+  }
+}
+
+// [blocks of inputs, rows]
+inline const RoundedBlock* rounded_rows(const Linear& p, int64_t rows, ThreadPool& pool) {
+  constexpr int kInputs = RoundedBlock::kInputs;
+  thread_local Scratch scratch;
+  RoundedBlock* const blocks = scratch.get<RoundedBlock>(divide_up(p.inputs, kInputs) * rows);
+  for_each_row(pool, rows, p.inputs, [&](int64_t r) {
+    const float* const row = p.x + r * p.inputs;
+    int64_t i = 0;
+    for (; i + kInputs <= p.inputs; i += kInputs)
+      blocks[i / kInputs * rows + r] = RoundedBlock::of(row + i);
+    if (i == p.inputs) return;
+    float last[kInputs] = {};
+    std::copy(row + i, row + p.inputs, last);
+    blocks[i / kInputs * rows + r] = RoundedBlock::of(last);
+  });
+  return blocks;
+}
+
+// With `may_round`, inputs become 8-bit integers if this CPU multiplies those faster.
+inline void linear_blocks(const Linear& p, const BlockFormat& format, bool may_round,
+                          ThreadPool& pool) {
+  const RowBlocks blocks(p);
+  const bool rounds = kHasByteProducts && may_round;
+  const RoundedBlock* const rounded = rounds ? rounded_rows(p, blocks.rows, pool) : nullptr;
+  const int64_t width = rounds ? kStrip : kGroup, tasks = p.outputs / width;
+  const int64_t task_bytes = format.strip_bytes(p.inputs) * (width / kStrip);
+  with_codes(format, [&](auto codes) {
+    using Codes = decltype(codes);
+    pool.run(blocks.all.size() * tasks, [&](int64_t task) {
+      const RowBlocks::Block& block = blocks.all[task / tasks];
+      const char* const weights =
+          reinterpret_cast<const char*>(p.weights) + (block.matrix * tasks + task % tasks) * task_bytes;
+      float* const out = p.out + block.top * p.outputs + task % tasks * width;
+      if (!rounds)
+        multiply_widened<Codes>(format, weights, p.inputs, p.x + block.top * p.inputs, block.rows,
+                                out, p.outputs);
+      else if constexpr (kHasByteProducts)
+        multiply_rounded<Codes>(format, weights, p.inputs, rounded + block.top, blocks.rows,
+                                block.rows, out, p.outputs);
+    });
+  });
+  std::fill(p.out + blocks.rows * p.outputs, p.out + p.rows * p.outputs, 0.f);
+}
+
+// out[i] is the column `indices[i]`, as an embedding is looked up.
+inline void block_columns(const char* weights, const BlockFormat& format, int64_t inputs,
+                          const int32_t* indices, int64_t count, float* out, ThreadPool& pool) {
+  with_codes(format, [&](auto codes) {
+    pool.run(count, [&](int64_t i) {
+      const int vector = indices[i] % kStrip / kLanes, lane = indices[i] % kLanes;
+      const char* const strip = weights + indices[i] / kStrip * format.strip_bytes(inputs);
+      StripReader<decltype(codes)> reader(format, strip);
+      widen_strip(reader, inputs, [&](int64_t input, int v, Floats values) {
+        if (v == vector) out[i * inputs + input] = values[lane];
+      });
+    });
+  });
+}
+
+}  // namespace jaxinfer
