@@ -87,10 +87,11 @@ def load_model(
     num_devices = tp_size and tp_size * options.data_parallel_size
     devices.configure_jax(options.gpu_memory_utilization, num_devices)
     opener = _open_in_subprocess if hosts else open_model
-    models = [(model, options.revision)]
+    models = [(model, options.revision, options.download_path, options.quantization == "int4")]
     if (speculative := options.speculative) and speculative.model:
-        models.append((speculative.model, speculative.revision))
-    checkpoints = [opener(*each, options.download_path) for each in models]
+        as_int4 = speculative.quantization == "int4"
+        models.append((speculative.model, speculative.revision, options.download_path, as_int4))
+    checkpoints = [opener(*each) for each in models]
     if hosts:
         hosts.join()
     rebuilt = set()
@@ -107,7 +108,7 @@ def load_model(
                 ) from None
             rebuilt.add(index)
         gc.collect()  # the weights that were loaded
-        checkpoints = [opener(*each, options.download_path) for each in models]
+        checkpoints = [opener(*each) for each in models]
 
 
 def load_checkpoints(checkpoints: list[Checkpoint], options: EngineOptions) -> LoadedModel:
@@ -198,14 +199,16 @@ def _check_same_tokens(own: Tokenizer, draft: Tokenizer) -> None:
         )
 
 
-def _open_in_subprocess(model: str, revision: str | None, download_dir: Path | None) -> Checkpoint:
+def _open_in_subprocess(
+    model: str, revision: str | None, download_dir: Path | None, as_int4: bool
+) -> Checkpoint:
     """Converting starts JAX, after which this process could no longer join the other hosts."""
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, spawn) as pool:
-        path = pool.submit(_converted, model, revision, download_dir).result()
+        path = pool.submit(_converted, model, revision, download_dir, as_int4).result()
     return open_model(path)
 
 
-def _converted(model: str, revision: str | None, download_dir: Path | None) -> str:
+def _converted(model: str, revision: str | None, download_dir: Path | None, as_int4: bool) -> str:
     jax.config.update("jax_platforms", "cpu")
-    return str(open_model(model, revision, download_dir).path)
+    return str(open_model(model, revision, download_dir, as_int4).path)

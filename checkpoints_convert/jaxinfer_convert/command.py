@@ -7,7 +7,11 @@ from jaxinfer_convert.errors import CheckpointError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="SOURCE", help="a hub id or a Hugging Face folder")
+    parser.add_argument(
+        "source",
+        metavar="SOURCE",
+        help="a hub id, a Hugging Face folder, a GGUF file or REPO:QUANT",
+    )
     parser.add_argument("out", metavar="OUT", help="the checkpoint folder to create")
     parser.add_argument("--revision", help="a branch, tag or commit of the hub model")
     parser.add_argument("--download-dir", type=Path, help="where downloads are kept")
@@ -18,7 +22,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the type of the stored weights; auto keeps each tensor's own",
     )
     parser.add_argument(
-        "--quantization", "-q", choices=["int8", "fp8"], help="store the large matrices in 8 bits"
+        "--quantization",
+        "-q",
+        choices=["int8", "fp8", "int4"],
+        help="store the large matrices in 8 bits or 4",
     )
 
 

@@ -4,7 +4,8 @@ import math
 import re
 import shutil
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,12 @@ from msgspec.structs import replace
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
-from jaxinfer_convert import generation, source, store
+from jaxinfer_convert import generation, int4, source, store
 from jaxinfer_convert.errors import CheckpointError, WriteError
 from jaxinfer_convert.families import find_family
 from jaxinfer_convert.families.base import Origin
 from jaxinfer_convert.quantization import PublishedFp8
-from jaxinfer_convert.reader import ParameterReader
+from jaxinfer_convert.reader import Leaves, ParameterReader
 from jaxinfer_convert.source import Tensors
 from jaxinfer_convert.spec import ModelSpec
 from jaxinfer_convert.tensors import read_tensors
@@ -41,8 +42,9 @@ def convert_folder(
     origins = family.origins(spec)
     reader = ParameterReader(tensors, origins, fp8)
     _check_tensors(folder, family.unused_tensors(spec), origins.values(), reader.weights)
-    spec = replace(spec, quantization=reader.quantization(spec, quantization))
     spec = replace(spec, blocks=reader.block_formats(spec))
+    in_8_bits = None if quantization == "int4" else quantization
+    spec = replace(spec, quantization=reader.quantization(spec, in_8_bits))
     unquantized = {path: origin for path, origin in origins.items() if path not in spec.blocks}
     spec = _with_dtypes(spec, unquantized, tensors, dtype)
     defaults_folder = assets.get(Path(generation.FILE), folder / generation.FILE).parent
@@ -52,22 +54,38 @@ def convert_folder(
         generation=generation.read_stored_defaults(defaults_folder),
         spec=spec,
     )
+    read = partial(reader.read, stored=spec.parameters())
+    return write_checkpoint(store.Checkpoint(out, manifest), read, assets, quantization == "int4")
+
+
+def write_checkpoint(
+    checkpoint: store.Checkpoint,
+    read: Callable[[str], Leaves],
+    assets: dict[Path, Path],
+    as_int4: bool,
+) -> ModelSpec:
+    """`read` gives the parameters as the checkpoint's spec has them, and is asked in its order."""
+    manifest, spec = checkpoint.manifest, checkpoint.spec
+    if as_int4:
+        spec = int4.with_int4(spec)
+        read = int4.in_int4(read, checkpoint.spec, spec)
     stored = spec.parameters()
     size = sum(leaf.size * np.dtype(leaf.dtype).itemsize for leaf in stored.values())
-    _check_disk(out, size)
+    _check_disk(checkpoint.path, size)
 
     columns = "Converting", BarColumn(), DownloadColumn(), TimeRemainingColumn()
     with Progress(*columns, console=Console(stderr=True)) as progress:
-        task = progress.add_task(name, total=size)
+        task = progress.add_task(manifest.source, total=size)
 
         def parameters() -> Iterator[tuple[str, np.ndarray]]:
-            for path in origins:
-                leaves = reader.read(path, stored)
+            for path in spec.declared_parameters():
+                leaves = read(path)
                 progress.advance(task, sum(array.nbytes for array in leaves.values()))
                 while leaves:  # so that nothing here keeps an array once it is written
                     yield leaves.popitem()
 
-        store.write(store.Checkpoint(out, manifest), parameters(), assets)
+        written = store.Checkpoint(checkpoint.path, replace(manifest, spec=spec))
+        store.write(written, parameters(), assets)
     return spec
 
 

@@ -1,20 +1,22 @@
 """From the name that a user gives to a checkpoint on disk."""
 
 import dataclasses
+import hashlib
 import logging
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from etils import epath
 from msgspec.structs import replace
 
-from jaxinfer_convert import cache, finding, generation, source, store
+from jaxinfer_convert import cache, finding, generation, int4, source, store
 from jaxinfer_convert.convert import convert_folder
 from jaxinfer_convert.errors import CheckpointError, DamagedCheckpoint, WriteError
 from jaxinfer_convert.expected_quantization import expected_quantization
 from jaxinfer_convert.families import find_family
+from jaxinfer_convert.requantize import requantize
 from jaxinfer_convert.spec import ModelSpec
 
 logger = logging.getLogger(__name__)
@@ -22,6 +24,7 @@ logger = logging.getLogger(__name__)
 BUCKETS = ("gs://", "s3://")
 # In a cache entry whose weights failed to load. It says why.
 _DAMAGE_NOTE = "damaged.txt"
+_OUT_CURE = "Choose a place with room and write access."
 _CACHE_CURE = (
     "Converted models go under JAXINFER_CACHE and downloads under HF_HOME, by default in ~/.cache. "
     "Set them, or --download-dir, to a folder with room and write access."
@@ -29,29 +32,30 @@ _CACHE_CURE = (
 
 
 def open_model(
-    model: str, revision: str | None = None, download_dir: Path | None = None
+    model: str, revision: str | None = None, download_dir: Path | None = None, as_int4: bool = False
 ) -> store.Checkpoint:
     """Open a checkpoint, or convert a hub id or a Hugging Face folder into the cache first."""
     if _is_converted(model):
         finding.refuse_revision(model, revision)
         path = epath.Path(model) if model.startswith(BUCKETS) else Path(model).expanduser()
-        return _with_current_defaults(store.Checkpoint.open(path))
+        checkpoint = store.Checkpoint.open(path)
+        return _with_current_defaults(_in_int4(checkpoint, download_dir) if as_int4 else checkpoint)
     with _with_cure(_CACHE_CURE):
         try:
-            checkpoint = _open_cached(model, revision, download_dir)
+            checkpoint = _open_cached(model, revision, download_dir, as_int4)
         except CheckpointError:
             # Reading a newer config, as `plan` does, moves the hub's cache to a commit whose
             # weights it lacks.
             if not (commit := finding.commit_for_offline_use(model, revision, download_dir)):
                 raise
             logger.warning("The hub is out of reach, so %s is served at commit %s", model, commit)
-            checkpoint = _open_cached(model, commit, download_dir)
+            checkpoint = _open_cached(model, commit, download_dir, as_int4)
     return _with_current_defaults(checkpoint)
 
 
 def discard(model: str, damage: DamagedCheckpoint) -> bool:
     """Have `open_model` convert it again. False for a checkpoint that the user named."""
-    if _is_converted(model):
+    if not isinstance(damage.path, Path) or damage.path == Path(model).expanduser().resolve():
         return False
     with _with_cure(_CACHE_CURE), store.locked(damage.path):
         if damage.path.exists():
@@ -67,14 +71,22 @@ def convert_model(
     dtype: str,
     quantization: str | None = None,
 ) -> None:
-    if _is_converted(model):
-        raise CheckpointError(f"{model} is already converted. Run `jaxinfer serve {model}`.")
+    if _is_converted(model) and (quantization, dtype) != ("int4", "auto"):
+        raise CheckpointError(
+            f"{model} is already converted. Run `jaxinfer serve {model}`, "
+            "or give just --quantization int4."
+        )
     out = out.resolve()
     _refuse_overwrite(out)
+    if _is_converted(model):
+        with _with_cure(_OUT_CURE), store.locked(out):
+            _refuse_overwrite(out)
+            requantize(open_model(model, revision), out)
+        return
     with _with_cure(_CACHE_CURE):
         found = finding.find_model(model, revision, download_dir)
         found.fetch_weights()
-    with _with_cure("Choose a place with room and write access."), store.locked(out):
+    with _with_cure(_OUT_CURE), store.locked(out):
         _refuse_overwrite(out)
         spec = convert_folder(found.folders, out, found.own.name, dtype, quantization)
     found.remember()
@@ -94,26 +106,61 @@ def read_architecture(model: str, revision: str | None, download_dir: Path | Non
     return replace(spec, dtype="float32" if is_float32 else "bfloat16")
 
 
-def _open_cached(model: str, revision: str | None, download_dir: Path | None) -> store.Checkpoint:
+def _open_cached(
+    model: str, revision: str | None, download_dir: Path | None, as_int4: bool
+) -> store.Checkpoint:
     found = finding.find_model(model, revision, download_dir)
-    out = cache.cached_path(cache.root_for(download_dir), found.own.name, found.key())
-    entry = _open_entry(out, found.folders)
-    if isinstance(entry, str):
-        with store.locked(out):
-            entry = _open_entry(out, found.folders)  # another process may have converted it
-            if isinstance(entry, str):
-                if out.exists():
-                    logger.warning("%s is converted again: %s", out, entry)
-                found.fetch_weights()
-                shutil.rmtree(out, ignore_errors=True)
-                logger.info("Converting %s into %s", model, out)
-                convert_folder(found.folders, out, found.own.name)
-                entry = store.Checkpoint.open(out)
+    out = _entry_path(download_dir, found.own.name, found.key(), as_int4)
+
+    def write() -> None:
+        found.fetch_weights()
+        shutil.rmtree(out, ignore_errors=True)
+        logger.info("Converting %s into %s", model, out)
+        convert_folder(found.folders, out, found.own.name, "auto", "int4" if as_int4 else None)
+
+    entry = _open_or_write(out, found.folders, write)
     found.remember()
     return entry
 
 
-def _open_entry(path: Path, folders: source.Folders) -> store.Checkpoint | str:
+def _in_int4(wide: store.Checkpoint, download_dir: Path | None) -> store.Checkpoint:
+    """A copy in the cache, unless it is in int4 itself."""
+    if int4.is_int4(wide.spec):
+        return wide
+    key = (wide.path / store.MANIFEST).read_text()  # which has the checksums of all its files
+    out = _entry_path(download_dir, wide.manifest.source, key, as_int4=True)
+
+    def write() -> None:
+        shutil.rmtree(out, ignore_errors=True)
+        logger.info("Quantizing %s into %s", wide.path, out)
+        requantize(wide, out)
+
+    with _with_cure(_CACHE_CURE):
+        return _open_or_write(out, None, write)
+
+
+def _entry_path(download_dir: Path | None, name: str, key: str, as_int4: bool) -> Path:
+    if as_int4:
+        name, key = f"{name}-int4", hashlib.sha256(f"{key} {int4.VERSION}".encode()).hexdigest()
+    return cache.cached_path(cache.root_for(download_dir), name, key)
+
+
+def _open_or_write(
+    out: Path, folders: source.Folders | None, write: Callable[[], None]
+) -> store.Checkpoint:
+    entry = _open_entry(out, folders)
+    if isinstance(entry, str):
+        with store.locked(out):
+            entry = _open_entry(out, folders)  # another process may have converted it
+            if isinstance(entry, str):
+                if out.exists():
+                    logger.warning("%s is converted again: %s", out, entry)
+                write()
+                entry = store.Checkpoint.open(out)
+    return entry
+
+
+def _open_entry(path: Path, folders: source.Folders | None) -> store.Checkpoint | str:
     """The checkpoint, or why it cannot be used."""
     if (path / _DAMAGE_NOTE).exists():
         return (path / _DAMAGE_NOTE).read_text(errors="replace")
@@ -121,7 +168,7 @@ def _open_entry(path: Path, folders: source.Folders) -> store.Checkpoint | str:
         entry = store.Checkpoint.open(path)
     except CheckpointError as error:
         return error.cause if isinstance(error, DamagedCheckpoint) else str(error)
-    for name, file in folders.assets().items():
+    for name, file in folders.assets().items() if folders else ():
         if not (entry.assets / name).exists():
             return f"it lacks the model's {name}"
         # An early entry has no checksums, but its source is at hand. The spec replaces the config.

@@ -1,7 +1,8 @@
 """Weights of 8 bits: making them, and reading the scales of published FP8 checkpoints."""
 
+import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,9 @@ import numpy as np
 from jaxinfer_convert.config import Config
 from jaxinfer_convert.errors import CheckpointError
 from jaxinfer_convert.source import FP8, MODELOPT_FP8, StoredTensor
-from jaxinfer_convert.spec import QUANTIZED_DTYPES
+from jaxinfer_convert.spec import QUANTIZED_DTYPES, ModelSpec
+
+logger = logging.getLogger(__name__)
 
 LARGEST = {"int8": 127, "fp8": 448}
 # Stored scales for activations and the KV cache, which jaxinfer does not use.
@@ -28,6 +31,26 @@ def quantize(matrix: Any, kind: str, axis: int) -> tuple[Any, Any]:
     values = xp.round(values) if kind == "int8" else values
     # int8 cannot hold a NaN, but the scale is then NaN, so the fault still shows.
     return xp.nan_to_num(values).astype(QUANTIZED_DTYPES[kind]), scale
+
+
+def unquantized_paths(spec: ModelSpec, kind: str, paths: Collection[str]) -> tuple[str, ...]:
+    """Those of `paths` that `--quantization kind` changes. No block is rounded a second time."""
+    rest = tuple(path for path in paths if path not in spec.blocks)
+    if not rest:
+        why = "they are block-quantized already" if paths else "no matrix has whole blocks"
+        raise CheckpointError(
+            f"--quantization {kind} cannot be applied to these weights: {why}. Leave it out."
+        )
+    if spec.blocks:
+        logger.warning(
+            "--quantization %s applies only to %s and %d more matrices: %d are block-quantized "
+            "already, and stay so",
+            kind,
+            rest[0],
+            len(rest) - 1,
+            len(spec.blocks),
+        )
+    return rest
 
 
 def is_mxfp4(config: Config) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 from jaxinfer_convert.blocks import Blocks, BlockTensor
 from jaxinfer_convert.errors import CheckpointError
 from jaxinfer_convert.families.base import Origin
-from jaxinfer_convert.quantization import OTHER_SCALES, PublishedFp8, quantize
+from jaxinfer_convert.quantization import OTHER_SCALES, PublishedFp8, quantize, unquantized_paths
 from jaxinfer_convert.source import FP8, MXFP4, StoredTensor
 from jaxinfer_convert.spec import (
     MXFP4_BLOCK,
@@ -22,6 +22,8 @@ from jaxinfer_convert.spec import (
 
 ALIGNMENT = 64
 QUANTIZED_AT_ONCE = 1024  # outputs, so that no float32 copy of a whole matrix is made
+
+Leaves = dict[str, np.ndarray]  # of one parameter, by path, in reverse digest order
 
 
 class ParameterReader:
@@ -45,9 +47,11 @@ class ParameterReader:
     def quantization(self, spec: ModelSpec, asked: Any) -> QuantizationSpec | None:
         """Published FP8 and MXFP4 are kept bit for bit. Anything else is quantized if `asked`."""
         published = self._published_fp8(spec) or self._published_mxfp4()
+        if not asked:
+            return published
         if not published:
-            return QuantizationSpec(asked, spec.quantizable_paths()) if asked else None
-        if asked not in (None, published.kind):
+            return QuantizationSpec(asked, unquantized_paths(spec, asked, spec.quantizable_paths()))
+        if asked != published.kind:
             raise CheckpointError(
                 f"These weights are {published.kind.upper()} already. Convert them without "
                 f"--quantization {asked}, and give that flag to `jaxinfer serve`."
@@ -97,11 +101,10 @@ class ParameterReader:
             return None
         return QuantizationSpec("fp8", tuple(published), *self._fp8.block[1:])
 
-    def read(self, path: str, stored: Parameters) -> dict[str, np.ndarray]:
-        """The parameter, and its other leaves if it is quantized, in reverse digest order."""
+    def read(self, path: str, stored: Parameters) -> Leaves:
+        """The parameter, and its other leaves if it is quantized."""
         origin, parameter = self._origins[path], stored[path]
-        paths = reversed(leaves_of(path, stored))
-        leaves = {leaf: _aligned(stored[leaf].shape, stored[leaf].dtype) for leaf in paths}
+        leaves = empty_leaves(path, stored)
         for expert, name in enumerate(origin.names):
             index = expert if parameter.num_experts else ...
             if fmt := parameter.blocks:
@@ -134,6 +137,11 @@ class ParameterReader:
 
         *parts, order = tensor.read_blocks()
         return Blocks._make([*(None if part is None else own(part) for part in parts), order])
+
+
+def empty_leaves(path: str, stored: Parameters) -> Leaves:
+    paths = reversed(leaves_of(path, stored))
+    return {leaf: _aligned(stored[leaf].shape, stored[leaf].dtype) for leaf in paths}
 
 
 def _is_zero_offset(name: str, tensor: StoredTensor) -> bool:

@@ -10,6 +10,7 @@ from jaxinfer.config import vllm_options
 from jaxinfer.config.options import MODEL_HELP, EngineOptions
 from jaxinfer.errors import StartupError
 from jaxinfer.platform.targets import CHIPS, Target, stay_offline
+from jaxinfer_convert.errors import CheckpointError
 
 if TYPE_CHECKING:
     from jaxinfer.executor.forecast import Forecast
@@ -40,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
         draft = read_architecture(speculative.model, speculative.revision, options.download_path)
     try:
         result = forecast(spec, target, options, draft)
-    except StartupError:
+    except (StartupError, CheckpointError):
         raise
     except Exception as error:  # compilers fail with errors of many types
         raise StartupError(

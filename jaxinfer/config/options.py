@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from jaxinfer.config.images import ImageConfig
+from jaxinfer.config.quantization import QUANTIZATIONS
 from jaxinfer.config.speculative import SpeculativeConfig
 from jaxinfer.errors import StartupError
 
-MODEL_HELP = "a hub id, a Hugging Face folder or a converted checkpoint"
+MODEL_HELP = "a hub id, a Hugging Face folder, a GGUF file, REPO:QUANT or a converted checkpoint"
 TOOL_CALL_PARSERS = (
     "auto",
     "deepseek_v3",
@@ -79,7 +80,10 @@ class EngineOptions:
         choices=("auto", "bfloat16", "float32"),
     )
     quantization: str | None = _option(
-        None, "hold the large matrices in 8 bits", "-q", choices=("int8", "fp8")
+        None,
+        "hold the large matrices in 8 bits or 4; published formats need no flag, but may be named",
+        "-q",
+        choices=QUANTIZATIONS,
     )
     quantize_activations: bool = _option(
         True,

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, NoReturn
 
 import msgspec
 
+from jaxinfer.config.quantization import QUANTIZATIONS
 from jaxinfer.errors import StartupError
 
 MAX_DRAFT_TOKENS = 15
@@ -16,7 +17,7 @@ class SpeculativeConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknow
     num_speculative_tokens: Annotated[int, msgspec.Meta(ge=1, le=MAX_DRAFT_TOKENS)] = 5
     model: str | None = None  # the draft model
     revision: str | None = None
-    quantization: Literal["int8", "fp8"] | None = None
+    quantization: str | None = None
     # 0 until `parse` has worked each out from the other.
     prompt_lookup_min: Count = 0
     prompt_lookup_max: Count = 0
@@ -38,6 +39,8 @@ class SpeculativeConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknow
             _refuse(f"is not valid ({error}). Its keys are {', '.join(cls.__struct_fields__)}")
         if (parsed.method == "draft_model") != (parsed.model is not None):
             _refuse("takes the method `ngram`, or `draft_model` with a `model`")
+        if parsed.quantization not in (None, *QUANTIZATIONS):
+            _refuse(f"is not valid: its `quantization` may be {', '.join(QUANTIZATIONS)}")
         shortest = parsed.prompt_lookup_min or min(2, parsed.prompt_lookup_max or 2)
         longest = parsed.prompt_lookup_max or max(5, shortest)
         if shortest > longest:

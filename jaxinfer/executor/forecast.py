@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
+
 from jaxinfer.config.options import EngineOptions
 from jaxinfer.config.resolved import EngineConfig, resolve
 from jaxinfer.errors import StartupError
@@ -14,7 +16,16 @@ from jaxinfer.executor.memory import DoesNotFit, MemoryBudget, MemoryPlan
 from jaxinfer.model.sharding import build_meshes
 from jaxinfer.platform import devices
 from jaxinfer.platform.targets import MAX_DEVICES, Target
-from jaxinfer_convert.spec import MXFP4_BLOCK, QUANTIZED_DTYPES, ExpertsSpec, ModelSpec, plain_axis
+from jaxinfer_convert.errors import CheckpointError
+from jaxinfer_convert.int4 import with_int4
+from jaxinfer_convert.spec import (
+    MXFP4_BLOCK,
+    QUANTIZED_DTYPES,
+    ExpertsSpec,
+    ModelSpec,
+    Parameter,
+    plain_axis,
+)
 
 
 @dataclass(frozen=True)
@@ -54,6 +65,10 @@ def replica_on(
     target: Target, options: EngineOptions, spec: ModelSpec, draft: ModelSpec | None = None
 ) -> Iterator[Replica]:
     """As `serve` would set it up there. It can be compiled inside the block."""
+    if options.quantization == "int4":
+        spec = with_int4(spec)
+    if draft and options.speculative and options.speculative.quantization == "int4":
+        draft = with_int4(draft)
     config = resolve(options, spec, target.hardware, draft)
     limit = int(target.chip.memory_gib * 2**30 * config.memory.utilization)
     with target.devices() as stand_ins:
@@ -75,9 +90,10 @@ def forecast(
             plan = MemoryPlan(config.memory.max_model_len or spec.context, budget.affordable_blocks)
             others = _others_that_fit(builder, target, options, spec, draft)
             advice = " ".join(filter(None, [refusal.cause, refusal.cure, *others]))
-    weight_format = builder.model.weight_format
-    weight_bytes = {"float32": 4, "bfloat16": 2}.get(weight_format, 1)
-    bytes_read, _ = cost_of_a_token(spec, batch=1, context=0, weight_bytes=weight_bytes)
+    weight_bytes = {"float32": 4, "bfloat16": 2}.get(builder.model.plain_format, 1)
+    bytes_read, _ = cost_of_a_token(
+        config.model.spec, batch=1, context=0, weight_bytes=weight_bytes
+    )
     _, operations = cost_of_a_token(spec, batch=1, context=0, prefill=True)
     return Forecast(
         target=str(target),
@@ -88,7 +104,7 @@ def forecast(
         fits=advice is None,
         compiled=advice is None,
         attention=builder.model.backends.attention_names,
-        dtype=weight_format,
+        dtype=builder.model.weight_format,
         memory_bytes_per_device=budget.limit,
         weight_bytes_per_device=budget.weights,
         scratch_bytes_per_device=budget.scratch,
@@ -109,20 +125,29 @@ def cost_of_a_token(
 ) -> tuple[float, float]:
     """The least bytes read (KV at 16 bits) and operations done, in a step of `batch` tokens.
 
-    Tokens are taken to pick their experts evenly and independently.
+    Tokens are taken to pick their experts evenly and independently. `weight_bytes` is for the
+    matrices that are stored neither in blocks nor in MXFP4.
     """
+
+    def bytes_of(path: str, parameter: Parameter, width: float) -> float:
+        if not (fmt := spec.blocks.get(path)):
+            return width * parameter.size
+        return sum(p.size * np.dtype(p.dtype).itemsize for p in fmt.leaves(parameter).values())
+
+    head = "embed/embedding" if spec.tied_head else "head/kernel"
     used = 0.0 if prefill else spec.vocab_size * spec.hidden_size  # weights
-    read = weight_bytes * used
+    read = 0.0 if prefill else bytes_of(head, spec.text_parameters()[head], weight_bytes)
     in_4_bits = spec.quantization and spec.quantization.kind == "mxfp4"
     expert_bytes = 1 / 2 + 1 / MXFP4_BLOCK if in_4_bits else weight_bytes
     kv_elements = attention_products = 0.0
-    for layer in spec.layers:
+    for index, layer in enumerate(spec.layers):
         active = layer.ffn.active / layer.ffn.count if isinstance(layer.ffn, ExpertsSpec) else 1
-        for parameter in layer.parameters(plain_axis(spec.hidden_size)).values():
+        for path, parameter in layer.parameters(plain_axis(spec.hidden_size)).items():
             share = active if parameter.num_experts else 1
             used += parameter.size * share
             width = expert_bytes if parameter.num_experts else weight_bytes
-            read += width * parameter.size * (1 - (1 - share) ** batch)
+            size = bytes_of(f"layers/{index}/{path}", parameter, width)
+            read += size * (1 - (1 - share) ** batch)
     for attention in spec.attentions:
         elements, products = attention.cost(context)
         kv_elements += elements
@@ -138,20 +163,22 @@ def _others_that_fit(
     spec: ModelSpec,
     draft: ModelSpec | None,
 ) -> Iterator[str]:
-    """The smallest target that fits, with the weights as they are and then in 8 bits."""
+    """The smallest target that fits, with the weights as they are, in 8 bits and then in 4."""
 
     def fits(target: Target, options: EngineOptions) -> bool:
         try:
             with replica_on(target, options, spec, draft) as (config, _, estimate):
                 estimate.plan(config.memory, spec.context)
-        except StartupError:
+        except (StartupError, CheckpointError):
             return False
         return True
 
     choices = {"": options}
-    if builder.model.weight_format not in QUANTIZED_DTYPES:
+    if not builder.model.spec.blocks and builder.model.plain_format not in QUANTIZED_DTYPES:
         kind = "fp8" if "fp8" in builder.model.backends.matmul.w8a8_formats else "int8"
         choices[f" with --quantization {kind}"] = replace(options, quantization=kind)
+    if not (builder.model.spec.blocks or spec.quantization):
+        choices[" with --quantization int4"] = replace(options, quantization="int4")
     doublings = (1 << bits for bits in itertools.count(target.count.bit_length()))
     counts = [target.count, *itertools.takewhile(lambda count: count <= MAX_DEVICES, doublings)]
     for flags, chosen in choices.items():
@@ -160,5 +187,5 @@ def _others_that_fit(
             if fits(other, on_all_devices):
                 without = ", without --tensor-parallel-size" if options.tensor_parallel_size else ""
                 yield f"By estimate, it fits on {other}{flags}{without}."
-                del counts[index:]  # 8 bits are worth naming only for a smaller target
+                del counts[index:]  # fewer bits are worth naming only for a smaller target
                 break

@@ -143,7 +143,7 @@ class MemoryBudget:
             f"{wanted} does not fit: {self.describe(plan)}.",
             f"Use {smaller}." if smaller else None,
             "To make room, raise --gpu-memory-utilization, lower --max-num-batched-tokens, use "
-            "--quantization int8, or add memory or devices.",
+            "--quantization int8 or int4, or add memory or devices.",
         )
 
 

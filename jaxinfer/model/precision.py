@@ -1,17 +1,20 @@
 """The format in which each matrix is served, given the checkpoint, the flags and the backend."""
 
 import logging
+from collections import Counter
 from dataclasses import replace
 from typing import Any
 
 import msgspec
 
+from jaxinfer.config.quantization import PUBLISHED_QUANTIZATIONS
 from jaxinfer.config.resolved import ModelConfig
 from jaxinfer.errors import StartupError
 from jaxinfer.kernels.interfaces import MatmulBackend
 from jaxinfer.kernels.weight import WeightFormat
 from jaxinfer.model.block_source import served_block_format
-from jaxinfer_convert.spec import SMALLEST_BLOCK, Parameter, Parameters
+from jaxinfer_convert.quantization import unquantized_paths
+from jaxinfer_convert.spec import QUANTIZED_DTYPES, SMALLEST_BLOCK, ModelSpec, Parameter, Parameters
 
 logger = logging.getLogger(__name__)
 
@@ -20,6 +23,9 @@ def served_formats(
     config: ModelConfig, backend: MatmulBackend, stored: Parameters, tp_size: int
 ) -> dict[str, WeightFormat]:
     """By the path of each stored matrix. Block-quantized ones stay so, whatever the flags."""
+    if config.quantization and config.quantization not in QUANTIZED_DTYPES:
+        _check_stored_as(config.quantization, config.spec)
+        config = replace(config, quantization=None)
     kept = [path for path in config.spec.blocks if served_block_format(stored[path], tp_size)]
     if widened := config.spec.blocks.keys() - kept:
         logger.warning(
@@ -29,6 +35,24 @@ def served_formats(
             SMALLEST_BLOCK,
         )
     return _plain_formats(config, backend) | dict.fromkeys(kept, "blocks")
+
+
+def block_format_name(spec: ModelSpec) -> str | None:
+    """That of the codes which most block-quantized weights have, such as int4."""
+    sizes, matrices = Counter[str](), spec.text_parameters()
+    for path, fmt in spec.blocks.items():
+        sizes[f"{'fp' if fmt.is_float else 'int'}{fmt.bits}"] += matrices[path].size
+    return max(sizes, key=sizes.__getitem__, default=None)
+
+
+def _check_stored_as(name: str, spec: ModelSpec) -> None:
+    """int4 is made when the model is opened, so here it too only describes the weights."""
+    stored = {"blocks" if spec.blocks else None, spec.quantization and spec.quantization.kind}
+    if stored.isdisjoint(PUBLISHED_QUANTIZATIONS.get(name, ["blocks"])):
+        raise StartupError(
+            f"--quantization {name} is for weights that are published so, and these are not. "
+            "Leave it out, or use --quantization int4 or int8 to quantize them."
+        )
 
 
 def _plain_formats(config: ModelConfig, backend: MatmulBackend) -> dict[str, WeightFormat]:
@@ -43,7 +67,10 @@ def _plain_formats(config: ModelConfig, backend: MatmulBackend) -> dict[str, Wei
     }
     if kind := _quantization(config, backend):
         keeps_selection = stored and config.quantization in (None, stored.kind)
-        paths = stored.paths if stored and keeps_selection else config.spec.quantizable_paths()
+        if stored and keeps_selection:
+            paths = stored.paths
+        else:
+            paths = unquantized_paths(config.spec, kind, config.spec.quantizable_paths())
         formats |= dict.fromkeys(paths, kind)
     return formats
 

@@ -13,6 +13,7 @@ from jaxinfer.kernels import self_check
 from jaxinfer.model.causal_lm import CausalLM, backends_for, stored_parameters
 from jaxinfer.model.loader import WeightLoader
 from jaxinfer.model.params import params
+from jaxinfer.model.precision import block_format_name
 from jaxinfer.model.sharding import global_shape
 from jaxinfer.model.sources import MatrixSource
 from jaxinfer_convert.store import Checkpoint
@@ -54,7 +55,9 @@ class ShardedModel:
         if self.backends.experts.name != self.backends.matmul.name:  # it has a kernel of its own
             self._check_experts(device)
         formats = {s.format for s in self._sources if isinstance(s, MatrixSource)}
-        self.weight_format: str = min(formats & {"int8", "fp8"}, default=config.kernels.dtype)
+        # Of the matrices that are not block-quantized, and of the model as a whole.
+        self.plain_format: str = min(formats & {"int8", "fp8"}, default=config.kernels.dtype)
+        self.weight_format = block_format_name(config.spec) or self.plain_format
 
     def _check_experts(self, device: Any) -> None:
         """Once for each format that the kernel will read."""

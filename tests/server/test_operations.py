@@ -114,7 +114,13 @@ def test_vllm_flags_with_nothing_to_do_are_logged(caplog, line):
 
 @pytest.mark.parametrize(
     "line",
-    ["--enable-lora", "--dtype half", "--quantization awq", "--tokenizer x", "--load-format gguf"],
+    [
+        "--enable-lora",
+        "--dtype half",
+        "--quantization bitsandbytes",
+        "--tokenizer x",
+        "--load-format gguf",
+    ],
 )
 def test_vllm_flags_that_we_cannot_honour_are_refused(line):
     with pytest.raises(StartupError, match=f"{line} is not supported"):

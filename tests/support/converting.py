@@ -14,7 +14,7 @@ DOWN, UP = np.float32(np.random.RandomState(0).randn(2, 4, 64))
 LORA = {f"{QUERY}.lora_A.weight": DOWN, f"{QUERY}.lora_B.weight": UP.T.copy()}
 
 
-def converted(folder, dtype="auto"):
+def converted(folder, dtype="auto", quantization=None):
     """The spec, the parameters by path, and the assets' files by name."""
     found = []
 
@@ -22,7 +22,9 @@ def converted(folder, dtype="auto"):
         found.extend([checkpoint.spec, dict(parameters), {str(k): v for k, v in assets.items()}])
 
     with mock.patch.object(store, "write", keep):
-        convert_model(str(folder), folder.with_name(f"{folder.name}-out"), None, None, dtype)
+        convert_model(
+            str(folder), folder.with_name(f"{folder.name}-out"), None, None, dtype, quantization
+        )
     return found
 
 

@@ -81,14 +81,11 @@ class ModelSpec(Spec, frozen=True):
 
     def parameters(self) -> Parameters:
         """Every leaf of the checkpoint, with its stored dtype."""
-        declared = self.text_parameters()
-        if self.vision:
-            declared |= self.vision.parameters(self.hidden_size)
         stored = {
             path: parameter._replace(
                 dtype=parameter.dtype or self.other_dtypes.get(path, self.dtype)
             )
-            for path, parameter in declared.items()
+            for path, parameter in self.declared_parameters().items()
         }
         if quantization := self.quantization:
             for path in quantization.paths:
@@ -97,6 +94,11 @@ class ModelSpec(Spec, frozen=True):
         for path, fmt in self.blocks.items():
             stored |= {path + end: leaf for end, leaf in fmt.leaves(stored[path]).items()}
         return stored
+
+    def declared_parameters(self) -> Parameters:
+        """Unquantized, in the order in which they are written."""
+        vision = self.vision.parameters(self.hidden_size) if self.vision else {}
+        return self.text_parameters() | vision
 
     def text_parameters(self) -> Parameters:
         vocab, hidden = Axis("vocab", self.vocab_size), plain_axis(self.hidden_size)
