@@ -39,7 +39,7 @@ class Program(NamedTuple):
 class Compiler:
     """Compiles each program once, from shapes alone, whichever threads ask for it."""
 
-    def __init__(self, mesh: Mesh, shapes: State, options: dict[str, str]) -> None:
+    def __init__(self, mesh: Mesh, shapes: State, options: dict[str, Any]) -> None:
         self._mesh = mesh
         self._shapes = shapes
         self._options = options

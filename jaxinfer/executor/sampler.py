@@ -15,6 +15,7 @@ from jaxinfer.config.sampling_params import MAX_TOP_LOGPROBS
 from jaxinfer.executor import truncation
 from jaxinfer.executor.sampling_inputs import MAX_COUNT, ROW, SHORTLIST, PenaltyState, Variant
 from jaxinfer.executor.truncation import truncated
+from jaxinfer.kernels.rows import RowBackend
 from jaxinfer.model.sharding import (
     AXIS,
     VOCAB_BLOCK,
@@ -130,11 +131,13 @@ def drawing(variant: Variant, unroll: bool) -> tuple[str, Callable[[jax.Array, R
     return "looping", draw_looping
 
 
-def logprobs(logits: jax.Array, tokens: jax.Array, vocabulary: Vocabulary) -> jax.Array:
+def logprobs(
+    logits: jax.Array, tokens: jax.Array, vocabulary: Vocabulary, backend: RowBackend
+) -> jax.Array:
     """A LOGPROBS for each row, as int32 words."""
     logits, usable = first_ids(logits, vocabulary.modelled), first_ids(logits, vocabulary.usable)
     largest = _row_maxima(logits)
-    normalizer = largest + jnp.log(row_sums(jnp.exp(logits - largest)))
+    normalizer = largest + jnp.log(sum_over_devices(backend.sums(jnp.exp(logits - largest))))
     own = _from_any_device(logits, tokens)[:, None]
     top, top_ids = truncation.largest(usable, MAX_TOP_LOGPROBS)
     fields = own - normalizer, 1 + row_sums(usable > own), top_ids, top - normalizer

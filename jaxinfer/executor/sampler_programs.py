@@ -17,6 +17,7 @@ from jaxinfer.executor.program import Compiler, Program, State, replicated
 from jaxinfer.executor.sampling_inputs import ROW, PenaltyState, Variant
 from jaxinfer.model.params import params
 from jaxinfer.model.sharded import Arrays, ShardedModel
+from jaxinfer.model.sharding import all_gather
 from jaxinfer.scheduling.plan import SAMPLE
 
 NOWHERE = 2**30  # an index at which a write is dropped
@@ -74,7 +75,13 @@ class SamplerPrograms:
 
     def draw(self, variant: Variant, size: int) -> Program:
         """Its result is each row's token."""
-        name, choose = sampler.drawing(variant, unroll=self._model.backends.loops_wait_for_host)
+        backends, usable = self._model.backends, self._vocabulary.usable
+        name, choose = sampler.drawing(variant, unroll=backends.loops_wait_for_host)
+
+        def choose_tokens(logits: jax.Array, rows: sampler.Rows) -> jax.Array:
+            if backends.draw:
+                return backends.draw(all_gather(logits), rows, usable, variant == Variant.GREEDY)
+            return choose(sampler.first_ids(logits[rows["source"][:, 0]], usable), rows)
 
         def draw(
             drawn: jax.Array,
@@ -84,8 +91,7 @@ class SamplerPrograms:
             words: jax.Array,
         ) -> tuple[State, jax.Array]:
             rows = sampler.unpack_rows(words)
-            usable = sampler.first_ids(logits[rows["source"][:, 0]], self._vocabulary.usable)
-            tokens, is_used = choose(usable, rows), _is_used(rows)
+            tokens, is_used = choose_tokens(logits, rows), _is_used(rows)
             places = jnp.where(is_used, rows["index"][:, 0], NOWHERE)
             is_recorded = is_used & (rows["target"][:, 0] == SAMPLE)
             slots = jnp.where(is_recorded, rows["slot"][:, 0], NOWHERE)
@@ -107,7 +113,9 @@ class SamplerPrograms:
             rows = sampler.unpack_rows(words)
             index, target = rows["index"][:, 0], rows["target"][:, 0]
             tokens = jnp.where(target < 0, drawn[index], target)
-            return {}, sampler.logprobs(logits[index], tokens, self._vocabulary)
+            return {}, sampler.logprobs(
+                logits[index], tokens, self._vocabulary, self._model.backends.rows
+            )
 
         return self._compile(logprobs, size, reads=("logits", "drawn"))
 
@@ -128,7 +136,7 @@ class SamplerPrograms:
             reads=reads,
             inputs=inputs | {"words": words},
             version=size,
-            identity=(identity, self._vocabulary),
+            identity=(identity, self._vocabulary, self._model.backends.rows),
         )
 
 

@@ -53,6 +53,10 @@ class MatmulBackend(WeightBackend):
         """x @ weight, in float32. Rows from `num_tokens` on are padding, with any result."""
 
     @abstractmethod
+    def head_matmul(self, x: jax.Array, weight: Weight) -> jax.Array:
+        """Each head of x [tokens, heads, in] times its own matrix, which is not quantized."""
+
+    @abstractmethod
     def columns(self, weight: Weight, indices: jax.Array) -> jax.Array:
         """[indices, in] float32. Embeddings are looked up so, and can share a head's weight."""
 

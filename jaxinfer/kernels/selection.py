@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -20,6 +20,7 @@ from jaxinfer.kernels.interfaces import (
     MatmulBackend,
 )
 from jaxinfer.kernels.recurrence import RecurrenceBackend, RecurrenceShape
+from jaxinfer.kernels.rows import RowBackend
 from jaxinfer.kernels.xla.attention import XlaAttention
 from jaxinfer.kernels.xla.matmul import XlaMatmul
 from jaxinfer.kernels.xla.recurrence import XlaRecurrence
@@ -38,7 +39,9 @@ class Backends:
     vision_attention: AttentionBackend
     attention: dict[AttentionShape, AttentionBackend]
     recurrence: dict[RecurrenceShape, RecurrenceBackend] = field(default_factory=dict)
-    compiler_options: dict[str, str] = field(default_factory=dict)
+    rows: RowBackend = RowBackend()
+    draw: Callable[..., jax.Array] | None = field(default=None, repr=False)  # in place of XLA's
+    compiler_options: dict[str, Any] = field(default_factory=dict)
     loops_wait_for_host: bool = False  # as on a GPU, where the host reads each loop's condition
 
     @property
@@ -102,10 +105,11 @@ def select_backends(
 
 
 def _cpu_backends(config: KernelConfig, device: Any, portable: Backends) -> Backends:
-    from jaxinfer.kernels.cpu import build
+    from jaxinfer.kernels.cpu import build, sampler
     from jaxinfer.kernels.cpu.attention import CpuAttention
     from jaxinfer.kernels.cpu.matmul import CpuMatmul
     from jaxinfer.kernels.cpu.recurrence import CpuRecurrence
+    from jaxinfer.kernels.cpu.rows import CpuRows
 
     build.register()
     attention = CpuAttention(np.dtype(config.dtype), config.block_size, fp8_cache=config.fp8_cache)
@@ -115,8 +119,14 @@ def _cpu_backends(config: KernelConfig, device: Any, portable: Backends) -> Back
         vision_attention=attention,
         attention=dict.fromkeys(portable.attention, attention),
         recurrence=dict.fromkeys(portable.recurrence, CpuRecurrence()),
-        # XLA's threads would compete with the kernels' for the cores.
-        compiler_options={"xla_disable_hlo_passes": "cpu-parallel-task-assigner"},
+        rows=CpuRows(),
+        draw=sampler.draw,
+        compiler_options={
+            # XLA's threads would compete with the kernels' for the cores.
+            "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+            # Its library takes only large arrays, and rounds them in another way.
+            "xla_cpu_experimental_ynn_fusion_type": "",
+        },
     )
 
 

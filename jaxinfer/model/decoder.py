@@ -16,7 +16,7 @@ from jaxinfer.model.mixers.attention import Attention, SharedCache
 from jaxinfer.model.mixers.latent import LatentAttention
 from jaxinfer.model.mixers.recurrent import GatedDelta, Mamba, ShortConv
 from jaxinfer.model.params import Scope
-from jaxinfer.model.rope import Rotation
+from jaxinfer.model.rope import Rotation, rotation_at
 from jaxinfer.model.vision.inputs import rope_positions
 from jaxinfer.scheduling.plan import IMAGE, StepInputs
 from jaxinfer_convert.spec import (
@@ -103,7 +103,7 @@ class Decoder(nnx.Module):
         if self.positions is not None:
             x += self.positions[...][inputs.positions]
         rotations = {
-            rope: rope and Rotation.at(rope_positions(inputs, rope, self.vision), rope, max_length)
+            rope: rope and rotation_at(rope_positions(inputs, rope, self.vision), rope, max_length)
             for rope in dict.fromkeys(layer.rope for layer in self.layers)
         }
         own_inputs: Any = [None] * len(self.layers)

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxinfer.model.layers import ACTIVATIONS, Embedding, Linear, Norm, call_traced_once
+from jaxinfer.model.layers import Embedding, Linear, Norm, call_traced_once
 from jaxinfer.model.params import Scope
 from jaxinfer_convert.spec import LayerInputsSpec
 
@@ -32,9 +32,10 @@ class InputGate(nnx.Module):
         self.gate = Linear(scope, "input/gate")
         self.out = Linear(scope, "input/out")
         self.norm = Norm(scope, "input/norm", spec.norm)
+        self.rows = scope.backends.rows
         self.activation = spec.activation
 
     def __call__(self, x: jax.Array, own_input: jax.Array, num_tokens: jax.Array) -> jax.Array:
         """What the layer adds to the residual stream x."""
-        gated = ACTIVATIONS[self.activation](self.gate(x, num_tokens)) * own_input
+        gated = self.rows.activate(self.gate(x, num_tokens), self.activation) * own_input
         return self.norm(self.out(gated, num_tokens))

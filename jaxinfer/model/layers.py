@@ -1,6 +1,5 @@
 """Norms, linear layers and embeddings. The residual stream is float32."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -12,20 +11,13 @@ from jaxinfer.model.params import Scope
 from jaxinfer.model.sharding import AXIS, all_gather, all_reduce
 from jaxinfer_convert.spec import NormSpec
 
-ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
-    "silu": jax.nn.silu,
-    "gelu": partial(jax.nn.gelu, approximate=False),
-    "gelu_tanh": partial(jax.nn.gelu, approximate=True),
-    "quick_gelu": lambda x: x * jax.nn.sigmoid(1.702 * x),
-    "relu2": lambda x: jnp.square(jax.nn.relu(x)),
-}
-
 
 class Norm(nnx.Module):
     """RMSNorm or LayerNorm. Without a spec, the architecture has no norm here."""
 
     def __init__(self, scope: Scope, path: str, spec: NormSpec | None) -> None:
         self.spec = spec
+        self.backend = scope.backends.rows
         prefix = f"{path}/" if path else ""
         if spec:
             self.scale = scope.array(f"{prefix}scale", offset=spec.offset)
@@ -34,10 +26,8 @@ class Norm(nnx.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         if self.spec is None:
             return x
-        if self.spec.kind == "layer":
-            x = x - x.mean(-1, keepdims=True)
-        y = x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + self.spec.eps) * self.scale[...]
-        return y if self.bias is None else y + self.bias[...]
+        bias = None if self.bias is None else self.bias[...]
+        return self.backend.normalize(x, self.spec, self.scale[...], bias)
 
 
 class Linear(nnx.Module):

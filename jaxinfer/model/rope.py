@@ -1,7 +1,6 @@
 """Rotary positions."""
 
 import math
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,29 +8,19 @@ import numpy as np
 
 from jaxinfer_convert.spec import RopeSpec
 
+Rotation = jax.Array  # [tokens, 1, dims]: the cosines of the pairs' angles, and then their sines
 
-class Rotation(NamedTuple):
-    cos: jax.Array  # [tokens, 1, dims / 2]
-    sin: jax.Array
 
-    @classmethod
-    def at(cls, positions: jax.Array, rope: RopeSpec, max_length: int) -> "Rotation":
-        """`positions` has one for each token, or one for each of its pairs."""
-        by_pair = positions.reshape(len(positions), 1, -1).astype(jnp.float32)
-        return cls.of(by_pair * frequencies(rope, max_length), rope.amplitude)
+def rotation_at(positions: jax.Array, rope: RopeSpec, max_length: int) -> Rotation:
+    """`positions` has one for each token, or one for each of its pairs."""
+    by_pair = positions.reshape(len(positions), 1, -1).astype(jnp.float32)
+    return rotation_by(by_pair * frequencies(rope, max_length), rope.amplitude)
 
-    @classmethod
-    def of(cls, angles: jax.Array, amplitude: float = 1.0) -> "Rotation":
-        # Without one array behind a barrier, XLA's CPU backend recomputes the sines in each layer.
-        both = jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], -1) * amplitude
-        return cls(*jnp.split(jax.lax.optimization_barrier(both), 2, -1))
 
-    def apply(self, x: jax.Array) -> jax.Array:
-        half = self.cos.shape[-1]
-        first, second, rest = jnp.split(x, [half, 2 * half], axis=-1)
-        return jnp.concatenate(
-            [first * self.cos - second * self.sin, second * self.cos + first * self.sin, rest], -1
-        )
+def rotation_by(angles: jax.Array, amplitude: float = 1.0) -> Rotation:
+    # Without the barrier, XLA may recompute the sines in each layer.
+    both = jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], -1) * amplitude
+    return jax.lax.optimization_barrier(both)
 
 
 def frequencies(rope: RopeSpec, max_length: int) -> np.ndarray:

@@ -10,6 +10,9 @@ from jaxinfer import SamplingParams
 from jaxinfer.executor import sampler
 from jaxinfer.executor.sampling_inputs import SHORTLIST, PenaltyState, Variant, settings_row
 from jaxinfer.executor.truncation import shortlist_floor, top_k_floor, top_p_floor, truncated
+from jaxinfer.kernels.cpu import build
+from jaxinfer.kernels.cpu import sampler as cpu_sampler
+from jaxinfer.kernels.rows import RowBackend
 from jaxinfer.model.sharding import AXIS, VOCAB_BLOCK
 
 # Even on each of two devices, there are more blocks than top-k's shortlist looks at.
@@ -31,7 +34,8 @@ def program(devices, variant, unroll, has_penalties, wants_logprobs):
         adjusted = sampler.penalized(logits, rows, penalties) if has_penalties else logits
         tokens = sampler.drawing(Variant(variant), unroll)[1](adjusted, rows)
         vocabulary = sampler.Vocabulary(VOCAB, VOCAB)
-        return tokens, sampler.logprobs(logits, tokens, vocabulary) if wants_logprobs else None
+        scores = wants_logprobs and sampler.logprobs(logits, tokens, vocabulary, RowBackend())
+        return tokens, scores if wants_logprobs else None
 
     penalties = PenaltyState(jax.P(None, AXIS), jax.P(), jax.P())
     return on_devices(sample, devices, jax.P(AXIS), jax.P(), penalties)
@@ -140,3 +144,41 @@ def test_the_repetition_penalty_divides_positive_logits_and_multiplies_others(
     for margin, winner in [(0.001, 9), (-0.001, 30_000)]:
         logits[[30_000, 9]] = seen, penalized + margin
         assert results(logits, params, **{where: [30_000] * 3})[0][0] == winner
+
+
+@pytest.mark.parametrize("logits", [scattered, clustered])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"temperature": 0},
+        {},
+        {"top_p": 0.3},
+        {"top_k": 40, "top_p": 0.7, "min_p": 0.7, "temperature": 0.7},
+        {"top_k": 500},
+    ],
+)
+def test_the_cpu_kernel_draws_the_same_tokens(logits, options):
+    build.register()
+    params, values, usable = SamplingParams(**options), np.float32(logits()), VOCAB - 70
+    rows = np.stack([settings_row(params, 2**40 + 5, choice, VOCAB) for choice in range(ROWS)])
+    rows["position"], rows["source"] = np.arange(1, ROWS + 1), 1
+    fields = sampler.unpack_rows(rows.view(np.int32).reshape(ROWS, -1))
+    ours = cpu_sampler.draw(np.stack([-values, values]), fields, usable, not params.temperature)
+    values[usable:] = -np.inf
+    words = rows.view(np.int32).reshape(ROWS, -1)
+    expected, _ = program(1, rows["variant"][0], False, 0, 0)(
+        values, words, PenaltyState(*[None] * 3)
+    )
+    assert (ours == expected).mean() > 0.99  # the others are ties, which rounding decides
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+def test_the_cpu_kernel_ends_on_logits_that_are_not_finite(value):
+    build.register()
+    settings = [{}, {"top_p": 0.5}, {"top_k": 5}]
+    rows = np.stack([settings_row(SamplingParams(**each), 0, 0, VOCAB) for each in settings])
+    rows["position"] = 1
+    fields = sampler.unpack_rows(rows.view(np.int32).reshape(len(rows), -1))
+    for is_greedy in (False, True):
+        tokens = cpu_sampler.draw(np.full((1, 384), value, np.float32), fields, 300, is_greedy)
+        assert set(tokens.tolist()) <= set(range(300))

@@ -286,7 +286,7 @@ class PagedAttention {
       store(scores + i, weight);
       sum += weight;
     }
-    notes[1] = reduce(sum, [](float a, float b) { return a + b; });
+    notes[1] = sum_of_lanes(sum);
   }
 
   template <int kRows, int kVectors>

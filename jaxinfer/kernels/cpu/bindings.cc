@@ -6,6 +6,8 @@
 #include "linear.h"
 #include "mxfp4.h"
 #include "recurrence.h"
+#include "rows.h"
+#include "sampler.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace ffi = xla::ffi;
@@ -133,6 +135,65 @@ ffi::Error run_scan(int32_t device, F32, S32 rows, S32 counts, S32 lengths, F32 
   return ffi::Error::Success();
 }
 
+// Calls body(index, the row of x, the row of out), where a row is the last axis of `out`.
+template <class Body>
+ffi::Error for_rows(int32_t device, F32 x, F32 out, Body body) {
+  ThreadPool pool(*workers, device);
+  const int64_t size = out.dimensions().back(), rows = out.element_count() / size;
+  const int64_t width = x.element_count() / rows;
+  for_each_row(pool, rows, width, [&](int64_t row) {
+    body(row, x.typed_data() + row * width, out.typed_data() + row * size);
+  });
+  return ffi::Error::Success();
+}
+
+ffi::Error run_sums(int32_t device, F32 x, ffi::Result<F32> out) {
+  const int64_t size = x.dimensions().back();
+  return for_rows(device, x, *out, [&](int64_t, auto from, auto to) { *to = sum_of_row(from, size); });
+}
+
+ffi::Error run_weighted_sums(int32_t device, F32 x, F32 weights, ffi::Result<F32> out) {
+  const int64_t count = x.dimensions()[1], size = x.dimensions()[2];
+  return for_rows(device, x, *out, [&](int64_t row, auto from, auto to) {
+    weighted_sum(from, weights.typed_data() + row * count, count, size, to);
+  });
+}
+
+ffi::Error run_normalize(int32_t device, F32 x, F32 scale, F32 bias, ffi::Result<F32> out, float eps,
+                         bool centers) {
+  const int64_t size = x.dimensions().back();
+  return for_rows(device, x, *out, [&](int64_t, auto from, auto to) {
+    normalize(from, size, scale.typed_data(), unless_empty(bias), eps, centers, to);
+  });
+}
+
+ffi::Error run_activate(int32_t device, F32 x, ffi::Result<F32> out, float a, float b) {
+  const int64_t size = out->dimensions().back();
+  const bool is_gated = x.dimensions().back() > size;
+  return for_rows(device, x, *out, [&](int64_t, auto from, auto to) {
+    activate(from, is_gated ? from + size : nullptr, size, a, b, to);
+  });
+}
+
+ffi::Error run_rotate(int32_t device, F32 x, F32 turns, ffi::Result<F32> out) {
+  const int64_t heads = x.dimensions()[1], size = x.dimensions()[2], pairs = turns.dimensions()[2] / 2;
+  return for_rows(device, x, *out, [&](int64_t row, auto from, auto to) {
+    rotate(from, size, turns.typed_data() + row / heads * 2 * pairs, pairs, to);
+  });
+}
+
+ffi::Error run_draw(int32_t device, F32 logits, S32 settings, ffi::Result<S32> out, int64_t usable,
+                    bool is_greedy) {
+  const auto rows = static_cast<const DrawSettings*>(settings.untyped_data());
+  int64_t count = out->element_count();
+  while (count && !rows[count - 1].position) out->typed_data()[--count] = 0;  // unused
+  ThreadPool(*workers, device).run(count, [&](int64_t i) {
+    Draw draw(logits.typed_data() + rows[i].source * logits.dimensions()[1], usable);
+    out->typed_data()[i] = is_greedy ? draw.greedy() : draw.random(rows[i]);
+  });
+  return ffi::Error::Success();
+}
+
 // Attention clears each tile that it begins, so a new pool may hold anything. Its memory is claimed
 // from the system in the background, which takes seconds; that call changes no byte.
 ffi::Error run_new_pool(ffi::Result<U32> out) {
@@ -209,5 +270,25 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxinfer_convolve, run_convolve,
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     jaxinfer_scan, run_scan,
     bind_state().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>().Ret<F32>().Ret<F32>());
+
+static auto bind_rows() { return bind_device().Arg<F32>(); }
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxinfer_sums, run_sums, bind_rows().Ret<F32>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxinfer_weighted_sums, run_weighted_sums,
+                              bind_rows().Arg<F32>().Ret<F32>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    jaxinfer_normalize, run_normalize,
+    bind_rows().Arg<F32>().Arg<F32>().Ret<F32>().Attr<float>("eps").Attr<bool>("centers"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxinfer_activate, run_activate,
+                              bind_rows().Ret<F32>().Attr<float>("a").Attr<float>("b"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxinfer_rotate, run_rotate, bind_rows().Arg<F32>().Ret<F32>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    jaxinfer_draw, run_draw,
+    bind_rows().Arg<S32>().Ret<S32>().Attr<int64_t>("usable").Attr<bool>("is_greedy"));
 
 #pragma GCC visibility pop

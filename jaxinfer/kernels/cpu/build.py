@@ -25,7 +25,10 @@ logger = logging.getLogger(__name__)
 SOURCES = Path(__file__).parent
 FLAGS = ["-std=c++17", "-O3", "-fno-strict-aliasing", "-ffp-contract=off", "-pthread", "-w"]
 LIBRARY_FLAGS = ["-shared", "-fPIC", "-fvisibility=hidden"]
-KERNELS = "linear", "linear_blocks", "block_columns", "attention", "new_pool", "convolve", "scan"
+KERNELS = (
+    *("linear", "linear_blocks", "block_columns", "attention", "new_pool", "convolve", "scan"),
+    *("sums", "weighted_sums", "normalize", "activate", "rotate", "draw"),
+)
 _CACHE_CURE = "set JAXINFER_CACHE to a folder with room and write access"
 
 

@@ -123,7 +123,7 @@ struct Int8 : Float32 {
     int64_t i = 0;
     for (; i + kLanes <= count; i += kLanes) add(load<Floats>(row + i));
     for (; i < count; ++i) add(Floats{row[i]});
-    const float for_sums = reduce(total, [](float a, float b) { return a + b; }) / (16e6f - count);
+    const float for_sums = sum_of_lanes(total) / (16e6f - count);
     const float for_values = reduce(largest, [](float a, float b) { return std::max(a, b); }) / 32e3f;
     return std::max(for_sums, std::max(for_values, 1e-30f));
   }

@@ -92,6 +92,12 @@ class CpuMatmul(MatmulBackend, ExpertsBackend):
     def matmul(self, x: jax.Array, weight: Weight, num_tokens: jax.Array) -> jax.Array:
         return weight.rescaled(self._products(x, weight, num_tokens))
 
+    def head_matmul(self, x: jax.Array, weight: Weight) -> jax.Array:
+        tokens, heads, _ = x.shape
+        by_head = x.swapaxes(0, 1).reshape(heads * tokens, -1)
+        products = self._products(by_head, weight, jnp.full(heads, tokens, jnp.int32))
+        return products.reshape(heads, tokens, -1).swapaxes(0, 1)
+
     def grouped_matmul(self, x: jax.Array, weight: Weight, routing: Routing) -> jax.Array:
         return weight.rescaled(self._products(x, weight, routing.group_sizes), routing.experts)
 

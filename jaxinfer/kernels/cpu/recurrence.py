@@ -1,10 +1,11 @@
-"""Recurrences in the C++ kernels. XLA computes the gates and norms around them."""
+"""Recurrences in the C++ kernels. XLA computes the gates around them."""
 
 from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
 
+from jaxinfer.kernels.cpu.rows import CpuRows
 from jaxinfer.kernels.interfaces import StateMetadata
 from jaxinfer.kernels.recurrence import Convolution, DeltaShape, MambaShape, RecurrenceShape
 from jaxinfer.kernels.weight import pad_to
@@ -16,6 +17,7 @@ STRIP = 32  # columns of a head's matrix that are stored together
 @dataclass(frozen=True)
 class CpuRecurrence(XlaRecurrence):
     name = "cpu"
+    rows = CpuRows()
 
     def state_shapes(self, shape: RecurrenceShape) -> tuple[tuple[int, ...], ...]:
         tail = shape.width - 1, shape.channels

@@ -116,6 +116,10 @@ JAXINFER_INLINE float reduce(Floats values, Combine combine) {
   return lanes[0];
 }
 
+JAXINFER_INLINE float sum_of_lanes(Floats values) {
+  return reduce(values, [](float a, float b) { return a + b; });
+}
+
 // The most vectors of columns whose sums fit in registers, within a group of four panels.
 constexpr int vectors_for(int rows) {
   int vectors = std::min(8, 4 * kPanel / kLanes);

@@ -49,6 +49,9 @@ class XlaMatmul(MatmulBackend, ExpertsBackend):
             return weight.rescaled(products * row_scales)
         return weight.rescaled(self._product(x, weight))
 
+    def head_matmul(self, x: jax.Array, weight: Weight) -> jax.Array:
+        return product("thi,hoi->tho", x, self._widened(weight.data, weight.format))
+
     def grouped_matmul(self, x: jax.Array, weight: Weight, routing: Routing) -> jax.Array:
         """A loop over tiles of rows: off the TPU, `ragged_dot` multiplies by every expert."""
         sizes = routing.group_sizes

@@ -21,6 +21,7 @@ from jaxinfer.kernels.recurrence import (
     RecurrenceShape,
     State,
 )
+from jaxinfer.kernels.rows import RowBackend
 from jaxinfer.kernels.xla.common import for_each_tile
 
 CHUNK = 64  # tokens of one sequence that advance its state together
@@ -49,6 +50,7 @@ class XlaRecurrence(RecurrenceBackend):
     """A tuned backend may replace a whole operation, or only one of its stages."""
 
     name = "xla"
+    rows = RowBackend()
     precision: str = "highest"  # of a prefill's float32 matmuls
     on_cpu: bool = False
 
@@ -83,9 +85,11 @@ class XlaRecurrence(RecurrenceBackend):
         shape: DeltaShape,
     ) -> tuple[jax.Array, State]:
         qkv, tails = self.convolve(qkv, weights.convolution, state[0], metadata)
-        qk, values = jnp.split(jax.nn.silu(qkv), [2 * shape.key_heads * shape.key_dim], axis=1)
+        qk, values = jnp.split(
+            self.rows.activate(qkv, "silu"), [2 * shape.key_heads * shape.key_dim], axis=1
+        )
         qk = qk.reshape(len(qk), 2, shape.key_heads, shape.key_dim)
-        qk *= jax.lax.rsqrt(jnp.sum(qk * qk, -1, keepdims=True) + L2_EPS)
+        qk *= jax.lax.rsqrt(self.rows.sums(qk * qk) + L2_EPS)
         operands = Operands(
             queries=qk[:, 0] * shape.key_dim**-0.5,
             keys=qk[:, 1],
@@ -106,7 +110,7 @@ class XlaRecurrence(RecurrenceBackend):
         shape: MambaShape,
     ) -> tuple[jax.Array, State]:
         xbc, tails = self.convolve(xbc, weights.convolution, state[0], metadata)
-        x, bc = jnp.split(jax.nn.silu(xbc), [shape.heads * shape.head_dim], axis=1)
+        x, bc = jnp.split(self.rows.activate(xbc, "silu"), [shape.heads * shape.head_dim], axis=1)
         x = x.reshape(len(x), shape.heads, shape.head_dim)
         bc = bc.reshape(len(x), 2, shape.groups, shape.state_size)
         dt = jnp.clip(jax.nn.softplus(dt + weights.dt_bias), *shape.dt_limit)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxinfer.kernels.interfaces import Routing
-from jaxinfer.model.ffn.mlp import MLP, activate, widening
+from jaxinfer.model.ffn.mlp import MLP, widening
 from jaxinfer.model.ffn.router import Router
 from jaxinfer.model.layers import Linear, Norm, in_order
 from jaxinfer.model.params import Scope
@@ -63,6 +63,7 @@ class RoutedExperts(nnx.Module):
 
     def __init__(self, scope: Scope, spec: ExpertsSpec) -> None:
         self.spec = spec
+        self.rows = scope.backends.rows
         self.up = GroupedLinear(scope, *widening("experts", spec.gated), bias=spec.bias)
         self.down = GroupedLinear(scope, "experts/down", bias=spec.bias)
         self.num_held = len(jax.tree.leaves(self.up.weights[0].get_value())[0])
@@ -88,11 +89,11 @@ class RoutedExperts(nnx.Module):
         rows = self.down(inner, routing, adds_bias=(held < count) | (device == 0))
         places = jnp.zeros_like(order).at[order].set(jnp.arange(len(order)), unique_indices=True)
         by_token = rows[places].reshape(len(x), active, -1)
-        return jnp.where(is_own[..., None], by_token * shares[..., None], 0).sum(1)
+        return self.rows.weighted_sums(by_token, jnp.where(is_own, shares, 0))
 
     def _activate(self, inner: jax.Array) -> jax.Array:
         if not (clamped := self.spec.clamped):
-            return activate(inner, self.spec.activation, self.spec.gated)
+            return self.rows.activate(inner, self.spec.activation, self.spec.gated)
         gates, up = jnp.split(jnp.minimum(inner, clamped.limit), 2, axis=-1)
         return (jnp.maximum(up, -clamped.limit) + 1) * gates * jax.nn.sigmoid(clamped.alpha * gates)
 

@@ -8,13 +8,12 @@ from jaxinfer.model.layers import Linear, Norm
 from jaxinfer.model.params import Scope
 from jaxinfer_convert.spec import ExpertsSpec
 
-SCORES = {"softmax": jax.nn.softmax, "sigmoid": jax.nn.sigmoid}
-
 
 class Router(nnx.Module):
     def __init__(self, scope: Scope, experts: ExpertsSpec) -> None:
         spec = self.spec = experts.router
         self.active, self.renormalized = experts.active, experts.renormalized
+        self.rows = scope.backends.rows
         self.norm = Norm(scope, "router/norm", spec.norm)
         self.project = Linear(scope, "router", bias=spec.bias)
         self.selection_bias = scope.array("router/selection_bias") if spec.selection_bias else None
@@ -23,7 +22,7 @@ class Router(nnx.Module):
     def __call__(self, x: jax.Array, num_tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The weights and the experts, both [tokens, active]."""
         spec = self.spec
-        scores = SCORES[spec.scores](self.project(self.norm(x), num_tokens) * spec.logit_scale)
+        scores = self._scores(self.project(self.norm(x), num_tokens) * spec.logit_scale)
         ranked = scores if self.selection_bias is None else scores + self.selection_bias[...]
         if spec.active_groups < spec.groups:
             ranked = _in_best_groups(ranked, spec.groups, spec.active_groups)
@@ -31,10 +30,16 @@ class Router(nnx.Module):
         if self.selection_bias is not None:
             shares = jnp.take_along_axis(scores, picked, -1)
         if self.renormalized:
-            shares /= shares.sum(-1, keepdims=True) + spec.eps
+            shares /= self.rows.sums(shares) + spec.eps
         if self.expert_scales is not None:
             shares *= self.expert_scales[...][picked]
         return shares * spec.scale, picked
+
+    def _scores(self, logits: jax.Array) -> jax.Array:
+        if self.spec.scores == "sigmoid":
+            return jax.nn.sigmoid(logits)
+        weights = jnp.exp(logits - logits.max(-1, keepdims=True))
+        return weights / self.rows.sums(weights)
 
 
 def _in_best_groups(scores: jax.Array, groups: int, active: int) -> jax.Array:

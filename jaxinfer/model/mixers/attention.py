@@ -46,12 +46,14 @@ class WholeNorm(nnx.Module):
     def __init__(self, scope: Scope, path: str, spec: NormSpec, heads: Axis) -> None:
         self.scale = scope.array(f"{path}/scale", offset=spec.offset)
         self.eps = spec.eps
+        self.rows = scope.backends.rows
         # Heads of padding are zeros. A copied KV head is counted on each device that has it.
         self.num_summed = int((shard_units(heads, scope.tp_size) < heads.count).sum()) * heads.width
 
     def __call__(self, x: jax.Array) -> jax.Array:
         """[tokens, heads on this device, head_dim]"""
-        mean = sum_over_devices((x * x).sum((1, 2), keepdims=True)) / self.num_summed
+        squares = self.rows.sums((x * x).reshape(len(x), 1, -1))
+        mean = sum_over_devices(squares) / self.num_summed
         return x * jax.lax.rsqrt(mean + self.eps) * self.scale[...].reshape(x.shape[1:])
 
 
@@ -66,6 +68,7 @@ class Attention(nnx.Module):
         self.spec = spec
         self.shape = nnx.static(attention_shape(spec, scope.tp_size))
         self.backend = scope.backends.attention[self.shape]
+        self.rows = scope.backends.rows
         paths = (f"attention/{name}" for name in spec.projections)
         self.qkv = Linear(scope, *paths, bias=spec.qkv_bias)
         self.out = Linear(scope, "attention/out", bias=spec.out_bias, row_parallel=True)
@@ -111,7 +114,7 @@ class Attention(nnx.Module):
         if gain := self.spec.query_gain:
             periods = (positions // gain.period).astype(jnp.float32)
             x *= 1 + gain.beta * jnp.log1p(periods)[:, None, None]
-        return rotation.apply(x) if rotation else x
+        return x if rotation is None else self.rows.rotate(x, rotation)
 
     def _keys_and_values(
         self, projected: dict[str, jax.Array], rotation: Rotation | None
@@ -119,8 +122,8 @@ class Attention(nnx.Module):
         keys = self.key_norm(projected["key"])
         values = projected["key" if self.spec.keys_as_values else "value"]
         if (eps := self.spec.value_norm_eps) is not None:
-            values *= jax.lax.rsqrt(jnp.mean(values * values, -1, keepdims=True) + eps)
-        return rotation.apply(keys) if rotation else keys, values
+            values *= jax.lax.rsqrt(self.rows.sums(values * values) / values.shape[-1] + eps)
+        return keys if rotation is None else self.rows.rotate(keys, rotation), values
 
     def _params(self) -> AttentionParams:
         """With this device's slopes and sinks."""

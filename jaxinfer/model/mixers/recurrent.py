@@ -55,6 +55,7 @@ class RecurrentMixer(nnx.Module):
     def __init__(self, scope: Scope, spec: RecurrentSpec) -> None:
         self.shape = nnx.static(recurrence_shape(spec, scope.tp_size))
         self.backend = scope.backends.recurrence[self.shape]
+        self.rows = scope.backends.rows
 
     @property
     def cache_spec(self) -> CacheSpec:
@@ -101,7 +102,7 @@ class GatedDelta(RecurrentMixer):
         b, a = jnp.split(self.rates(x, metadata.num_tokens), 2, axis=1)
         weights = DeltaWeights(self.filter.weights(), self.a_log[...], self.dt_bias[...])
         y, state = self.backend.gated_delta(qkv, b, a, weights, state, metadata, self.shape)
-        y = self.norm(y).reshape(gate.shape) * jax.nn.silu(gate)
+        y = self.norm(y).reshape(gate.shape) * self.rows.activate(gate, "silu")
         return self.out(y, metadata.num_tokens), state
 
 
@@ -129,17 +130,17 @@ class Mamba(RecurrentMixer):
         by_head = self.a_log[...], self.dt_bias[...], self.skip[...]
         weights = MambaWeights(self.filter.weights(), *by_head)
         y, state = self.backend.mamba(xbc, dt, weights, state, metadata, shape)
-        y = self._normed(y.reshape(gate.shape) * jax.nn.silu(gate))
+        y = self._normed(y.reshape(gate.shape) * self.rows.activate(gate, "silu"))
         return self.out(y, metadata.num_tokens), state
 
     def _normed(self, y: jax.Array) -> jax.Array:
         """With enough devices, several divide one group's heads, and add up their squares."""
         spec, grouped = self.spec, y.reshape(len(y), self.shape.groups, -1)
-        squares = jnp.sum(grouped * grouped, -1, keepdims=True)
+        squares = self.rows.sums(grouped * grouped)
         own = shard_units(spec.head_axes[0], jax.lax.axis_size(AXIS))[:, 0]
         if (own == 0).sum() > 1:
             is_peer = own == jnp.asarray(own)[jax.lax.axis_index(AXIS)]
-            squares = jnp.sum(all_gather(squares), -1, where=is_peer, keepdims=True)
+            squares = self.rows.sums(jnp.where(is_peer, all_gather(squares), 0))
         mean = squares / (spec.heads // spec.groups * spec.head_dim)
         normed = grouped * jax.lax.rsqrt(mean + spec.norm_eps)
         return normed.reshape(y.shape) * self.norm_scale[...]

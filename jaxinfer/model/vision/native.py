@@ -11,9 +11,10 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxinfer.model.layers import ACTIVATIONS, Linear, Norm
+from jaxinfer.kernels.rows import ACTIVATIONS
+from jaxinfer.model.layers import Linear, Norm
 from jaxinfer.model.params import Scope
-from jaxinfer.model.rope import Rotation, frequencies
+from jaxinfer.model.rope import Rotation, frequencies, rotation_by
 from jaxinfer.model.vision.attention import ImageAttention, Pool, image_attention_shape
 from jaxinfer_convert.spec import RopeSpec, VisionSpec
 
@@ -84,6 +85,7 @@ class EncoderLayer(nnx.Module):
     def __init__(self, scope: Scope, spec: VisionSpec, attention: ImageAttention) -> None:
         self.spec = spec
         self.attention = attention
+        self.rows = scope.backends.rows
         self.attention_norm = Norm(scope, "attention_norm", spec.norm)
         self.query = Linear(scope, "query", bias=True)
         self.key_value = Linear(scope, "key", "value", bias=True)
@@ -95,17 +97,20 @@ class EncoderLayer(nnx.Module):
     def store(self, x: jax.Array, block: Block, pool: Pool, pages: jax.Array) -> Pool:
         both = self.key_value(self.attention_norm(x), block.num_patches)
         keys, values = jnp.split(both.reshape(len(x), 2 * self.spec.num_heads, -1), 2, axis=1)
-        keys = self._rotation(block).apply(keys)
+        keys = self.rows.rotate(keys, self._rotation(block))
         return self.attention.store(keys, values, block.indices[0], block.num_patches, pool, pages)
 
     def __call__(
         self, x: jax.Array, block: Block, pool: Pool, pages: jax.Array
     ) -> tuple[jax.Array, Pool]:
         queries = self.query(self.attention_norm(x), block.num_patches)
-        queries = self._rotation(block).apply(queries.reshape(len(x), self.spec.num_heads, -1))
+        queries = queries.reshape(len(x), self.spec.num_heads, -1)
+        queries = self.rows.rotate(queries, self._rotation(block))
         mixed, pool = self.attention.attend(queries, block.total, block.num_patches, pool, pages)
         x += self.out(mixed.reshape(x.shape), block.num_patches)
-        inner = ACTIVATIONS[self.spec.activation](self.up(self.mlp_norm(x), block.num_patches))
+        inner = self.rows.activate(
+            self.up(self.mlp_norm(x), block.num_patches), self.spec.activation
+        )
         return x + self.down(inner, block.num_patches), pool
 
     def _rotation(self, block: Block) -> Rotation:
@@ -113,7 +118,7 @@ class EncoderLayer(nnx.Module):
         assert self.spec.native is not None
         rope = RopeSpec(self.spec.head_dim // 2, self.spec.native.rope_theta)
         angles = block.places.T[..., None].astype(jnp.float32) * frequencies(rope, 0)
-        return Rotation.of(angles.reshape(len(angles), 1, -1))
+        return rotation_by(angles.reshape(len(angles), 1, -1))
 
 
 class Merger(nnx.Module):

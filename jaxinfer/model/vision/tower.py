@@ -4,7 +4,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxinfer.model.layers import ACTIVATIONS, Linear, Norm, call_traced_once
+from jaxinfer.kernels.rows import ACTIVATIONS
+from jaxinfer.model.layers import Linear, Norm, call_traced_once
 from jaxinfer.model.params import Scope
 from jaxinfer_convert.spec import VisionSpec
 
@@ -31,6 +32,7 @@ class EncoderLayer(nnx.Module):
     def __init__(self, scope: Scope, spec: VisionSpec) -> None:
         self.spec = spec
         self.backend = scope.backends.vision_attention
+        self.rows = scope.backends.rows
         self.attention_norm = Norm(scope, "attention_norm", spec.norm)
         self.qkv = Linear(scope, "query", "key", "value", bias=True)
         self.out = Linear(scope, "out", bias=True)
@@ -41,7 +43,7 @@ class EncoderLayer(nnx.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         qkv = self.qkv(self.attention_norm(x)).reshape(len(x), 3 * self.spec.num_heads, -1)
         x += self.out(self.backend.attend_all(*jnp.split(qkv, 3, axis=1)).reshape(x.shape))
-        return x + self.down(ACTIVATIONS[self.spec.activation](self.up(self.mlp_norm(x))))
+        return x + self.down(self.rows.activate(self.up(self.mlp_norm(x)), self.spec.activation))
 
 
 class Projector(nnx.Module):

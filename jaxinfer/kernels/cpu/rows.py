@@ -1,0 +1,44 @@
+"""Sums, norms, activations and rotation in the C++ kernels."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxinfer.kernels.rows import RowBackend
+from jaxinfer_convert.spec import Activation, NormSpec
+
+_GELU = 2 * math.sqrt(2 / math.pi)
+# The a and b of those that are x * sigmoid(a * x + b * x ** 3).
+SIGMOID_GATES = {"silu": (1, 0), "quick_gelu": (1.702, 0), "gelu_tanh": (_GELU, 0.044715 * _GELU)}
+
+
+@dataclass(frozen=True)
+class CpuRows(RowBackend):
+    def sums(self, x: jax.Array) -> jax.Array:
+        return _call("sums", (*x.shape[:-1], 1), x)
+
+    def weighted_sums(self, x: jax.Array, weights: jax.Array) -> jax.Array:
+        return _call("weighted_sums", (len(x), x.shape[2]), x, weights)
+
+    def normalize(self, x: jax.Array, spec: NormSpec, scale: Any, bias: Any) -> jax.Array:
+        bias = jnp.zeros(0, jnp.float32) if bias is None else bias
+        options = {"eps": np.float32(spec.eps), "centers": spec.kind == "layer"}
+        return _call("normalize", x.shape, x, scale, bias, **options)
+
+    def activate(self, x: jax.Array, activation: Activation, gated: bool = False) -> jax.Array:
+        if activation not in SIGMOID_GATES:
+            return super().activate(x, activation, gated)
+        a, b = map(np.float32, SIGMOID_GATES[activation])
+        return _call("activate", (*x.shape[:-1], x.shape[-1] // (1 + gated)), x, a=a, b=b)
+
+    def rotate(self, x: jax.Array, turns: jax.Array) -> jax.Array:
+        return _call("rotate", x.shape, x, turns)
+
+
+def _call(kernel: str, shape: tuple[int, ...], *arrays: jax.Array, **options: Any) -> jax.Array:
+    result = jax.ShapeDtypeStruct(shape, jnp.float32)
+    return jax.ffi.ffi_call(f"jaxinfer_{kernel}", result)(*arrays, **options)
