@@ -4,6 +4,7 @@ import hashlib
 import os
 import re
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -48,7 +49,7 @@ class LastUse:
 
 def cached_path(root: Path, name: str, key: str) -> Path:
     """The newest usable conversion, or else the place for a new one."""
-    stem = f"{name.replace('/', '--'):.100}-{key:.24}"
+    stem = f"{re.sub('[/:]', '--', name):.100}-{key:.24}"
     versions = range(CONVERTER_VERSION, OLDEST_USABLE_VERSION - 1, -1)
     paths = [root / "checkpoints" / f"{stem}-v{version}" for version in versions]
     return next((path for path in paths if path.exists()), paths[0])
@@ -62,15 +63,28 @@ def folder_key(folder: Path, root: Path) -> str:
     return digest.hexdigest()
 
 
-def _file_hash(file: Path, memos: Path) -> str:
+def files_key(files: Sequence[Path], root: Path) -> str:
+    hashes = " ".join(_file_hash(file, root / "hashes") for file in files)
+    return hashlib.sha256(hashes.encode()).hexdigest()
+
+
+def is_hashed(file: Path, root: Path) -> bool:
+    return len(_recall(_memo(file, root / "hashes"))) == 64
+
+
+def _memo(file: Path, memos: Path) -> Path:
     """Hashing weights is slow, so a hash is remembered until the file's inode changes."""
     refuse_placeholder(file)
     stat = file.stat()
     identity = (file.resolve(), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-    memo = memos / hashlib.sha256(repr(identity).encode()).hexdigest()
+    return memos / hashlib.sha256(repr(identity).encode()).hexdigest()
+
+
+def _file_hash(file: Path, memos: Path) -> str:
+    memo = _memo(file, memos)
     if len(known := _recall(memo)) == 64:
         return known
-    settled = time.time() - stat.st_ctime > SETTLED_SECONDS
+    settled = time.time() - file.stat().st_ctime > SETTLED_SECONDS
     with file.open("rb") as stream:
         content = hashlib.file_digest(stream, "sha256").hexdigest()
     if settled:

@@ -2,6 +2,8 @@
 
 import hashlib
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -9,6 +11,7 @@ from pathlib import Path
 from jaxinfer_convert import adapter, cache, source
 from jaxinfer_convert.errors import CheckpointError, WriteError
 from jaxinfer_convert.families import find_family
+from jaxinfer_convert.gguf.finding import GgufSource, find_gguf
 
 logger = logging.getLogger(__name__)
 
@@ -89,9 +92,19 @@ class Model:
             return self.own.key()
         return hashlib.sha256(f"{self.own.key()} {self.base.key()}".encode()).hexdigest()
 
-    def fetch_weights(self) -> None:
+    @property
+    def name(self) -> str:
+        return self.own.name
+
+    def assets(self) -> dict[Path, Path]:
+        return self.folders.assets()
+
+    @contextmanager
+    def fetched(self) -> Iterator[source.Folders]:
+        """With the weights."""
         for part in filter(None, (self.own, self.base)):
             part.fetch_weights()
+        yield self.folders
 
     def remember(self) -> None:
         """Call this once it has been converted, so that it can be found again offline."""
@@ -99,8 +112,10 @@ class Model:
             part.remember()
 
 
-def find_model(name: str, revision: str | None, download_dir: Path | None) -> Model:
+def find_model(name: str, revision: str | None, download_dir: Path | None) -> Model | GgufSource:
     """Every file but the weights is at hand afterwards."""
+    if gguf := find_gguf(name, revision, download_dir):
+        return gguf
     own = _with_assets(name, revision, download_dir)
     if not source.has_adapter(own.path):
         return Model(own, None)
@@ -140,7 +155,8 @@ def commit_for_offline_use(
         return None
     from jaxinfer_convert import hub
 
-    return None if commit == revision or hub.is_reachable(name, commit) else commit
+    repo = name.partition(":")[0]
+    return None if commit == revision or hub.is_reachable(repo, commit) else commit
 
 
 def refuse_revision(name: str, revision: str | None) -> None:

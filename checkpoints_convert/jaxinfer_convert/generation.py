@@ -43,14 +43,18 @@ _NOT_FOLLOWED: dict[str, Any] = {
     "guidance_scale": 1,
     "max_time": None,
     "min_length": 0,
+    "mirostat": 0,  # llama.cpp's
     "no_repeat_ngram_size": 0,
     "num_beams": 1,
     "num_return_sequences": 1,
     "penalty_alpha": 0,
+    "penalty_last_n": -1,  # llama.cpp's
+    "sequence": "",  # llama.cpp's
     "token_healing": False,
     "top_h": None,
     "typical_p": 1,
     "watermarking_config": None,
+    "xtc_probability": 0,  # llama.cpp's
 } | {name: [] for name in _BIASES}
 # Old releases of transformers wrote their own defaults into config.json.
 _NOT_THE_MODEL_S = {"do_sample": False, "top_k": 50}

@@ -6,11 +6,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import huggingface_hub
-from huggingface_hub import errors
+from huggingface_hub import constants, errors, utils
 
 from jaxinfer_convert import source
 from jaxinfer_convert.errors import CheckpointError, WriteError
 
+_TIMEOUT = 10  # seconds
 _CANNOT_WRITE = errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 
 
@@ -62,6 +63,69 @@ def download(repo: str, commit: str, download_dir: Path | None) -> Path:
     return folder
 
 
+def list_files(
+    repo: str, revision: str | None, download_dir: Path | None, last_commit: str | None
+) -> tuple[str, dict[str, int]]:
+    """`revision`'s commit, and the sizes of its files by path.
+
+    Offline, those are the files in the cache, of `last_commit` if there is one.
+    """
+    with _explained(repo, revision):
+        try:
+            info = huggingface_hub.model_info(
+                repo, revision=revision, files_metadata=True, timeout=_TIMEOUT
+            )
+            return str(info.sha), {file.rfilename: file.size or 0 for file in info.siblings or ()}
+        except (
+            errors.HFValidationError,
+            errors.RepositoryNotFoundError,
+            errors.RevisionNotFoundError,
+        ):
+            raise
+        except Exception as error:  # each HTTP client has errors of its own
+            unreachable = error
+        cache = Path(download_dir or constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}")
+        ref = cache / "refs" / (revision or "main")
+        commit = last_commit or (ref.read_text() if ref.is_file() else revision)
+        folder = cache / "snapshots" / str(commit)
+        if not (last_commit or folder.is_dir()):
+            raise OSError(unreachable)
+        files = (file for file in folder.rglob("*") if file.is_file())
+        return str(commit), {f.relative_to(folder).as_posix(): f.stat().st_size for f in files}
+
+
+def cached_file(repo: str, commit: str, name: str, download_dir: Path | None) -> Path | None:
+    path = huggingface_hub.try_to_load_from_cache(repo, name, download_dir, commit)
+    return Path(path) if isinstance(path, str) else None
+
+
+def download_file(repo: str, commit: str, name: str, download_dir: Path | None) -> Path:
+    with _explained(repo, commit):
+        path = huggingface_hub.hf_hub_download(repo, name, revision=commit, cache_dir=download_dir)
+        return Path(path).absolute()
+
+
+def read_start(repo: str, commit: str, name: str, count: int) -> bytes:
+    """A file's first bytes, even from a server that ignores the range."""
+    url, data = huggingface_hub.hf_hub_url(repo, name, revision=commit), bytearray()
+    headers = utils.build_hf_headers() | {"Range": f"bytes=0-{max(count - 1, 0)}"}
+    with _explained(repo, commit):
+        try:
+            with huggingface_hub.get_session().stream(
+                "GET", url, headers=headers, follow_redirects=True, timeout=_TIMEOUT
+            ) as response:
+                utils.hf_raise_for_status(response)
+                for chunk in response.iter_bytes():
+                    data += chunk
+                    if len(data) >= count:
+                        break
+        except errors.HfHubHTTPError:
+            raise
+        except Exception as error:  # each HTTP client has errors of its own
+            raise OSError(error) from error
+    return bytes(data[:count])
+
+
 def _fetch(repo: str, commit: str, download_dir: Path | None, *patterns: str) -> Path:
     with _explained(repo, commit):
         return Path(
@@ -93,7 +157,8 @@ def _explained(repo: str, revision: str | None) -> Iterator[None]:
     except errors.RemoteEntryNotFoundError:
         raise CheckpointError(
             f"{repo} is no folder, and the hub has no config.json for it. Check the spelling, "
-            "and name a model in the transformers format."
+            f"and name a model in the transformers format. For GGUF, add its quantization, as in "
+            f"{repo}:Q4_K_M."
         ) from None
     except (OSError, errors.HfHubHTTPError) as error:
         if error.errno in _CANNOT_WRITE:

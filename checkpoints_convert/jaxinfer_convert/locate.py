@@ -5,7 +5,7 @@ import hashlib
 import logging
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from etils import epath
@@ -16,6 +16,7 @@ from jaxinfer_convert.convert import convert_folder
 from jaxinfer_convert.errors import CheckpointError, DamagedCheckpoint, WriteError
 from jaxinfer_convert.expected_quantization import expected_quantization
 from jaxinfer_convert.families import find_family
+from jaxinfer_convert.gguf.finding import find_gguf
 from jaxinfer_convert.requantize import requantize
 from jaxinfer_convert.spec import ModelSpec
 
@@ -34,7 +35,7 @@ _CACHE_CURE = (
 def open_model(
     model: str, revision: str | None = None, download_dir: Path | None = None, as_int4: bool = False
 ) -> store.Checkpoint:
-    """Open a checkpoint, or convert a hub id or a Hugging Face folder into the cache first."""
+    """Open a checkpoint, or convert a Hugging Face or GGUF model into the cache first."""
     if _is_converted(model):
         finding.refuse_revision(model, revision)
         path = epath.Path(model) if model.startswith(BUCKETS) else Path(model).expanduser()
@@ -83,21 +84,24 @@ def convert_model(
             _refuse_overwrite(out)
             requantize(open_model(model, revision), out)
         return
-    with _with_cure(_CACHE_CURE):
-        found = finding.find_model(model, revision, download_dir)
-        found.fetch_weights()
-    with _with_cure(_OUT_CURE), store.locked(out):
-        _refuse_overwrite(out)
-        spec = convert_folder(found.folders, out, found.own.name, dtype, quantization)
+    with ExitStack() as stack:
+        with _with_cure(_CACHE_CURE):
+            found = finding.find_model(model, revision, download_dir)
+            folders = stack.enter_context(found.fetched())
+        with _with_cure(_OUT_CURE), store.locked(out):
+            _refuse_overwrite(out)
+            spec = convert_folder(folders, out, found.name, dtype, quantization)
     found.remember()
     generation.warn_of_unused(out / "assets", spec)
 
 
 def read_architecture(model: str, revision: str | None, download_dir: Path | None) -> ModelSpec:
-    """The spec, from the config alone."""
+    """The spec, from the config or the GGUF headers alone."""
     if _is_converted(model):
         return open_model(model, revision).spec
     with _with_cure(_CACHE_CURE):
+        if gguf := find_gguf(model, revision, download_dir):
+            return gguf.preview().stored_spec()
         config = source.read_config(finding.find_config(model, revision, download_dir))
     is_float32 = config.get("dtype", config.get("torch_dtype")) == "float32"
     family = find_family(config)
@@ -110,15 +114,15 @@ def _open_cached(
     model: str, revision: str | None, download_dir: Path | None, as_int4: bool
 ) -> store.Checkpoint:
     found = finding.find_model(model, revision, download_dir)
-    out = _entry_path(download_dir, found.own.name, found.key(), as_int4)
+    out = _entry_path(download_dir, found.name, found.key(), as_int4)
 
     def write() -> None:
-        found.fetch_weights()
-        shutil.rmtree(out, ignore_errors=True)
-        logger.info("Converting %s into %s", model, out)
-        convert_folder(found.folders, out, found.own.name, "auto", "int4" if as_int4 else None)
+        with found.fetched() as folders:
+            shutil.rmtree(out, ignore_errors=True)
+            logger.info("Converting %s into %s", model, out)
+            convert_folder(folders, out, found.name, "auto", "int4" if as_int4 else None)
 
-    entry = _open_or_write(out, found.folders, write)
+    entry = _open_or_write(out, found.assets(), write)
     found.remember()
     return entry
 
@@ -136,7 +140,7 @@ def _in_int4(wide: store.Checkpoint, download_dir: Path | None) -> store.Checkpo
         requantize(wide, out)
 
     with _with_cure(_CACHE_CURE):
-        return _open_or_write(out, None, write)
+        return _open_or_write(out, {}, write)
 
 
 def _entry_path(download_dir: Path | None, name: str, key: str, as_int4: bool) -> Path:
@@ -146,12 +150,12 @@ def _entry_path(download_dir: Path | None, name: str, key: str, as_int4: bool) -
 
 
 def _open_or_write(
-    out: Path, folders: source.Folders | None, write: Callable[[], None]
+    out: Path, assets: dict[Path, Path], write: Callable[[], None]
 ) -> store.Checkpoint:
-    entry = _open_entry(out, folders)
+    entry = _open_entry(out, assets)
     if isinstance(entry, str):
         with store.locked(out):
-            entry = _open_entry(out, folders)  # another process may have converted it
+            entry = _open_entry(out, assets)  # another process may have converted it
             if isinstance(entry, str):
                 if out.exists():
                     logger.warning("%s is converted again: %s", out, entry)
@@ -160,7 +164,7 @@ def _open_or_write(
     return entry
 
 
-def _open_entry(path: Path, folders: source.Folders | None) -> store.Checkpoint | str:
+def _open_entry(path: Path, assets: dict[Path, Path]) -> store.Checkpoint | str:
     """The checkpoint, or why it cannot be used."""
     if (path / _DAMAGE_NOTE).exists():
         return (path / _DAMAGE_NOTE).read_text(errors="replace")
@@ -168,7 +172,7 @@ def _open_entry(path: Path, folders: source.Folders | None) -> store.Checkpoint 
         entry = store.Checkpoint.open(path)
     except CheckpointError as error:
         return error.cause if isinstance(error, DamagedCheckpoint) else str(error)
-    for name, file in folders.assets().items() if folders else ():
+    for name, file in assets.items():
         if not (entry.assets / name).exists():
             return f"it lacks the model's {name}"
         # An early entry has no checksums, but its source is at hand. The spec replaces the config.

@@ -18,6 +18,7 @@ from jaxinfer_convert.spec import Shape
 
 WEIGHTS = "model.safetensors"
 WEIGHT_INDEX = "model.safetensors.index.json"
+GGUF_INDEX = "jaxinfer-gguf.json"  # in the folder that stands for a GGUF model
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 MODELOPT_CONFIG = "hf_quant_config.json"
@@ -121,8 +122,8 @@ def read_config(folder: Path) -> Config:
     path = folder / "config.json"
     if not path.exists():
         raise CheckpointError(
-            f"{folder} has no config.json. Give a hub id, a Hugging Face model's folder "
-            "or a converted checkpoint."
+            f"{folder} has no config.json. Give a hub id, a Hugging Face model's folder, "
+            "a GGUF file or a converted checkpoint."
         )
     config = Config(read_json(path), path)
     if config.get("quantization_config"):
@@ -219,9 +220,8 @@ def find_weights(folder: Path) -> Path | None:
 def weight_files(folder: Path) -> list[Path]:
     if not (found := find_weights(folder)):
         raise CheckpointError(
-            f"{folder} has no {' or '.join(weight_names(folder))}. jaxinfer reads no pickles and "
-            "no GGUF: load the model with transformers and call `save_pretrained`, which writes "
-            "safetensors."
+            f"{folder} has no {' or '.join(weight_names(folder))}. jaxinfer reads no pickles: "
+            "load the model with transformers and call `save_pretrained`, which writes safetensors."
         )
     return [folder / name for name in shard_names(found)] if found.suffix == ".json" else [found]
 
@@ -248,6 +248,10 @@ def shard_names(index: Path) -> list[str]:
 
 def stored_tensors(folder: Path) -> Tensors:
     """Every tensor by name, from the file headers alone."""
+    if (folder / GGUF_INDEX).exists():
+        from jaxinfer_convert.gguf.model import indexed_tensors
+
+        return indexed_tensors(folder / GGUF_INDEX)
     tensors: Tensors = {}
     for path in weight_files(folder):
         for tensor in read_header(path):

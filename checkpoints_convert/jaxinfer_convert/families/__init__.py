@@ -2,6 +2,7 @@
 
 from jaxinfer_convert.config import Config
 from jaxinfer_convert.families import (
+    by_path,
     deepseek,
     gemma,
     gemma4,
@@ -81,7 +82,7 @@ def find_family(config: Config) -> Family:
     PublishedFp8.of(config)  # which refuses any other quantization
     for section in (config, config.section("text_config"), config.section("vision_config")):
         _refuse_layer_overrides(section, family.layer_keys)
-    return family
+    return by_path.ByPath.of(family) if config.get(by_path.KEY) else family
 
 
 def _refuse_layer_overrides(config: Config, followed: tuple[str, ...]) -> None:

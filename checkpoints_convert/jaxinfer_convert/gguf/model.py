@@ -1,0 +1,95 @@
+"""A GGUF model, checked, with the files that a Hugging Face folder would have for it."""
+
+import json
+import math
+from collections import Counter
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from jaxinfer_convert import generation, source
+from jaxinfer_convert.blocks import BlockTensor
+from jaxinfer_convert.config import Config
+from jaxinfer_convert.families import by_path, find_family
+from jaxinfer_convert.files import read_json
+from jaxinfer_convert.gguf.architectures import read_config
+from jaxinfer_convert.gguf.decoder import Values
+from jaxinfer_convert.gguf.header import Header, joined, read_header
+from jaxinfer_convert.gguf.layout import text_tensors
+from jaxinfer_convert.gguf.metadata import Metadata
+from jaxinfer_convert.gguf.names import Files
+from jaxinfer_convert.gguf.projector import vision_tensors, with_projector
+from jaxinfer_convert.gguf.tokenizer import Vocabulary
+from jaxinfer_convert.spec import ModelSpec
+
+_SAMPLING = {
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repetition_penalty",
+}
+
+
+class GgufModel:
+    """It reads no weights. Making it and its `assets` refuses whatever cannot be served."""
+
+    def __init__(self, shards: list[Header], projector: Header | None) -> None:
+        self._header = header = joined(shards)
+        architecture, config = read_config(header)
+        self._vocabulary = Vocabulary(header, config["vocab_size"])
+        self._processor: Values = {}
+        self.left_out = ""  # why the projector is not used
+        if projector:
+            config, self._processor, self.left_out = with_projector(
+                config, projector, self._vocabulary
+            )
+        self._config = config | {by_path.KEY: True}
+        checked = Config(self._config, header.file)
+        self._spec = find_family(checked).read_spec(checked)
+        self.tensors = text_tensors(header, architecture, self._spec)
+        if projector and self._spec.vision:
+            self.tensors |= vision_tensors(projector, self._spec)
+
+    @classmethod
+    def read(cls, files: Files) -> "GgufModel":
+        shards = list(map(read_header, files.shards))
+        return cls(shards, joined([read_header(files.projector)]) if files.projector else None)
+
+    @cached_property
+    def assets(self) -> dict[str, Values]:
+        """The samplers that we lack keep their own names, under which a start warns of them."""
+        sampling, vocabulary = Metadata(self._header, "general.sampling."), self._vocabulary
+        defaults = {_SAMPLING.get(key, key): sampling.get(key) for key in sampling.names()}
+        tokens = {"eos_token_id": vocabulary.eos_ids(), "suppress_tokens": vocabulary.suppressed()}
+        return {
+            "config.json": self._config,
+            "tokenizer.json": vocabulary.pipeline(),
+            "tokenizer_config.json": vocabulary.config(),
+            generation.FILE: defaults | tokens,
+        } | ({"preprocessor_config.json": self._processor} if self._processor else {})
+
+    def stored_spec(self) -> ModelSpec:
+        """With the formats and the commonest dtype that a conversion gives it."""
+        blocks, sizes, parameters = {}, Counter[Any](), self._spec.parameters()
+        quantizable = set(self._spec.quantizable_paths())
+        for path, parameter in parameters.items():
+            tensor = self.tensors[by_path.source_names(path, parameter)[0]]
+            if isinstance(tensor, BlockTensor) and path in quantizable:
+                blocks[path] = tensor.format
+            else:
+                sizes[tensor.dtype.name] += math.prod(parameter.shape)
+        return replace(self._spec, blocks=blocks, dtype=max(sizes, key=sizes.__getitem__))
+
+    def write_folder(self, folder: Path, files: Files) -> None:
+        """What `convert_folder` reads. An index of the files stands for the weights."""
+        index = {"shards": files.shards, "projector": files.projector}
+        for name, values in (self.assets | {source.GGUF_INDEX: index}).items():
+            (folder / name).write_text(json.dumps(values, default=str))
+
+
+def indexed_tensors(index: Path) -> source.Tensors:
+    shards, projector = read_json(index).values()
+    return GgufModel.read(Files(tuple(map(Path, shards)), projector and Path(projector))).tensors
