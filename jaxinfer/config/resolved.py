@@ -143,7 +143,7 @@ def _model(options: EngineOptions, spec: ModelSpec, platform: str) -> ModelConfi
     keeps_stored_dtypes = (
         options.dtype == "auto" and platform != "gpu"
     )  # whose kernels need 16 bits
-    automatic = "float32" if keeps_stored_dtypes and spec.dtype == "float32" else "bfloat16"
+    automatic = "float32" if keeps_stored_dtypes and spec.is_float32 else "bfloat16"
     return ModelConfig(
         spec=spec,
         kernels=KernelConfig(

@@ -79,7 +79,7 @@ def _keeps_dtype(config: ModelConfig, backend: MatmulBackend, matrix: Parameter)
     """A 16-bit model that has a router in float32 needs those bits to pick its experts."""
     if matrix.dtype == "float16":
         return config.keeps_stored_dtypes and backend.reads_float16
-    is_singled_out = config.spec.dtype != "float32" and not matrix.quantizable
+    is_singled_out = not config.spec.is_float32 and not matrix.quantizable
     return matrix.dtype == "float32" and (config.keeps_stored_dtypes or is_singled_out)
 
 

@@ -79,6 +79,11 @@ class ModelSpec(Spec, frozen=True):
     def is_recurrent(self) -> bool:
         return any(layer.is_recurrent for layer in self.layers)
 
+    @property
+    def is_float32(self) -> bool:
+        """Not if its matrices are in blocks: GGUF keeps the norms of every model in float32."""
+        return self.dtype == "float32" and not self.blocks
+
     def parameters(self) -> Parameters:
         """Every leaf of the checkpoint, with its stored dtype."""
         stored = {
