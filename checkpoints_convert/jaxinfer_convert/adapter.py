@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from jaxinfer_convert import source
+from jaxinfer_convert.blocks import BlockTensor
 from jaxinfer_convert.config import Config
 from jaxinfer_convert.errors import CheckpointError
 from jaxinfer_convert.files import read_json
@@ -117,9 +118,10 @@ class Adapter:
         self, module: str, parts: dict[str, StoredTensor], base: StoredTensor, is_transposed: bool
     ) -> _Update:
         config, file = self._config, next(iter(parts.values())).file
-        if base.stored_dtype == FP8:
+        if base.stored_dtype == FP8 or isinstance(base, BlockTensor):
+            kind = "FP8" if base.stored_dtype == FP8 else "block-quantized"
             raise CheckpointError(
-                f"{file} cannot be merged into FP8 weights. Use the unquantized base model."
+                f"{file} cannot be merged into {kind} weights. Use the unquantized base model."
             )
         rank = config.count("r", 8)
         if key := self._pattern("rank_pattern", module):

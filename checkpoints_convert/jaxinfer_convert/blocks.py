@@ -81,6 +81,7 @@ class BlockTensor(StoredTensor):
     """A source's block-quantized matrix. Its `shape` is [outputs, inputs]."""
 
     format: BlockFormat = field(kw_only=True)
+    is_transposed: bool = field(default=False, kw_only=True)  # `shape` is, but never its Blocks
 
     def read_blocks(self) -> Blocks:
         raise NotImplementedError
@@ -91,4 +92,5 @@ class BlockTensor(StoredTensor):
 
     def read(self) -> np.ndarray:
         """For a parameter that cannot stay quantized, such as a router or a vision tower's."""
-        return self.read_blocks().decode(self.format)
+        matrix = self.read_blocks().decode(self.format)
+        return matrix.T if self.is_transposed else matrix

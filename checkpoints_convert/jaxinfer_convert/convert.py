@@ -15,9 +15,11 @@ from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
 from jaxinfer_convert import generation, int4, source, store
+from jaxinfer_convert.blocks import BlockTensor
 from jaxinfer_convert.errors import CheckpointError, WriteError
 from jaxinfer_convert.families import find_family
 from jaxinfer_convert.families.base import Origin
+from jaxinfer_convert.packed.settings import Packing
 from jaxinfer_convert.quantization import PublishedFp8
 from jaxinfer_convert.reader import Leaves, ParameterReader
 from jaxinfer_convert.source import Tensors
@@ -38,7 +40,7 @@ def convert_folder(
     for file in assets.values():
         source.check_asset(file)
     fp8 = PublishedFp8.of(config)
-    spec, tensors = read_tensors(folders, family, spec, fp8)
+    spec, tensors = read_tensors(folders, family, spec, fp8, Packing.of(config))
     origins = family.origins(spec)
     reader = ParameterReader(tensors, origins, fp8)
     _check_tensors(folder, family.unused_tensors(spec), origins.values(), reader.weights)
@@ -100,7 +102,8 @@ def _with_dtypes(
             # Only float32 holds experts of different dtypes without loss.
             is_narrow = len(own) == 1 and next(iter(own)).itemsize == 2
             dtypes[path] = own.pop().name if is_narrow else "float32"
-            sizes[dtypes[path]] += math.prod(origin.shape) * len(origin.names)
+            if not isinstance(tensors[origin.names[0]], BlockTensor):  # as a tower may be
+                sizes[dtypes[path]] += math.prod(origin.shape) * len(origin.names)
     if asked != "auto":
         return replace(spec, dtype=asked)
     usual = max(sizes, key=sizes.__getitem__)

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from jaxinfer_convert import cache, finding, generation, int4, source, store
 from jaxinfer_convert.convert import convert_folder
 from jaxinfer_convert.errors import CheckpointError, DamagedCheckpoint, WriteError
-from jaxinfer_convert.expected_quantization import expected_quantization
+from jaxinfer_convert.expected_quantization import with_expected_quantization
 from jaxinfer_convert.families import find_family
 from jaxinfer_convert.gguf.finding import find_gguf
 from jaxinfer_convert.requantize import requantize
@@ -106,7 +106,7 @@ def read_architecture(model: str, revision: str | None, download_dir: Path | Non
     is_float32 = config.get("dtype", config.get("torch_dtype")) == "float32"
     family = find_family(config)
     spec = family.read_spec(config)
-    spec = replace(spec, quantization=expected_quantization(config, family, spec))
+    spec = with_expected_quantization(config, family, spec)
     return replace(spec, dtype="float32" if is_float32 else "bfloat16")
 
 

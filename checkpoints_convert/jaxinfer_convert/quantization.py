@@ -10,7 +10,8 @@ import numpy as np
 
 from jaxinfer_convert.config import Config
 from jaxinfer_convert.errors import CheckpointError
-from jaxinfer_convert.source import FP8, MODELOPT_FP8, StoredTensor
+from jaxinfer_convert.packed.settings import CURE, Packing
+from jaxinfer_convert.source import FP8, StoredTensor
 from jaxinfer_convert.spec import QUANTIZED_DTYPES, ModelSpec
 
 logger = logging.getLogger(__name__)
@@ -18,7 +19,8 @@ logger = logging.getLogger(__name__)
 LARGEST = {"int8": 127, "fp8": 448}
 # Stored scales for activations and the KV cache, which jaxinfer does not use.
 OTHER_SCALES = re.compile(
-    r".*[._]((input|output|activation|q|k|v|kv|prob)_scale(_ub)?|(input|[qkv])_zero_point)"
+    r".*[._]((input|output|activation|q|k|v|kv|prob)(_global)?_scale(_ub)?"
+    r"|(input|output|[qkv])_zero_point)"
 )
 
 
@@ -59,17 +61,6 @@ def is_mxfp4(config: Config) -> bool:
     return (method, config.get("model_type")) == ("mxfp4", "gpt_oss")
 
 
-def _format_name(section: Config, schemes: list[Config]) -> str:
-    """What people call the format of a `quantization_config`."""
-    stated = section.get("quant_algo") or section.get("format") or section.get("quant_method")
-    widths = {
-        "NVFP4" if (kind, bits, group) == ("float", 4, 16) else f"{kind}{bits}"
-        for kind, bits, group in map(_scheme, schemes)
-    }
-    details = sorted(widths - {stated, "float8"})
-    return f"{stated} ({', '.join(details)})" if details else str(stated)
-
-
 def _scheme(weights: Config) -> list[Any]:
     return [weights.get(key) for key in ("type", "num_bits", "group_size")]
 
@@ -84,21 +75,20 @@ class PublishedFp8:
     def of(cls, config: Config) -> "PublishedFp8 | None":
         if not config.get("quantization_config") or is_mxfp4(config):
             return None
+        if packing := Packing.of(config):
+            return cls(packing.fp8_block) if packing.has_fp8 else None
         section = config.section("quantization_config")
         method, key = section.get("quant_method"), "weight_block_size"
-        is_fp8 = method in ("fp8", "fbgemm_fp8") or section.get("quant_algo") in MODELOPT_FP8
+        # Packing has refused those of ModelOpt's formats that are not FP8.
+        is_fp8 = method in ("fp8", "fbgemm_fp8") or bool(section.get("quant_algo"))
         groups = section.section("config_groups")
         schemes = [groups.section(name).section("weights") for name in groups.names()]
-        name = _format_name(section, schemes)
         if method == "compressed-tensors":
             kinds = {repr(_scheme(scheme)) for scheme in schemes}
-            is_fp8 = kinds == {repr(["float", 8, None])} and not section.get("transform_config")
+            is_fp8 = kinds == {repr(["float", 8, None])}
             section, key = (schemes or [section])[0], "block_structure"
         if not is_fp8:
-            config.refuse(
-                "quantization_config",
-                f"jaxinfer does not read {name}, so use the model's unquantized or FP8 weights",
-            )
+            config.refuse("quantization_config", f"jaxinfer does not read {method} here, so {CURE}")
         section.require("expert_dtype", "fp8")
         block = tuple(map(int, section.numbers(key, 2))) if section.get(key) else ()
         if 0 in block:

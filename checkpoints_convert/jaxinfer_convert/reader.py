@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from jaxinfer_convert.blocks import Blocks, BlockTensor
 from jaxinfer_convert.errors import CheckpointError
@@ -64,6 +65,8 @@ class ParameterReader:
         for path in spec.quantizable_paths():
             tensors = [self.weights[name] for name in self._origins[path].names]
             own = {t.format if isinstance(t, BlockTensor) else None for t in tensors}
+            if any(fmt and fmt.reordered for fmt in own):  # an idle expert may not be
+                own = {fmt and replace(fmt, reordered=True) for fmt in own}
             if len(own) > 1:
                 raise CheckpointError(
                     f"{tensors[0].file}: the other experts are not all quantized as "
@@ -108,7 +111,7 @@ class ParameterReader:
         for expert, name in enumerate(origin.names):
             index = expert if parameter.num_experts else ...
             if fmt := parameter.blocks:
-                for end, part in self._blocks(path, name).leaves(fmt).items():
+                for end, part in self._blocks(path, name, fmt).leaves(fmt).items():
                     leaves[path + end][index] = part
                 continue
             values, *scales = (leaf[index] for leaf in leaves.values())
@@ -127,15 +130,18 @@ class ParameterReader:
                 _quantize_into(*(np.moveaxis(a, parameter.input_axis, -1) for a in arrays))
         return leaves
 
-    def _blocks(self, path: str, name: str) -> Blocks:
+    def _blocks(self, path: str, name: str, fmt: BlockFormat) -> Blocks:
         """A transform only picks outputs and transposes a kernel, so it suits every part."""
         tensor, transform = self.weights[name], self._origins[path].transform
         assert isinstance(tensor, BlockTensor)
 
         def own(part: np.ndarray) -> np.ndarray:
-            return transform(part) if path.endswith("/embedding") else transform(part).T
+            picked = transform(part.T if tensor.is_transposed else part)
+            return picked if path.endswith("/embedding") else picked.T
 
         *parts, order = tensor.read_blocks()
+        if fmt.reordered and order is None:
+            order = np.arange(parts[0].shape[-1])
         return Blocks._make([*(None if part is None else own(part) for part in parts), order])
 
 

@@ -22,12 +22,16 @@ GGUF_INDEX = "jaxinfer-gguf.json"  # in the folder that stands for a GGUF model
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 MODELOPT_CONFIG = "hf_quant_config.json"
+GPTQ_CONFIG = "quantize_config.json"
+AWQ_CONFIG = "quant_config.json"
 BPE_FILES = "vocab.json", "merges.txt"  # assets only where there is no tokenizer.json
 TOKENIZERS = ("tokenizer.json",), ("tokenizer.model",), BPE_FILES
 # Copied as they are into a checkpoint, so that a later release can read more from them.
 ASSETS = (
     ADAPTER_CONFIG,
     MODELOPT_CONFIG,
+    GPTQ_CONFIG,
+    AWQ_CONFIG,
     "added_tokens.json",
     "additional_chat_templates/*.jinja",
     "chat_template.jinja",
@@ -41,7 +45,6 @@ ASSETS = (
     "tokenizer.model",
     "tokenizer_config.json",
 )
-MODELOPT_FP8 = "FP8", "FP8_PER_CHANNEL_PER_TOKEN"
 FP8 = "F8_E4M3"
 MXFP4 = "MXFP4"  # our name for bytes that each hold two values of 4 bits
 DTYPES = {
@@ -126,21 +129,29 @@ def read_config(folder: Path) -> Config:
             "a GGUF file or a converted checkpoint."
         )
     config = Config(read_json(path), path)
+    if config.section("quantization_config").get("quant_method") == "gptq":
+        # transformers leaves out some settings that the quantizer's own file has.
+        stated = read_optional_json(folder / GPTQ_CONFIG) | config.get("quantization_config")
+        return config.with_values(quantization_config=stated)
     if config.get("quantization_config"):
         return config
     return config.with_values(quantization_config=_quantization_elsewhere(folder, config))
 
 
 def _quantization_elsewhere(folder: Path, config: Config) -> dict[str, Any] | None:
-    """Where llm-compressor and ModelOpt used to write it, or under a text model."""
+    """Where quantizers used to write it, or under a text model."""
     compression = config.section("compression_config")
     if compression.get("config_groups") and compression.get("format") not in ("dense", "fakequant"):
         return config.get("compression_config")
     path = folder / MODELOPT_CONFIG
-    modelopt = Config(read_optional_json(path), path).section("quantization")
-    if modelopt.get("quant_algo"):
-        modelopt.require("quant_algo", *MODELOPT_FP8)
-        return {"quant_algo": modelopt.get("quant_algo")}
+    modelopt = Config(read_optional_json(path), path)
+    if modelopt.section("quantization").get("quant_algo"):
+        return modelopt.get("quantization")
+    if gptq := read_optional_json(folder / GPTQ_CONFIG):
+        return {"quant_method": "gptq"} | gptq
+    if "w_bit" in (awq := read_optional_json(folder / AWQ_CONFIG)):
+        sizes = {"bits": awq["w_bit"], "group_size": awq.get("q_group_size")}
+        return {"quant_method": "awq"} | sizes | awq
     return config.section("text_config").get("quantization_config")
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxinfer_convert.errors import CheckpointError
 from jaxinfer_convert.families.base import Family
+from jaxinfer_convert.packed.assembly import Assembler
 from jaxinfer_convert.source import MXFP4, StoredTensor, Tensors
 from jaxinfer_convert.spec import MXFP4_BLOCK, ExpertsSpec, ModelSpec, Shape
 
@@ -32,9 +33,11 @@ class _Stack:
         sides = len(self.modules) * self.outputs, self.inputs
         return self.count, *(sides[::-1] if self.is_transposed else sides)
 
-    def take(self, tensors: Tensors, block: int) -> Named:
+    def take(self, tensors: Tensors, block: int, assembler: Assembler | None) -> Named:
         """Removes its tensors. FP8 scales are for `block` outputs each, unless that is 0."""
         rows = len(self.modules) * self.outputs
+        if assembler:
+            yield from self._take_packed(tensors, assembler)
         if weight := tensors.pop(self.name, None):
             _check(weight, self.shape)
             yield from self._split(weight, "weight", self.is_transposed, (self.inputs,))
@@ -53,6 +56,14 @@ class _Stack:
             packed = replace(values, shape=(self.count, rows, size // 2), stored_dtype=MXFP4)
             yield from self._split(packed, "weight", False, (size,))
             yield from self._split(scales, "weight_scale", False, (blocks,))
+
+    def _take_packed(self, tensors: Tensors, assembler: Assembler) -> Named:
+        sides = len(self.modules) * self.outputs, self.inputs
+        packed = assembler.take_stack(tensors, self.name, self.count, sides, self.is_transposed)
+        for expert, fused in enumerate(packed):
+            for projection, module in enumerate(self.modules):
+                own = replace(fused, shape=(self.outputs, self.inputs), rows=self._rows(projection))
+                yield f"{module.format(expert=expert)}.weight", own
 
     def _rows(self, projection: int) -> slice:
         if self.is_interleaved:
@@ -93,7 +104,9 @@ class _Stack:
         return next((indices for indices in layouts if indices[-1] + 1 == rows), None)
 
 
-def take_stacked(tensors: Tensors, family: Family, spec: ModelSpec, block: int) -> Named:
+def take_stacked(
+    tensors: Tensors, family: Family, spec: ModelSpec, block: int, assembler: Assembler | None
+) -> Named:
     """Removes the stacked tensors from `tensors`, and gives their parts."""
     for index, layer in enumerate(spec.layers):
         if isinstance(layer.ffn, ExpertsSpec):
@@ -104,7 +117,7 @@ def take_stacked(tensors: Tensors, family: Family, spec: ModelSpec, block: int) 
                 for stack, flipped in zip(make(False), make(True), strict=True)
             )
             for stack in make(is_transposed):
-                yield from stack.take(tensors, block)
+                yield from stack.take(tensors, block, assembler)
 
 
 def _stacks(

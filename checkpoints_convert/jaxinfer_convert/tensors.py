@@ -9,7 +9,9 @@ from msgspec.structs import replace
 from jaxinfer_convert import source
 from jaxinfer_convert.adapter import Adapter
 from jaxinfer_convert.errors import CheckpointError
-from jaxinfer_convert.families.base import Family
+from jaxinfer_convert.families.base import Family, Origin
+from jaxinfer_convert.packed.assembly import Assembler, PackedTensor, take_packed
+from jaxinfer_convert.packed.settings import CURE, Packing
 from jaxinfer_convert.quantization import PublishedFp8
 from jaxinfer_convert.source import StoredTensor, Tensors
 from jaxinfer_convert.spec import ModelSpec
@@ -19,7 +21,11 @@ logger = logging.getLogger(__name__)
 
 
 def read_tensors(
-    folders: source.Folders, family: Family, spec: ModelSpec, fp8: PublishedFp8 | None
+    folders: source.Folders,
+    family: Family,
+    spec: ModelSpec,
+    fp8: PublishedFp8 | None,
+    packing: Packing | None = None,
 ) -> tuple[ModelSpec, Tensors]:
     """The spec changes where the tensors overrule the config."""
     origins = family.origins(replace(spec, tied_head=False))
@@ -28,8 +34,13 @@ def read_tensors(
     for stored in source.stored_tensors(folders.weights).values():
         _add(tensors, family.name_of(stored.name), stored)
     block = fp8.block[0] if fp8 and fp8.block else 0
-    for name, part in take_stacked(tensors, family, spec, block):
+    assembler = packing and Assembler(packing, family.usual_name)
+    for name, part in take_stacked(tensors, family, spec, block, assembler):
         _add(tensors, name, part)
+    if assembler:
+        shapes = {name: origin.shape for origin in origins.values() for name in origin.names}
+        take_packed(tensors, assembler, shapes, family.is_inputs_first)
+        _refuse_packed_tables(tensors, origins)
     if spec.vision and spec.vision.native and not any(".visual." in name for name in tensors):
         logger.warning("The weights have no vision tower, so only text is served")
         spec = replace(spec, vision=None)
@@ -45,6 +56,13 @@ def _add(tensors: Tensors, name: str, tensor: StoredTensor) -> None:
         raise CheckpointError(
             f"{tensor.file}: {first.name} and {tensor.name} are the same parameter. Remove one."
         )
+
+
+def _refuse_packed_tables(tensors: Tensors, origins: dict[str, Origin]) -> None:
+    """The layers' tables share a tensor's inputs, and its blocks cannot be divided up."""
+    tables = origins.get("layer_embed/0/embedding")
+    if tables and isinstance(tensor := tensors.get(tables.names[0]), PackedTensor):
+        raise CheckpointError(f"{tensor.file}: {tensor.name} is not read if packed, so {CURE}.")
 
 
 def _settle_tied_head(

@@ -116,7 +116,7 @@ def test_a_stored_head_that_differs_is_used(tmp_path, caplog, offset, tied):
         ({"hidden_act": "relu"}, "hidden_act"),
         ({"rms_norm_eps": "small"}, "rms_norm_eps"),
         ({"rope_scaling": {"rope_type": "spiral"}}, "spiral"),
-        ({"quantization_config": {"quant_method": "awq"}}, "unquantized"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "unquantized"),
         ({"eos_token_id": "end"}, "eos_token_id"),
         ({"edit": lambda tensors: tensors.pop(NORM)}, f"lacks tensor {NORM}"),
         ({"edit": lambda tensors: tensors.update(extra=tensors[NORM])}, "unknown tensor extra"),

@@ -13,7 +13,7 @@ from jaxinfer_convert.families.lacking import LACKING
 from published import spec_of
 
 GEMMA = families.TINY["gemma4_e2b"].config["text_config"]
-NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+SVD = {"quant_method": "modelopt", "quant_algo": "NVFP4_SVD"}
 
 
 @pytest.mark.parametrize(
@@ -26,7 +26,7 @@ NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
         ({"model_type": "kimi_k3", "text_config": {"model_type": "kimi_linear"}}, "K3 needs"),
         ({"model_type": "mistral3", "text_config": {"model_type": "mistral4"}}, "Mistral Small 4"),
         ({"model_type": "qwen4_exp_text"}, "Qwen3.8-Flash-Next needs"),
-        (families.PUBLISHED["gemma-4-31B"].config | {"quantization_config": NVFP4}, "NVFP4"),
+        (families.PUBLISHED["gemma-4-31B"].config | {"quantization_config": SVD}, "NVFP4_SVD"),
     ],
 )
 def test_a_model_that_we_lack_is_refused_by_name(config, words):

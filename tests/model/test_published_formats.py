@@ -124,25 +124,8 @@ def test_fp8_is_served_exactly(tmp_path, name, block, options):
 @pytest.mark.parametrize(
     ("stated", "words"),
     [
-        ({"config_groups": {}, "quant_method": "modelopt", "quant_algo": "NVFP4"}, "read NVFP4"),
-        (
-            {
-                "config_groups": {
-                    "a": {"weights": {"type": "float", "num_bits": 4, "group_size": 16}}
-                },
-                "quant_algo": "MIXED_PRECISION",
-            },
-            r"read MIXED_PRECISION \(NVFP4\)",
-        ),
-        (
-            {
-                "config_groups": {"a": {"weights": {"type": "int", "num_bits": 4}}},
-                "quant_method": "compressed-tensors",
-                "format": "pack-quantized",
-            },
-            r"read pack-quantized \(int4\)",
-        ),
-        ({"quant_method": "awq"}, "read awq"),
+        ({"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION"}, "`quantized_layers`"),
+        ({"quant_method": "quark"}, "read quark"),
         ({"quant_method": "mxfp4"}, "read mxfp4"),
         ({"quant_method": "fp8", "expert_dtype": "fp4"}, "`expert_dtype`"),
         ({"quant_method": "fp8", "ignore": ["re:("]}, "no regular expression"),

@@ -1,0 +1,1 @@
+"""Weights that are published block-quantized: AWQ, GPTQ, compressed-tensors and ModelOpt."""
