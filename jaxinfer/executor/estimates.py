@@ -7,6 +7,7 @@ the start would compile twice.
 from jaxinfer.config.resolved import SchedulerConfig
 from jaxinfer.config.sampling_params import MAX_LOGIT_BIASES
 from jaxinfer.executor.programs import Programs
+from jaxinfer.kernels.xla.matmul import PANEL_WEIGHTS
 from jaxinfer.model.sharded import ShardedModel
 from jaxinfer.model.sharding import shard_size
 from jaxinfer_convert.spec import ExpertsSpec, RecurrentSpec, plain_axis
@@ -38,18 +39,24 @@ def forward_bytes(model: ShardedModel, config: SchedulerConfig) -> int:
             results = (p.axes[-1] for p in mixer if p.input_axis is not None)
             widest = max(widest, 2 * sum(shard_size(axis, model.mesh.size) for axis in results))
     activations = 2 * FLOAT * config.max_step_tokens * (widest + spec.hidden_size)
-    return activations + (WORKSPACE if _is_accelerator(model) else 0)
+    return activations + _panel_bytes(model) + (WORKSPACE if _is_accelerator(model) else 0)
 
 
 def sampler_bytes(model: ShardedModel, config: SchedulerConfig) -> int:
     """Penalties need the most: logits, counts, biases and their result."""
     row = model.padded_vocab // model.mesh.size + MAX_LOGIT_BIASES
-    return 4 * FLOAT * config.logits_buckets[-1] * row
+    return 4 * FLOAT * config.logits_buckets[-1] * row + _panel_bytes(model)
 
 
 def code_bytes(model: ShardedModel, config: SchedulerConfig) -> int:
     """A CPU's programs are in the host's allowance."""
     return CODE_FOR_A_BUCKET * len(config.token_buckets) if _is_accelerator(model) else 0
+
+
+def _panel_bytes(model: ShardedModel) -> int:
+    """The portable path's panel of a block-quantized matrix: its codes, factors and weights."""
+    is_portable = model.backends.experts.name == "xla"
+    return 4 * FLOAT * PANEL_WEIGHTS if model.spec.blocks and is_portable else 0
 
 
 def _is_accelerator(model: ShardedModel) -> bool:

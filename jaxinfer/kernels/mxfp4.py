@@ -35,7 +35,7 @@ def scale_bits(scales: jax.Array, dtype: np.dtype) -> jax.Array:
 
 
 def decode(words: jax.Array, nibble: int, scales: jax.Array, dtype: np.dtype) -> jax.Array:
-    """GAIN times the weight in one nibble of each word, exactly. `scales` are from `scale_bits`.
+    """GAIN times the weight in one nibble of each word, exactly. `scales` are a `dtype`'s bits.
 
     The words are as wide as `dtype`. No step is subnormal, which many devices would flush to 0.
     """
@@ -49,5 +49,5 @@ def decode(words: jax.Array, nibble: int, scales: jax.Array, dtype: np.dtype) ->
     # then lowered to 0 and 2.
     size = moved(0, lowest) & word(7 << lowest) | word(1 << top - 1)
     size = jax.lax.bitcast_convert_type(size, dtype)
-    signed = jax.lax.bitcast_convert_type(moved(3, top) & word(1 << top) | scales, dtype)
+    signed = jax.lax.bitcast_convert_type(moved(3, top) & word(1 << top) ^ scales, dtype)
     return jnp.minimum(size, 2 * size - 4) * signed

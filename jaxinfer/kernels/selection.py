@@ -137,6 +137,7 @@ def _tpu_backends(config: KernelConfig, device: Any, portable: Backends) -> Back
         from jaxinfer.kernels.tpu.attention import TpuAttention
         from jaxinfer.kernels.tpu.attention_latent import TpuLatentAttention
         from jaxinfer.kernels.tpu.experts import TpuExperts
+        from jaxinfer.kernels.tpu.matmul import TpuMatmul
         from jaxinfer.kernels.tpu.recurrence import TpuRecurrence
 
     with jax.sharding.use_abstract_mesh(jax.sharding.Mesh([device], "one").abstract_mesh):
@@ -153,7 +154,7 @@ def _tpu_backends(config: KernelConfig, device: Any, portable: Backends) -> Back
     recurrence = TpuRecurrence(_recurrence_precision(dtype), generation=chip.generation)
     return replace(
         portable,
-        matmul=replace(portable.matmul, w8a8_formats=w8a8),
+        matmul=TpuMatmul(dtype, portable.matmul.quantizations, w8a8_formats=w8a8),
         experts=TpuExperts(dtype, converts_fp4=chip.generation >= 7, w8a8_formats=w8a8),
         attention={
             shape: latent

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxinfer.errors import StartupError
+from jaxinfer.kernels.blocks_check import blocks_to_check
 from jaxinfer.kernels.interfaces import (
     AttentionBackend,
     AttentionMetadata,
@@ -63,7 +64,7 @@ def check_matmul(backend: MatmulBackend, dtype: Any, device: jax.Device) -> None
 def check_dense(backend: MatmulBackend, like: Weight, device: jax.Device) -> None:
     """As `check_experts`, for dense weights that the same kernel reads."""
     for rows in (7, W8A8_ROWS):
-        error = partial(_dense_error, backend, like, rows, device)
+        error = partial(dense_error, backend, like, rows, device)
         _require_small("matmul", error, _product_tolerance(like, rows), device)
 
 
@@ -78,16 +79,25 @@ def _product_tolerance(like: Weight, rows: int) -> float:
     return W8A8_TOLERANCE if like.takes_8_bit_inputs(rows) else TOLERANCES["bfloat16"]
 
 
-def _dense_error(backend: MatmulBackend, like: Weight, rows: int, device: jax.Device) -> np.ndarray:
-    x, stored, exact = _random_product(like, rows, 1, SPLITS * RING_INPUTS, 128)
+def dense_error(backend: MatmulBackend, like: Weight, rows: int, device: jax.Device) -> np.ndarray:
+    x, stored, (exact,) = _random_product(like, rows, 1, SPLITS * RING_INPUTS, 192)
+    inputs, outputs = exact.shape
+    indices = np.arange(outputs - 1, 0, -9, dtype=np.int32)
 
-    def multiply(x: jax.Array, matrix: jax.Array, scales: Any) -> jax.Array:
-        data, (inputs, outputs) = backend.pack(matrix, like.format), matrix.shape
+    def multiply(x: jax.Array, stored: Any) -> jax.Array:
+        data, scales = _packed(backend, like, stored)
         weight = replace(like, data=data, scales=scales, inputs=inputs, outputs=outputs)
-        return backend.matmul(x, weight, jnp.int32(rows))
+        products = backend.matmul(x, weight, jnp.int32(rows))
+        if like.blocks:  # an embedding is looked up in the kernel's layout
+            return jnp.concatenate([products, backend.columns(weight, jnp.asarray(indices))], None)
+        return products.ravel()
 
-    arguments = x, *jax.tree.map(lambda part: part[0], stored)
-    return _run(multiply, arguments, device, (backend, jax.tree.structure(like))) - x @ exact[0]
+    arguments = x, jax.tree.map(lambda part: part[0], stored)
+    result = _run(multiply, arguments, device, (backend, jax.tree.structure(like)))
+    errors = result[: rows * outputs] - (x @ exact).ravel()
+    if like.blocks:
+        return np.append(errors, (result[len(errors) :] - exact.T[indices].ravel()) * inputs**0.5)
+    return errors
 
 
 def experts_error(
@@ -99,27 +109,39 @@ def experts_error(
     sizes = np.ceil(np.multiply(EXPERT_SHARES, rows)).astype(np.int32)
     picked = np.repeat(np.arange(experts + 1, dtype=np.int32), [*sizes, rows - sizes.sum()])
 
-    def multiply(x: Any, matrices: Any, scales: Any, picked: Any, sizes: Any) -> jax.Array:
-        if like.format == "mxfp4":
-            data, scales = jax.vmap(backend.pack_4_bit)(matrices, scales)
-        else:
-            data = jax.vmap(partial(backend.pack, fmt=like.format))(matrices)
+    def multiply(x: Any, stored: Any, picked: Any, sizes: Any) -> jax.Array:
+        data, scales = jax.vmap(partial(_packed, backend, like))(stored)
         weight = replace(like, data=data, scales=scales, inputs=inputs, outputs=outputs)
         return backend.grouped_matmul(x, weight, Routing(picked, sizes, rows_per_expert))
 
-    arguments = x, *stored, picked, sizes
+    arguments = x, stored, picked, sizes
     result = _run(multiply, arguments, device, (backend, jax.tree.structure(like)))
     expected = np.concatenate([x[picked == expert] @ exact[expert] for expert in range(experts)])
     return result[: len(expected)] - expected
 
 
+def _packed(backend: Any, like: Weight, stored: Any) -> tuple[Any, Any]:
+    """The `data` and `scales` of one matrix."""
+    if like.blocks:
+        return backend.pack_blocks(stored, like.blocks), None
+    values, scales = stored
+    if like.format == "mxfp4":
+        return backend.pack_4_bit(values, scales)
+    return backend.pack(values, like.format), scales
+
+
 def _random_product(
     like: Weight, rows: int, matrices: int, least_inputs: int, outputs: int
-) -> tuple[np.ndarray, tuple[np.ndarray, np.ndarray | None], np.ndarray]:
-    """Inputs, the matrices' values and scales as they are stored, and the exact matrices."""
-    draw, block = np.random.default_rng(0), like.scale_block or least_inputs
+) -> tuple[np.ndarray, Any, np.ndarray]:
+    """Inputs, the matrices as they are stored, and the exact matrices."""
+    draw, fmt = np.random.default_rng(0), like.blocks
+    block = (fmt.super_block or fmt.block) if fmt else like.scale_block or least_inputs
     inputs = -(-least_inputs // block) * block
-    x = draw.standard_normal((rows, inputs), np.float32) * (RING_INPUTS / inputs) ** 0.5
+    x = draw.standard_normal((rows, inputs), np.float32)
+    if fmt:
+        blocks = blocks_to_check(fmt, matrices, outputs, inputs)
+        return x, blocks, blocks.decode(fmt).mT
+    x *= (RING_INPUTS / inputs) ** 0.5
     values = draw.integers(-15, 16, (matrices, inputs, outputs)).astype(np.float32)
     scales = draw.choice(np.array([1, 2], np.float32), (matrices, inputs // block, outputs)) / 512
     stored: Any = values, scales if like.scale_block else scales[:, 0]

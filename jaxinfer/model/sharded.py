@@ -65,7 +65,8 @@ class ShardedModel:
         for source in {source for source in self._sources if isinstance(source, MatrixSource)}:
             like, is_dense = source.abstract(), source.backend is not experts
             if not is_dense or source.backend.uses_experts_kernel(like):
-                kinds[is_dense, like.format, like.scale_block] = replace(like, inputs=0, outputs=0)
+                kind = is_dense, like.format, like.scale_block, repr(like.blocks)
+                kinds[kind] = replace(like, inputs=0, outputs=0, order=None)
         for (is_dense, *_), like in sorted(kinds.items()):
             if is_dense:
                 self_check.check_dense(self.backends.matmul, like, device)

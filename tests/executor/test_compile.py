@@ -1,7 +1,6 @@
 """The whole step, through the real TPU and GPU compilers."""
 
 import itertools
-import math
 import re
 from contextlib import contextmanager
 
@@ -11,6 +10,7 @@ import pytest
 
 import families
 import published
+from hlo import on_device, operations
 from jaxinfer.config.options import EngineOptions
 from jaxinfer.executor import estimates
 from jaxinfer.executor.forecast import replica_on
@@ -44,24 +44,6 @@ def compile_step(name, config, tokens, **options):
         (programs,) = builder.programs(MemoryPlan(builder.model.spec.context, blocks))
         forward, head = programs.forward(tokens), programs.sampler.head(16)
         return builder.model, programs, forward.executable, head.executable
-
-
-def operations(program, *names, dtype=""):
-    """The element count of each result of these HLO operations, outside the fusions."""
-    text = re.sub(r"(?ms)^%?(fused|wrapped)\S* .*?^}", "", program.as_text())
-    found = re.findall(rf"= (.*?) (?:{'|'.join(names)})(?:-start)?\(", text)
-    return [
-        max(
-            math.prod(map(int, re.findall(r"\d+", dims)))
-            for dims in re.findall(r"\[(.*?)\]", shapes)
-        )
-        for shapes in found
-        if dtype in shapes and "S(1)" not in shapes  # a prefetch into a TPU's on-chip memory
-    ]
-
-
-def on_device(leaf):
-    return math.prod(leaf.sharding.shard_shape(leaf.shape))
 
 
 @pytest.mark.parametrize(

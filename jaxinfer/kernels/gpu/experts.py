@@ -12,19 +12,22 @@ import numpy as np
 from jaxinfer.config.resolved import bucket_for
 from jaxinfer.errors import StartupError
 from jaxinfer.kernels import mxfp4
+from jaxinfer.kernels.block_words import Layout, Words
 from jaxinfer.kernels.gpu.common import Card
-from jaxinfer.kernels.gpu.experts_kernel import (
+from jaxinfer.kernels.gpu.experts_config import (
     ALIGNMENT,
+    NARROW_PANEL,
     NIBBLES,
     ROW_ALIGNMENT,
     Config,
-    Inputs,
-    run_tiles,
 )
+from jaxinfer.kernels.gpu.experts_kernel import Inputs, run_tiles
 from jaxinfer.kernels.gpu.tiles import tiles_at_rows, tiles_of_groups
 from jaxinfer.kernels.interfaces import ExpertsBackend, Routing
 from jaxinfer.kernels.weight import FORMAT_DTYPES, Weight, WeightFormat, pad_to
+from jaxinfer_convert.blocks import Blocks
 from jaxinfer_convert.quantization import quantize
+from jaxinfer_convert.spec import BlockFormat
 
 TILES = 16, 32, 64, 128  # rows in a tile; 16 is too few for a copy without TMA
 SMALLEST_SCALE_BLOCK = 32  # inputs in one product of 8-bit operands
@@ -58,6 +61,9 @@ class GpuExperts(ExpertsBackend):
 
         return words(codes, np.uint16).T, words(scales, np.uint32)
 
+    def pack_blocks(self, blocks: Blocks, fmt: BlockFormat) -> Words:
+        return Layout(fmt, blocks.codes.shape[1]).pack(blocks, NARROW_PANEL)
+
     def grouped_matmul(self, x: jax.Array, weight: Weight, routing: Routing) -> jax.Array:
         if weight.scale_block % SMALLEST_SCALE_BLOCK:
             raise StartupError(
@@ -78,8 +84,8 @@ class GpuExperts(ExpertsBackend):
         """As one expert. If its tiles and panels cannot fill the card, the inputs are split too."""
         x, row_scales = self._rounded(x, weight, len(x))
         config = self._config(x, weight, len(x), np.dtype(np.float32))
-        tiles, turns = -(-len(x) // config.tile), weight.inputs // config.depth
-        to_fill = THREAD_BLOCKS // (tiles * weight.outputs // config.panel)
+        tiles, turns = -(-len(x) // config.tile), -(-weight.inputs // config.depth)
+        to_fill = THREAD_BLOCKS // (tiles * -(-weight.outputs // config.panel))
         most = min(to_fill, turns // MIN_SPLIT_TURNS, MAX_SPLITS)
         splits = max((count for count in range(1, most + 1) if turns % count == 0), default=1)
         first_rows = jnp.arange(tiles) * config.tile
@@ -93,7 +99,7 @@ class GpuExperts(ExpertsBackend):
         )
         # Additions, unlike a reduction, are fused into whatever reads the result.
         products = functools.reduce(jnp.add, jnp.unstack(parts))
-        return weight.rescaled(products[: len(x)]) * row_scales
+        return weight.rescaled(products[: len(x), : weight.outputs]) * row_scales
 
     def _rounded(self, x: jax.Array, weight: Weight, rows: float) -> tuple[jax.Array, Any]:
         """The inputs in the type of the product, and the scales of their rows."""
@@ -104,7 +110,9 @@ class GpuExperts(ExpertsBackend):
     def _config(self, x: jax.Array, weight: Weight, rows: float, result_dtype: np.dtype) -> Config:
         heights = TILES if self.card.has_tma else TILES[1:]
         tile = bucket_for(min(math.ceil(rows), TILES[-1]), heights)
-        return Config(self.card, x.dtype, weight.data.dtype, tile, weight.scale_block, result_dtype)
+        blocks = Layout(weight.blocks, weight.inputs) if weight.blocks else None
+        stored = (weight.data.low if blocks else weight.data).dtype
+        return Config(self.card, x.dtype, stored, tile, weight.scale_block, result_dtype, blocks)
 
 
 def _run(
@@ -116,9 +124,13 @@ def _run(
     weight: Weight,
 ) -> jax.Array:
     """[splits, the rows of all the tiles, padded outputs]. `height` is where tiles may end."""
-    outputs, scales = weight.data.shape[1], None
+    planes, scales = [weight.data], None
+    if weight.blocks:  # TMA has too few dimensions for both experts and stages
+        low, high, scales = weight.data
+        planes = [jax.lax.collapse(plane, 0, 2) for plane in (low, high) if plane is not None]
+    outputs = planes[0].shape[1]
     if weight.scale_block:
         scales = pad_to(weight.scales, (*weight.scales.shape[:2], outputs))
     x = pad_to(x, (height, -(-weight.inputs // config.depth) * config.depth))
-    results = run_tiles(config, Inputs(experts, first_rows, x, weight.data, scales))
+    results = run_tiles(config, Inputs(experts, first_rows, x, planes, scales))
     return results.reshape(config.splits, -1, outputs)

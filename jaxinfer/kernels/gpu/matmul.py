@@ -1,13 +1,16 @@
-"""Dense products on a GPU. They are XLA's, except with scales for blocks of inputs."""
+"""Dense products on a GPU. They are XLA's, except for block formats and block FP8."""
 
 from dataclasses import dataclass, field
 
 import jax
 
+from jaxinfer.kernels.block_words import Layout, Words
 from jaxinfer.kernels.gpu.experts import SMALLEST_SCALE_BLOCK, GpuExperts
-from jaxinfer.kernels.gpu.experts_kernel import NARROW_PANEL
+from jaxinfer.kernels.gpu.experts_config import NARROW_PANEL
 from jaxinfer.kernels.weight import Weight
 from jaxinfer.kernels.xla.matmul import XlaMatmul
+from jaxinfer_convert.blocks import Blocks
+from jaxinfer_convert.spec import BlockFormat
 
 
 @dataclass(frozen=True)
@@ -19,7 +22,16 @@ class GpuMatmul(XlaMatmul):
         is_aligned = not (
             weight.scale_block % SMALLEST_SCALE_BLOCK or weight.outputs % NARROW_PANEL
         )
-        return weight.scale_block > 0 and is_aligned
+        return weight.blocks is not None or (weight.scale_block > 0 and is_aligned)
+
+    def pack_blocks(self, blocks: Blocks, fmt: BlockFormat) -> Words:
+        return self.experts.pack_blocks(blocks, fmt)
+
+    def columns(self, weight: Weight, indices: jax.Array) -> jax.Array:
+        if not weight.blocks:
+            return super().columns(weight, indices)
+        own = jax.tree.map(lambda part: part[:, indices], weight.data)
+        return Layout(weight.blocks, weight.inputs).decode(own, has_float16=True)
 
     def matmul(self, x: jax.Array, weight: Weight, num_tokens: jax.Array) -> jax.Array:
         if not self.uses_experts_kernel(weight):

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxinfer.kernels.gpu.common import spread
-from jaxinfer.kernels.gpu.experts_kernel import ROW_ALIGNMENT
+from jaxinfer.kernels.gpu.experts_config import ROW_ALIGNMENT
 from jaxinfer.kernels.interfaces import Routing
 
 

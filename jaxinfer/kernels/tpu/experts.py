@@ -9,12 +9,14 @@ import numpy as np
 
 from jaxinfer.kernels import mxfp4
 from jaxinfer.kernels.interfaces import ExpertsBackend, Routing
-from jaxinfer.kernels.tpu import mxfp4_kernel
+from jaxinfer.kernels.tpu import blocks_kernel, mxfp4_kernel
 from jaxinfer.kernels.tpu.attention import LANES
 from jaxinfer.kernels.weight import FORMAT_DTYPES, Weight, WeightFormat, pad_to
 from jaxinfer.kernels.xla.common import full_precision
 from jaxinfer.platform import private
+from jaxinfer_convert.blocks import Blocks
 from jaxinfer_convert.quantization import quantize
+from jaxinfer_convert.spec import BlockFormat
 
 
 @dataclass(frozen=True)
@@ -39,12 +41,18 @@ class TpuExperts(ExpertsBackend):
         bits = mxfp4.scale_bits(scales[:, None], np.dtype(np.float32))
         return mxfp4.to_words(nibbles, np.uint32), jax.lax.bitcast_convert_type(bits, jnp.float32)
 
+    def pack_blocks(self, blocks: Blocks, fmt: BlockFormat) -> jax.Array:
+        return blocks_kernel.pack(blocks, fmt)
+
     @property
     def _has_tokamax_fp4(self) -> bool:
         return self.converts_fp4 and self.dtype != np.float32
 
     def grouped_matmul(self, x: jax.Array, weight: Weight, routing: Routing) -> jax.Array:
         data, scales = weight.data, weight.scales
+        if weight.blocks:  # tall enough that most experts need only one visit
+            x, rows = x.astype(self.dtype), 2 * routing.rows_per_expert
+            return blocks_kernel.grouped_matmul(x, weight, routing.group_sizes, rows)
         if weight.format == "mxfp4":
             return self._mxfp4_products(x.astype(self.dtype), weight, routing)[:, : weight.outputs]
         if weight.format == "float32":  # which the kernel would multiply as bfloat16

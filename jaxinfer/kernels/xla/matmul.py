@@ -12,8 +12,11 @@ from jaxinfer.kernels.weight import FORMAT_DTYPES, Weight, WeightFormat
 from jaxinfer.kernels.xla.common import for_each_tile, product, storage_dtype
 from jaxinfer_convert.blocks import Blocks
 from jaxinfer_convert.quantization import quantize
+from jaxinfer_convert.spec import BlockFormat
 
 EXPERT_TILE = 128  # rows in one product with an expert's matrix
+PANEL_WEIGHTS = 1 << 21  # of a block-quantized matrix, that are decoded at once
+PANEL_ALIGNMENT = 128  # outputs
 
 
 @dataclass(frozen=True)
@@ -70,8 +73,7 @@ class XlaMatmul(MatmulBackend, ExpertsBackend):
         if self.on_cpu:  # otherwise XLA widens every layer's weights at the start of the step
             x, weight = jax.lax.optimization_barrier((x, weight))
         if fmt := weight.blocks:
-            matrix = Blocks.from_leaves(fmt, weight.data).decode(fmt)
-            return product("ti,oi->to", x, matrix.astype(self.activation_dtype))
+            return self._by_panel(x, weight, fmt)
         if weight.format == "mxfp4":
             return product("ti,oi->to", x, self._decoded(weight)) * (1 / mxfp4.GAIN)
         matrix = self._widened(weight.data, weight.format)
@@ -79,6 +81,21 @@ class XlaMatmul(MatmulBackend, ExpertsBackend):
             scales = jnp.repeat(weight.scales.T, weight.scale_block, axis=1)
             matrix = (weight.data.astype(jnp.float32) * scales).astype(matrix.dtype)
         return product("ti,oi->to", x, matrix)
+
+    def _by_panel(self, x: jax.Array, weight: Weight, fmt: BlockFormat) -> jax.Array:
+        """A loop over panels of outputs. The last one may overlap the one before it."""
+        size = -(-PANEL_WEIGHTS // (weight.inputs * PANEL_ALIGNMENT)) * PANEL_ALIGNMENT
+        size = min(size, weight.outputs)
+        x = x.astype(self.activation_dtype)
+
+        def multiply(panel: jax.Array, out: jax.Array) -> jax.Array:
+            first = jnp.minimum(panel * size, weight.outputs - size)
+            own = jax.tree.map(lambda a: jax.lax.dynamic_slice_in_dim(a, first, size), weight.data)
+            matrix = Blocks.from_leaves(fmt, own).decode(fmt).astype(x.dtype)
+            return jax.lax.dynamic_update_slice(out, product("ti,oi->to", x, matrix), (0, first))
+
+        out = jnp.zeros((len(x), weight.outputs), jnp.float32)
+        return jax.lax.fori_loop(0, -(-weight.outputs // size), multiply, out)
 
     def _decoded(self, weight: Weight) -> jax.Array:
         dtype = np.dtype(self.activation_dtype)
