@@ -80,9 +80,9 @@ def _product_tolerance(like: Weight, rows: int) -> float:
 
 
 def dense_error(backend: MatmulBackend, like: Weight, rows: int, device: jax.Device) -> np.ndarray:
-    x, stored, (exact,) = _random_product(like, rows, 1, SPLITS * RING_INPUTS, 192)
-    inputs, outputs = exact.shape
-    indices = np.arange(outputs - 1, 0, -9, dtype=np.int32)
+    outputs = 200 if like.blocks else 128  # block FP8 has the kernel only with whole panels
+    x, stored, (exact,) = _random_product(like, rows, 1, SPLITS * RING_INPUTS, outputs)
+    inputs, indices = len(exact), np.arange(outputs - 1, 0, -9, dtype=np.int32)
 
     def multiply(x: jax.Array, stored: Any) -> jax.Array:
         data, scales = _packed(backend, like, stored)
@@ -150,7 +150,8 @@ def _random_product(
         values = codes.view(jnp.float4_e2m1fn).astype(np.float32)
         stored = codes, scales.astype(jnp.float8_e8m0fnu).view(np.uint8)
     exact = values * scales.repeat(block, 1)  # in every format
-    return x, (exact, None) if like.scales is None else stored, exact
+    is_plain = like.scales is None and like.format != "mxfp4"  # a CPU's data holds those scales
+    return x, (exact, None) if is_plain else stored, exact
 
 
 def check_attention(

@@ -10,6 +10,7 @@ import pytest
 
 import families
 import published
+from block_models import spec_in_blocks
 from hlo import on_device, operations
 from jaxinfer.config.options import EngineOptions
 from jaxinfer.executor import estimates
@@ -330,6 +331,10 @@ def compile_self_checks(name):
     compiled.clear()
     with replica(name, families.PUBLISHED["Qwen3.5-27B"].config | HYBRIDS["Qwen3.5-27B"]):
         assert len(compiled) == 4
+    compiled.clear()
+    in_blocks = spec_in_blocks(shallow(FAMILIES["Qwen3-30B-A3B"], 1))
+    with replica_on(Target.parse(name), EngineOptions(), in_blocks):
+        assert len(compiled) == 2 + 2 * 4  # two formats, each dense and in experts
     for model in ("DeepSeek-V3", "gpt-oss-20b"):
         compiled.clear()
         with replica(name, two_layers(model)):
