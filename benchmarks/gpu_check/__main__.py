@@ -16,7 +16,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import cases
-from gpu_check.shapes import ATTENTIONS, WIDE_MODELS
+from gpu_check.shapes import ATTENTIONS, BLOCK_FORMATS, WIDE_MODELS
 
 PART_SECONDS = 8 * 60
 SMALL_MODELS = [
@@ -29,6 +29,7 @@ PARTS = {
         *(f"kernels check_attention {name}" for name in ATTENTIONS),
         "kernels check_large_pool",
         "kernels check_experts",
+        *(f"blocks check {name}" for name in BLOCK_FORMATS),
         "kernels check_recurrence",
     ],
     "models": [
@@ -37,9 +38,15 @@ PARTS = {
         "models check_sampling",
     ],
     "widths": [f"widths compare {name}" for name in WIDE_MODELS],
-    "layers": ["kernels time_attention", "kernels time_experts", "kernels time_recurrence"],
+    "layers": [
+        "kernels time_attention",
+        "kernels time_experts",
+        "kernels time_recurrence",
+        "blocks time_products",
+    ],
     "llama-16": ["server measure llama 16", "peer measure llama"],
     "llama-8": ["server measure llama 8"],
+    "llama-4": ["server measure llama 4"],
     "qwen-16": ["server measure qwen 16", "peer measure qwen"],
     "qwen-8": ["server measure qwen 8"],
 }

@@ -1,29 +1,47 @@
-"""`jaxinfer serve FOLDER`, with random weights that are made on the device and never stored."""
+"""`jaxinfer serve FOLDER`, with random weights that are never stored."""
 
 import json
 import sys
 import zlib
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 
+from block_models import in_blocks
 from jaxinfer import startup
 from jaxinfer.cli import main
+from jaxinfer.kernels.blocks_check import blocks_to_check
 from jaxinfer_convert.locate import read_architecture
 from jaxinfer_convert.store import Checkpoint, Manifest
+
+IN_BLOCKS = "in-blocks"  # a file that asks for the matrices in Q4_K and Q6_K
 
 
 class RandomCheckpoint(Checkpoint):
     def restore(self, shardings):
         stored = self.spec.parameters()
+        quantized = {
+            path + end: leaf
+            for path, fmt in self.spec.blocks.items()
+            for end, leaf in random_leaves(fmt, *(axis.size for axis in stored[path].axes)).items()
+        }
         return {
             path: jax.device_put(
-                random_like(stored[path], zlib.crc32(path.encode()) >> 1), sharding
+                quantized[path]
+                if path in quantized
+                else random_like(stored[path], zlib.crc32(path.encode()) >> 1),
+                sharding,
             )
             for path, sharding in shardings.items()
         }
+
+
+@cache
+def random_leaves(fmt, *shape):
+    """They are made on the host, so like matrices get the same values."""
+    return blocks_to_check(fmt, *shape).leaves(fmt)
 
 
 @partial(jax.jit, static_argnums=0)
@@ -47,6 +65,8 @@ def write_folder(folder, config):
 
 def open_random(folder, *_):
     spec = read_architecture(folder, None, None)
+    if (Path(folder) / IN_BLOCKS).exists():
+        spec = in_blocks(spec)
     return RandomCheckpoint(
         Path(folder), Manifest(source="random", eos_token_ids=(), generation={}, spec=spec)
     )

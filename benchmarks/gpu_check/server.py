@@ -10,9 +10,10 @@ from pathlib import Path
 import numpy as np
 
 import published
+from block_models import in_blocks
 from gpu_check import common
 from gpu_check.common import PREFILL, PROMPT, STREAMS
-from gpu_check.random_server import write_folder
+from gpu_check.random_server import IN_BLOCKS, write_folder
 from jaxinfer.executor.forecast import cost_of_a_token
 from serving import Server, in_new_process
 from workloads import Workload
@@ -30,8 +31,12 @@ def measure(is_tiny, shape, bits):
         flags = ["--quantization", "fp8" if limits.has_fp8 else "int8"]
     if is_tiny:
         flags += ["--max-num-batched-tokens", "16"]
+    spec = published.spec_of(config)
     with tempfile.TemporaryDirectory() as folder:
         write_folder(Path(folder), config)
+        if bits == "4":
+            (Path(folder) / IN_BLOCKS).touch()
+            spec = in_blocks(spec)
         replies, command = [], (sys.executable, "-m", "gpu_check.random_server")
         for start in ("cold", "warm"):
             began = time.monotonic()
@@ -42,10 +47,10 @@ def measure(is_tiny, shape, bits):
                 if start == "warm":
                     assert re.search(r" 0 misses", server.log), "the warm start compiled"
                     assert replies[0] == replies[1], "the warm server's greedy reply differs"
-                    report_speed(server, published.spec_of(config), int(bits), limits, is_tiny)
+                    report_speed(server, spec, 1 if bits == "8" else 2, limits, is_tiny)
 
 
-def report_speed(server, spec, bits, limits, is_tiny):
+def report_speed(server, spec, width, limits, is_tiny):
     reply, draw = common.TINY_REPLY if is_tiny else common.REPLY, np.random.default_rng(0)
     workloads = [Workload(f"decode, {n} streams", n, PROMPT, reply) for n in STREAMS]
     print(f"{'':<22}{'tokens/s':>10}{'bandwidth':>11}{'FLOPs':>8}")
@@ -55,7 +60,7 @@ def report_speed(server, spec, bits, limits, is_tiny):
         batch, context = (
             (PREFILL, PREFILL / 2) if work.is_prefill else (work.streams, PROMPT + reply / 2)
         )
-        read, done = cost_of_a_token(spec, batch, context, work.is_prefill, bits // 8)
+        read, done = cost_of_a_token(spec, batch, context, work.is_prefill, width)
         bandwidth = rate * read / limits.bandwidth / limits.devices
         flops = rate * done / limits.flops / limits.devices
         share, target = (flops, PREFILL_TARGET) if work.is_prefill else (bandwidth, DECODE_TARGET)

@@ -13,6 +13,8 @@ ATTENTIONS = {
     "wide": ((16, 2, 512), {}, {}),
     "latent": ((16, 1, 576), {}, {"latent_dim": 512}),
 }
+# Runs of the names in `block_formats`, each for one process.
+BLOCK_FORMATS = "Q4_0 Q5_0 Q5_1 Q8_0", "AWQ GPTQ-8 MXFP4 NVFP4", "Q4_K Q5_K Q6_K"
 
 
 def _published(name, **changes):

@@ -16,7 +16,7 @@ def blocks_to_check(fmt: BlockFormat, *shape: int) -> Blocks:
     largest = 127 if fmt.super_block else step
 
     def factors(block: int, size: float, dtype: str) -> np.ndarray:
-        return draw.uniform(-size, size, (*others, inputs // block)).astype(dtype)
+        return draw.uniform(-size, size, (*others, -(-inputs // block))).astype(dtype)
 
     parts = {"scale": factors(fmt.block, largest, fmt.scale_dtype)}
     if fmt.offset == "zero":

@@ -10,8 +10,14 @@ MIX = {"attention/value": "Q6_K", "down": "Q6_K", "head/": "Q6_K", "": "Q4_K"}
 
 
 def spec_in_blocks(config, mix=MIX):
-    spec = published.spec_of(config)
-    names = {
-        path: next(mix[key] for key in mix if key in path) for path in spec.quantizable_paths()
+    return in_blocks(published.spec_of(config), mix)
+
+
+def in_blocks(spec, mix=MIX):
+    stored = spec.parameters()
+    blocks = {
+        path: FORMATS[next(mix[key] for key in mix if key in path)]
+        for path in spec.quantizable_paths()
+        if stored[path].outputs_first[-1].size % 32 == 0
     }
-    return msgspec.structs.replace(spec, blocks={path: FORMATS[names[path]] for path in names})
+    return msgspec.structs.replace(spec, blocks=blocks)
