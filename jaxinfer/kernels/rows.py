@@ -11,7 +11,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from jaxinfer.kernels.weight import Vector
 from jaxinfer_convert.spec import Activation, NormSpec
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
@@ -35,10 +37,10 @@ class RowBackend:
         """Of x [tokens, n, size] by weights [tokens, n]. A weight of 0 cancels even a NaN."""
         return jnp.where(weights[..., None] != 0, x * weights[..., None], 0).sum(1)
 
-    def normalize(self, x: jax.Array, spec: NormSpec, scale: Any, bias: Any) -> jax.Array:
+    def normalize(self, x: jax.Array, spec: NormSpec, scale: Vector, bias: Any) -> jax.Array:
         if spec.kind == "layer":
             x = x - x.mean(-1, keepdims=True)
-        y = x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + spec.eps) * scale
+        y = x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + spec.eps) * scale.values
         return y if bias is None else y + bias
 
     def activate(self, x: jax.Array, activation: Activation, gated: bool = False) -> jax.Array:
@@ -53,3 +55,8 @@ class RowBackend:
         cos, sin = jnp.split(turns, 2, -1)
         first, second, rest = jnp.split(x, [cos.shape[-1], turns.shape[-1]], axis=-1)
         return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], -1)
+
+    def split_heads(self, x: jax.Array, counts: list[int], turns: jax.Array) -> list[jax.Array]:
+        """Runs of heads. The first two, which are the queries and the keys, are rotated."""
+        parts = jnp.split(x, np.cumsum(counts)[:-1], axis=1)
+        return [self.rotate(part, turns) for part in parts[:2]] + parts[2:]

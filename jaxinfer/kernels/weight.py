@@ -52,13 +52,21 @@ class Weight:
         return products * self.scales[index]
 
 
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Vector:
+    """float32 values that only a backend reads, so that it may read them where they are stored."""
+
+    values: Any
+
+
 def pad_to(array: jax.Array, shape: Sequence[int]) -> jax.Array:
     """With zeros at the end of each axis."""
     return jnp.pad(array, [(0, new - old) for old, new in zip(array.shape, shape, strict=True)])
 
 
 class WeightStore:
-    """Each weight as arrays of its own. A weight is a Weight or a float32 array, and has a name."""
+    """Each weight, by its name, as arrays of its own: a Weight, a Vector or a float32 array."""
 
     def __init__(self, shapes: dict[str, Any]) -> None:
         self.shapes = shapes  # of the stored arrays

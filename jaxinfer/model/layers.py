@@ -20,14 +20,14 @@ class Norm(nnx.Module):
         self.backend = scope.backends.rows
         prefix = f"{path}/" if path else ""
         if spec:
-            self.scale = scope.array(f"{prefix}scale", offset=spec.offset)
+            self.scale = scope.vector(f"{prefix}scale", offset=spec.offset)
             self.bias = scope.array(f"{prefix}bias") if spec.bias else None
 
     def __call__(self, x: jax.Array) -> jax.Array:
         if self.spec is None:
             return x
         bias = None if self.bias is None else self.bias[...]
-        return self.backend.normalize(x, self.spec, self.scale[...], bias)
+        return self.backend.normalize(x, self.spec, self.scale.get_value(), bias)
 
 
 class Linear(nnx.Module):

@@ -14,7 +14,7 @@ from jaxinfer.kernels.interfaces import WeightBackend
 from jaxinfer.kernels.selection import Backends
 from jaxinfer.kernels.weight import FORMAT_DTYPES, WeightFormat
 from jaxinfer.model.block_source import BlockSource
-from jaxinfer.model.sources import ArraySource, FourBitSource, MatrixSource
+from jaxinfer.model.sources import ArraySource, FourBitSource, MatrixSource, VectorSource
 from jaxinfer_convert.spec import Parameter, Parameters
 
 
@@ -37,6 +37,9 @@ class Scope:
 
     def array(self, *paths: str, offset: float = 0.0) -> nnx.Param[Any]:
         return _param(ArraySource(self.unit, self._parameters(paths), self.tp_size, offset))
+
+    def vector(self, path: str, offset: float) -> nnx.Param[Any]:
+        return _param(VectorSource(self.unit, self._parameters((path,)), self.tp_size, offset))
 
     def matrices(self, *paths: str, backend: WeightBackend) -> nnx.List[nnx.Param[Any]]:
         """Neighbours are fused, except block-quantized ones that differ in their format."""

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxinfer.kernels.interfaces import ExpertsBackend, WeightBackend
-from jaxinfer.kernels.weight import FORMAT_DTYPES, Weight, WeightFormat
+from jaxinfer.kernels.weight import FORMAT_DTYPES, Vector, Weight, WeightFormat
 from jaxinfer.model.sharding import shard, shard_size, shard_starts
 from jaxinfer_convert.blocks import Blocks
 from jaxinfer_convert.quantization import quantize
@@ -39,7 +39,7 @@ class Source:
 
 @dataclass(frozen=True)
 class ArraySource(Source):
-    """A float32 array that XLA reads: a bias, a norm's scale or a table of positions."""
+    """A float32 array that XLA reads: a bias or a table of positions, for example."""
 
     offset: float = 0.0
 
@@ -55,6 +55,15 @@ class ArraySource(Source):
             for path, parameter in self.parameters
         ]
         return jnp.concatenate(shards, -1) + self.offset
+
+
+@dataclass(frozen=True)
+class VectorSource(ArraySource):
+    def abstract(self) -> Any:
+        return Vector(super().abstract())
+
+    def build(self, stored: Stored) -> Any:
+        return Vector(super().build(stored))
 
 
 @dataclass(frozen=True)

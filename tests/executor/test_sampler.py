@@ -166,9 +166,8 @@ def test_the_cpu_kernel_draws_the_same_tokens(logits, options):
     ours = cpu_sampler.draw(np.stack([-values, values]), fields, usable, not params.temperature)
     values[usable:] = -np.inf
     words = rows.view(np.int32).reshape(ROWS, -1)
-    expected, _ = program(1, rows["variant"][0], False, 0, 0)(
-        values, words, PenaltyState(*[None] * 3)
-    )
+    sample = program(1, rows["variant"][0], False, 0, 0)
+    expected, _ = sample(values, words, PenaltyState(*[None] * 3))
     assert (ours == expected).mean() > 0.99  # the others are ties, which rounding decides
 
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxinfer.kernels.weight import Weight, WeightStore
+from jaxinfer.kernels.weight import Vector, Weight, WeightStore
 
 LINE = 64  # bytes; every weight starts on a cache line
 LINE_FLOATS = LINE // 4
@@ -23,10 +23,14 @@ ARENA = "arena"
 
 
 class Region(NamedTuple):
-    """A packed matrix inside a larger array. The kernel reads it in place: a slice would copy."""
+    """An array inside a larger one. A kernel reads it in place: a slice would copy."""
 
     array: jax.Array
     start: Any  # in lines
+
+
+def as_region(array: jax.Array | Region) -> Region:
+    return array if isinstance(array, Region) else Region(array, np.int32(0))
 
 
 class Arena(WeightStore):
@@ -69,10 +73,12 @@ class Arena(WeightStore):
         def floats(leaf: Any, line: int) -> jax.Array:
             return arena[line * LINE_FLOATS : line * LINE_FLOATS + leaf.size].reshape(leaf.shape)
 
-        if not isinstance(like, Weight):
+        if not isinstance(like, Weight | Vector):
             return floats(like, start)
-        others = jax.tree.map(floats, replace(like, data=None), replace(start, data=None))
-        return replace(others, data=Region(arena, np.int32(start.data)))
+        regions = jax.tree.map(lambda line: Region(arena, np.int32(line)), start)
+        if isinstance(like, Weight) and like.order is not None:  # which XLA reads
+            return replace(regions, order=floats(like.order, start.order))
+        return regions
 
 
 def _in_huge_pages(like: Any) -> np.ndarray:

@@ -30,9 +30,15 @@ using U32 = ffi::Buffer<ffi::U32>;
 
 Workers* workers;
 
+// A Region of arena.py.
+template <class T>
+const T* region(ffi::AnyBuffer array, S32 line) {
+  return static_cast<const T*>(array.untyped_data()) + int64_t{*line.typed_data()} * 64 / sizeof(T);
+}
+
 Linear linear_of(F32 x, ffi::AnyBuffer weights, S32 line, S32 sizes, F32 out) {
   return {x.typed_data(),
-          static_cast<const Word*>(weights.untyped_data()) + int64_t{*line.typed_data()} * kPanel,
+          region<Word>(weights, line),
           out.typed_data(),
           sizes.typed_data(),
           int64_t(sizes.element_count()),
@@ -45,11 +51,21 @@ ffi::Error run_linear(int32_t device, F32 x, ffi::AnyBuffer weights, S32 line, S
                       ffi::Result<F32> out, std::string_view format) {
   ThreadPool pool(*workers, device);
   const auto run = format == "mxfp4"      ? linear_mxfp4
-                   : format == "int8"     ? linear<Int8>
                    : format == "bfloat16" ? linear<BFloat16>
                    : format == "float16"  ? linear<Float16>
                                           : linear<Float32>;
   run(linear_of(x, weights, line, sizes, *out), pool);
+  return ffi::Error::Success();
+}
+
+ffi::Error run_linear_int8(int32_t device, F32 x, ffi::AnyBuffer weights, S32 line, S32 sizes,
+                           ffi::Result<F32> out, ffi::AnyBuffer scales, S32 scales_line,
+                           int64_t outputs) {
+  ThreadPool pool(*workers, device);
+  Linear problem = linear_of(x, weights, line, sizes, *out);
+  problem.scales = region<float>(scales, scales_line);
+  problem.scaled = outputs;
+  linear<Int8>(problem, pool);
   return ffi::Error::Success();
 }
 
@@ -159,11 +175,11 @@ ffi::Error run_weighted_sums(int32_t device, F32 x, F32 weights, ffi::Result<F32
   });
 }
 
-ffi::Error run_normalize(int32_t device, F32 x, F32 scale, F32 bias, ffi::Result<F32> out, float eps,
-                         bool centers) {
+ffi::Error run_normalize(int32_t device, F32 x, ffi::AnyBuffer scale, S32 line, F32 bias,
+                         ffi::Result<F32> out, float eps, bool centers) {
   const int64_t size = x.dimensions().back();
   return for_rows(device, x, *out, [&](int64_t, auto from, auto to) {
-    normalize(from, size, scale.typed_data(), unless_empty(bias), eps, centers, to);
+    normalize(from, size, region<float>(scale, line), unless_empty(bias), eps, centers, to);
   });
 }
 
@@ -175,13 +191,6 @@ ffi::Error run_activate(int32_t device, F32 x, ffi::Result<F32> out, float a, fl
   });
 }
 
-ffi::Error run_rotate(int32_t device, F32 x, F32 turns, ffi::Result<F32> out) {
-  const int64_t heads = x.dimensions()[1], size = x.dimensions()[2], pairs = turns.dimensions()[2] / 2;
-  return for_rows(device, x, *out, [&](int64_t row, auto from, auto to) {
-    rotate(from, size, turns.typed_data() + row / heads * 2 * pairs, pairs, to);
-  });
-}
-
 ffi::Error run_draw(int32_t device, F32 logits, S32 settings, ffi::Result<S32> out, int64_t usable,
                     bool is_greedy) {
   const auto rows = static_cast<const DrawSettings*>(settings.untyped_data());
@@ -190,6 +199,22 @@ ffi::Error run_draw(int32_t device, F32 logits, S32 settings, ffi::Result<S32> o
   ThreadPool(*workers, device).run(count, [&](int64_t i) {
     Draw draw(logits.typed_data() + rows[i].source * logits.dimensions()[1], usable);
     out->typed_data()[i] = is_greedy ? draw.greedy() : draw.random(rows[i]);
+  });
+  return ffi::Error::Success();
+}
+
+// The parts are runs of heads. Queries and keys are the first two.
+ffi::Error run_split_heads(int32_t device, F32 x, F32 turns, ffi::RemainingRets results) {
+  const int64_t size = x.dimensions()[2], width = x.dimensions()[1] * size;
+  const int64_t pairs = turns.dimensions()[2] / 2;
+  std::vector<F32> parts;
+  for (size_t i = 0; i < results.size(); ++i) parts.push_back(**results.get<F32>(i));
+  ThreadPool pool(*workers, device);
+  for_each_row(pool, x.dimensions()[0], width, [&](int64_t token) {
+    const float *from = x.typed_data() + token * width, *own = turns.typed_data() + token * 2 * pairs;
+    for (size_t i = 0; i < parts.size(); ++i)
+      for (int64_t head = 0, heads = parts[i].dimensions()[1]; head < heads; ++head, from += size)
+        rotate(from, size, own, i < 2 ? pairs : 0, parts[i].typed_data() + (token * heads + head) * size);
   });
   return ffi::Error::Success();
 }
@@ -228,6 +253,9 @@ static auto bind_linear() {
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxinfer_linear, run_linear,
                               bind_linear().Attr<std::string_view>("format"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxinfer_linear_int8, run_linear_int8,
+                              bind_linear().Arg<ffi::AnyBuffer>().Arg<S32>().Attr<int64_t>("outputs"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxinfer_linear_blocks, run_linear_blocks,
                               bind_linear().Attr<BlockFormat>("format").Attr<bool>("may_round"));
@@ -280,12 +308,14 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxinfer_weighted_sums, run_weighted_sums,
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     jaxinfer_normalize, run_normalize,
-    bind_rows().Arg<F32>().Arg<F32>().Ret<F32>().Attr<float>("eps").Attr<bool>("centers"));
+    bind_rows().Arg<ffi::AnyBuffer>().Arg<S32>().Arg<F32>().Ret<F32>().Attr<float>("eps").Attr<bool>(
+        "centers"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxinfer_activate, run_activate,
                               bind_rows().Ret<F32>().Attr<float>("a").Attr<float>("b"));
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxinfer_rotate, run_rotate, bind_rows().Arg<F32>().Ret<F32>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxinfer_split_heads, run_split_heads,
+                              bind_rows().Arg<F32>().RemainingRets());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     jaxinfer_draw, run_draw,

@@ -26,8 +26,9 @@ SOURCES = Path(__file__).parent
 FLAGS = ["-std=c++17", "-O3", "-fno-strict-aliasing", "-ffp-contract=off", "-pthread", "-w"]
 LIBRARY_FLAGS = ["-shared", "-fPIC", "-fvisibility=hidden"]
 KERNELS = (
-    *("linear", "linear_blocks", "block_columns", "attention", "new_pool", "convolve", "scan"),
-    *("sums", "weighted_sums", "normalize", "activate", "rotate", "draw"),
+    *("linear", "linear_int8", "linear_blocks", "block_columns"),
+    *("attention", "new_pool", "convolve", "scan"),
+    *("sums", "weighted_sums", "normalize", "activate", "split_heads", "draw"),
 )
 _CACHE_CURE = "set JAXINFER_CACHE to a folder with room and write access"
 

@@ -12,6 +12,8 @@ struct Linear {
   float* out;           // [rows, outputs], with outputs a multiple of 64
   const int32_t* sizes;  // [matrices] the rows that each takes in turn; the rest are padding
   int64_t matrices, rows, inputs, outputs;
+  const float* scales;  // [matrices, scaled], for int8; or null
+  int64_t scaled;       // the outputs before their padding
 };
 
 constexpr int kGroup = 4 * kPanel;  // columns in one task
@@ -113,6 +115,11 @@ void linear(const Linear& p, ThreadPool& pool) {
         ahead.next += depth * ahead.stride;
       });
     }
+    if (!p.scales) return;
+    const int64_t first = group * kGroup, count = std::min<int64_t>(kGroup, p.scaled - first);
+    const float* __restrict scales = p.scales + block.matrix * p.scaled + first;
+    for (int64_t r = top; r < top + rows; ++r)
+      for (int64_t i = 0; i < count; ++i) p.out[r * p.outputs + first + i] *= scales[i];
   });
   std::fill(p.out + live_rows * p.outputs, p.out + p.rows * p.outputs, 0.f);
 }

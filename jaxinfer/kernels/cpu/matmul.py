@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxinfer.kernels import mxfp4
 from jaxinfer.kernels.cpu import blocks as block_layout
-from jaxinfer.kernels.cpu.arena import Arena, Region
+from jaxinfer.kernels.cpu.arena import Arena, as_region
 from jaxinfer.kernels.interfaces import ExpertsBackend, MatmulBackend, Routing
 from jaxinfer.kernels.weight import FORMAT_DTYPES, Weight, WeightFormat, WeightStore
 from jaxinfer_convert.blocks import Blocks
@@ -90,7 +90,7 @@ class CpuMatmul(MatmulBackend, ExpertsBackend):
         return weight.rescaled(values[:, : weight.inputs], (indices, None))
 
     def matmul(self, x: jax.Array, weight: Weight, num_tokens: jax.Array) -> jax.Array:
-        return weight.rescaled(self._products(x, weight, num_tokens))
+        return self._products(x, weight, num_tokens)
 
     def head_matmul(self, x: jax.Array, weight: Weight) -> jax.Array:
         tokens, heads, _ = x.shape
@@ -99,24 +99,25 @@ class CpuMatmul(MatmulBackend, ExpertsBackend):
         return products.reshape(heads, tokens, -1).swapaxes(0, 1)
 
     def grouped_matmul(self, x: jax.Array, weight: Weight, routing: Routing) -> jax.Array:
-        return weight.rescaled(self._products(x, weight, routing.group_sizes), routing.experts)
+        return self._products(x, weight, routing.group_sizes)
 
     def weight_store(self, shapes: dict[str, Any], layer_weights: list[str]) -> WeightStore:
         is_sharded = any(leaf.sharding.num_devices > 1 for leaf in jax.tree.leaves(shapes))
         return WeightStore(shapes) if is_sharded else Arena(shapes, layer_weights)
 
     def _products(self, x: jax.Array, weight: Weight, group_sizes: jax.Array) -> jax.Array:
-        data = weight.data if isinstance(weight.data, Region) else Region(weight.data, np.int32(0))
         result = jax.ShapeDtypeStruct((len(x), _padded(weight.outputs)), jnp.float32)
-        operands = x, data.array, data.start, group_sizes
+        operands = [x, *as_region(weight.data), group_sizes]
+        options: dict[str, Any]
         if weight.blocks:
-            products = jax.ffi.ffi_call("jaxinfer_linear_blocks", result)(
-                *operands,
-                format=block_layout.attributes(weight.blocks),
-                may_round=weight.allows_8_bit_inputs,
-            )
+            kernel, options = "linear_blocks", {"format": block_layout.attributes(weight.blocks)}
+            options["may_round"] = weight.allows_8_bit_inputs
+        elif weight.format == "int8":
+            kernel, options = "linear_int8", {"outputs": np.int64(weight.outputs)}
+            operands += as_region(weight.scales)
         else:
-            products = jax.ffi.ffi_call("jaxinfer_linear", result)(*operands, format=weight.format)
+            kernel, options = "linear", {"format": weight.format}
+        products = jax.ffi.ffi_call(f"jaxinfer_{kernel}", result)(*operands, **options)
         return products[:, : weight.outputs]
 
 

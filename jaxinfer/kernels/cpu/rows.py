@@ -8,7 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxinfer.kernels.cpu.arena import as_region
 from jaxinfer.kernels.rows import RowBackend
+from jaxinfer.kernels.weight import Vector
 from jaxinfer_convert.spec import Activation, NormSpec
 
 _GELU = 2 * math.sqrt(2 / math.pi)
@@ -24,10 +26,10 @@ class CpuRows(RowBackend):
     def weighted_sums(self, x: jax.Array, weights: jax.Array) -> jax.Array:
         return _call("weighted_sums", (len(x), x.shape[2]), x, weights)
 
-    def normalize(self, x: jax.Array, spec: NormSpec, scale: Any, bias: Any) -> jax.Array:
+    def normalize(self, x: jax.Array, spec: NormSpec, scale: Vector, bias: Any) -> jax.Array:
         bias = jnp.zeros(0, jnp.float32) if bias is None else bias
         options = {"eps": np.float32(spec.eps), "centers": spec.kind == "layer"}
-        return _call("normalize", x.shape, x, scale, bias, **options)
+        return _call("normalize", x.shape, x, *as_region(scale.values), bias, **options)
 
     def activate(self, x: jax.Array, activation: Activation, gated: bool = False) -> jax.Array:
         if activation not in SIGMOID_GATES:
@@ -36,7 +38,11 @@ class CpuRows(RowBackend):
         return _call("activate", (*x.shape[:-1], x.shape[-1] // (1 + gated)), x, a=a, b=b)
 
     def rotate(self, x: jax.Array, turns: jax.Array) -> jax.Array:
-        return _call("rotate", x.shape, x, turns)
+        return self.split_heads(x, [x.shape[1]], turns)[0]
+
+    def split_heads(self, x: jax.Array, counts: list[int], turns: jax.Array) -> list[jax.Array]:
+        parts = [jax.ShapeDtypeStruct((len(x), count, x.shape[2]), x.dtype) for count in counts]
+        return list(jax.ffi.ffi_call("jaxinfer_split_heads", parts)(x, turns))
 
 
 def _call(kernel: str, shape: tuple[int, ...], *arrays: jax.Array, **options: Any) -> jax.Array:

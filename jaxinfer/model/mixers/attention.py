@@ -90,7 +90,9 @@ class Attention(nnx.Module):
         """`cache` is the backend's, or a SharedCache around it."""
         is_shared = isinstance(cache, SharedCache)
         pages, kv = cache if is_shared else (cache, None)
-        projected = self._project(x, metadata.num_tokens)
+        at_once = self._rotates_at_once
+        projected = self._project(x, metadata.num_tokens, rotation if at_once else None)
+        rotation = None if at_once else rotation
         queries = self._queries(projected["query"], metadata.positions, rotation)
         keys, values = kv = kv or self._keys_and_values(projected, rotation)
         mixed, pages = self.backend.attend(queries, keys, values, pages, metadata, self._params())
@@ -99,7 +101,15 @@ class Attention(nnx.Module):
         result = self.out(mixed.reshape(len(x), -1), metadata.num_tokens)
         return result, SharedCache(pages, kv) if is_shared else pages
 
-    def _project(self, x: jax.Array, num_tokens: jax.Array) -> dict[str, jax.Array]:
+    @property
+    def _rotates_at_once(self) -> bool:
+        """Whether nothing comes between the projection and the rotation."""
+        spec = self.spec
+        return not (spec.qk_norm or spec.query_gain) and "value" in spec.projections
+
+    def _project(
+        self, x: jax.Array, num_tokens: jax.Array, rotation: Rotation | None
+    ) -> dict[str, jax.Array]:
         """[tokens, heads, head_dim] for each of the spec's projections."""
         spec, shape = self.spec, self.shape
         fused = self.qkv(x, num_tokens).reshape(len(x), -1, shape.head_dim)
@@ -107,7 +117,11 @@ class Attention(nnx.Module):
             fused = jnp.clip(fused, -spec.qkv_clip, spec.qkv_clip)
         names = spec.projections
         heads = [shape.kv_heads if name in ("key", "value") else shape.heads for name in names]
-        return dict(zip(names, jnp.split(fused, np.cumsum(heads)[:-1], axis=1), strict=True))
+        if rotation is None:
+            parts = jnp.split(fused, np.cumsum(heads)[:-1], axis=1)
+        else:
+            parts = self.rows.split_heads(fused, heads, rotation)
+        return dict(zip(names, parts, strict=True))
 
     def _queries(self, x: jax.Array, positions: jax.Array, rotation: Rotation | None) -> jax.Array:
         x = self.query_norm(x)
