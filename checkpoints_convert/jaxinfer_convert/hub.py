@@ -1,6 +1,7 @@
 """Fetching a model from the Hugging Face Hub."""
 
 import errno
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -10,6 +11,8 @@ from huggingface_hub import constants, errors, utils
 
 from jaxinfer_convert import source
 from jaxinfer_convert.errors import CheckpointError, WriteError
+
+logger = logging.getLogger(__name__)
 
 _TIMEOUT = 10  # seconds
 _CANNOT_WRITE = errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.ENOSPC, errno.EDQUOT, errno.EFBIG
@@ -72,7 +75,7 @@ def list_files(
     """
     with _explained(repo, revision):
         try:
-            info = huggingface_hub.model_info(
+            info = huggingface_hub.HfApi().model_info(
                 repo, revision=revision, files_metadata=True, timeout=_TIMEOUT
             )
             return str(info.sha), {file.rfilename: file.size or 0 for file in info.siblings or ()}
@@ -90,6 +93,7 @@ def list_files(
         folder = cache / "snapshots" / str(commit)
         if not (last_commit or folder.is_dir()):
             raise OSError(unreachable)
+        logger.warning("The hub is out of reach, so only what is cached of %s is seen", repo)
         files = (file for file in folder.rglob("*") if file.is_file())
         return str(commit), {f.relative_to(folder).as_posix(): f.stat().st_size for f in files}
 

@@ -27,7 +27,7 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 
 
 class LLM:
-    """`model` is a hub id, a Hugging Face folder or a converted checkpoint.
+    """`model` is a hub id, a Hugging Face folder, a GGUF model or a converted checkpoint.
 
     The keywords are the engine flags of `jaxinfer serve`, with underscores.
     """

@@ -119,7 +119,7 @@ def test_vllm_flags_with_nothing_to_do_are_logged(caplog, line):
         "--dtype half",
         "--quantization bitsandbytes",
         "--tokenizer x",
-        "--load-format gguf",
+        "--load-format pt",
     ],
 )
 def test_vllm_flags_that_we_cannot_honour_are_refused(line):

@@ -33,6 +33,9 @@ class ByPath(Family):
 
 
 def source_names(path: str, parameter: Parameter) -> tuple[str, ...]:
+    """A tower's are marked as Qwen's are, by which `read_tensors` knows that there is one."""
+    if path.startswith(("patches/", "tower/", "projector/", "deepstack/")):
+        return (f"model.visual.{path}",)
     return tuple(f"{path}/{expert}" for expert in range(parameter.num_experts)) or (path,)
 
 

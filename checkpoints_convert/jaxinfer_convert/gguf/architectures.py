@@ -303,6 +303,7 @@ ARCHITECTURES = {
 # These say nothing that the tensors do not, or are only notes.
 _HARMLESS = (
     r"vocab_size|tensor_data_layout|rope\.scaling\.finetuned|expert_(shared_)?feed_forward_length"
+    r"|attention\.layer_norm_epsilon"  # beside that of an RMS norm
 )
 # Wherever an architecture does not read them, only these values change nothing.
 _OFF = {

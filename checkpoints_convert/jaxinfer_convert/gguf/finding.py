@@ -143,7 +143,7 @@ class _OnHub(GgufSource):
                 f"{self._repo} lacks the shard {missing[0]}. Choose another quantization, or "
                 "check the network."
             )
-        projector = names.projector_for(first, self._sizes)
+        projector = names.projector_for(first, self._sizes, is_repository=True)
         return Files(tuple(map(Path, shards)), Path(projector) if projector else None)
 
 

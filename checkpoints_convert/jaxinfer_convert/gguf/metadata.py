@@ -47,10 +47,10 @@ class Metadata(Config):
             self.refuse(key, f"it must have {length} entries")
         return values
 
-    def by_layer(self, key: str, layers: int) -> list[int]:
+    def by_layer(self, key: str, layers: int, default: int | None = None) -> list[int]:
         """Any further entries are for multi-token prediction layers."""
         if not isinstance(self.get(key), list):
-            return [int(self.number(key))] * layers
+            return [int(self.number(key, default))] * layers
         if len(values := self.array(key, int)) < layers:
             self.refuse(key, f"it must have an entry for each of {layers} layers")
         return values[:layers]

@@ -20,8 +20,9 @@ from jaxinfer_convert.gguf.header import Header, joined, read_header
 from jaxinfer_convert.gguf.layout import text_tensors
 from jaxinfer_convert.gguf.metadata import Metadata
 from jaxinfer_convert.gguf.names import Files
-from jaxinfer_convert.gguf.projector import vision_tensors, with_projector
+from jaxinfer_convert.gguf.projector import Described, with_projector
 from jaxinfer_convert.gguf.tokenizer import Vocabulary
+from jaxinfer_convert.gguf.tower import vision_tensors
 from jaxinfer_convert.spec import ModelSpec
 
 _SAMPLING = {
@@ -40,18 +41,16 @@ class GgufModel:
         self._header = header = joined(shards)
         architecture, config = read_config(header)
         self._vocabulary = Vocabulary(header, config["vocab_size"])
-        self._processor: Values = {}
-        self.left_out = ""  # why the projector is not used
+        own = Described(config, {})
         if projector:
-            config, self._processor, self.left_out = with_projector(
-                config, projector, self._vocabulary
-            )
-        self._config = config | {by_path.KEY: True}
+            own = with_projector(config, header, projector, self._vocabulary)
+        self._config, self._processor = own.config | {by_path.KEY: True}, own.processor
+        self.left_out = own.left_out
         checked = Config(self._config, header.file)
         self._spec = find_family(checked).read_spec(checked)
         self.tensors = text_tensors(header, architecture, self._spec)
         if projector and self._spec.vision:
-            self.tensors |= vision_tensors(projector, self._spec)
+            self.tensors |= vision_tensors(projector, self._spec.vision, self._spec.hidden_size)
 
     @classmethod
     def read(cls, files: Files) -> "GgufModel":

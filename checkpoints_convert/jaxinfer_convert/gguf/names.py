@@ -12,7 +12,9 @@ logger = logging.getLogger(__name__)
 
 MAX_SHARDS = 1024
 _SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
-_QUANT = re.compile(r"(^|[-._])(ud-)?([it]?q\d(_[0-9a-z]{1,2})*|b?f(p)?(16|32)|mxfp4)(?=$|[-._])")
+_QUANT = re.compile(
+    r"(^|[-._])(ud-)?([it]?q\d(_[0-9a-z]{1,3})*|b?fp?(16|32)|mxfp4(_moe)?|int[48])(?=$|[-._])"
+)
 # Published beside a model: an importance matrix, and a multi-token prediction head.
 _OTHER_PART = re.compile(r"(.*[-._])?imatrix|mtp-.*")
 
@@ -74,23 +76,26 @@ def with_quant(repo: str, quant: str, names: Collection[str]) -> str:
     raise CheckpointError(f"{repo} has no GGUF file for {quant}. Choose from {listed(models)}.")
 
 
-def projector_for(model: str, names: Collection[str]) -> str | None:
-    """One that is named after the model, or else one that has no other model to belong to.
+def projector_for(model: str, names: Collection[str], is_repository: bool = False) -> str | None:
+    """One that is named after the model, or else one that can belong to no other.
 
     Sizes cannot tell: LLaVA's projector fits every Llama of its width.
     """
     projectors = [name for name in names if is_gguf(name) and _is_projector(name)]
     own = [name for name in projectors if _title(name) == _title(model)]
-    if not own and {_title(name) for name in models_among(names)} <= {_title(model)}:
+    if not own and is_repository:
         own = projectors
+    elif not own and {_title(name) for name in models_among(names)} <= {_title(model)}:
+        own = [name for name in projectors if _title(name) in _title(model)]
     if len({_title(name) for name in own}) == 1:
-        return min(own, key=lambda name: (not re.search(r"f(p)?(16|32)", name.lower()), name))
+        return min(own, key=lambda name: (not re.search(r"(?<!b)fp?16", name.lower()), name))
     if projectors:
         logger.warning(
             "No projector is used, since the names do not tell whether %s belongs to %s. "
-            "For images, keep the model and its projector in a folder of their own",
+            "If one does, put it beside the model as mmproj-%s.gguf",
             listed(projectors),
             model,
+            stem(model),
         )
     return None
 

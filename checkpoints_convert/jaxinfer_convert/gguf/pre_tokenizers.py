@@ -51,6 +51,17 @@ _DEEPSEEK_V3 = (
     r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|"
     + _SPACES,
 )
+_DEEPSEEK_LLM = (
+    r"[\r\n]",
+    # The letters that have a case, but for those that its authors' list lacks.
+    r"\s?[\p{Lu}\p{Ll}\p{Lt}&&[^\x{560}-\x{588}\x{10c7}-\x{10ff}\x{1c80}-\x{1c8a}"
+    r"\x{2d00}-\x{2d2d}\x{a790}-\x{a7fa}\x{ab30}-\x{ab68}\x{10570}-\x{105bc}\x{10d50}-\x{10d85}"
+    r"\x{16e40}-\x{1dfff}]]+",
+    "\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+",
+    r"\s+$",
+    _CJK,
+    _DIGIT,
+)
 _NAMED = {
     "gpt-2 phi-2 granite-docling": PreTokenizer((_GPT2,)),
     "mpt olmo": PreTokenizer((_GPT2,), nfc=True),
@@ -65,6 +76,7 @@ _NAMED = {
     "minimax-m2": PreTokenizer((_O200K,), nfc=True),
     "kimi-k2": PreTokenizer((_KIMI,), ignore_merges=True),
     "deepseek-v3": PreTokenizer(_DEEPSEEK_V3),
+    "deepseek-llm": PreTokenizer(_DEEPSEEK_LLM),
     "deepseek-coder": PreTokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, _DIGIT)),
 }
 PRE_TOKENIZERS = {name: rules for names, rules in _NAMED.items() for name in names.split()}

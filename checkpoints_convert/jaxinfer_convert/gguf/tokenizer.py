@@ -12,7 +12,6 @@ from jaxinfer_convert.gguf.pre_tokenizers import BYTE_LEVEL, PRE_TOKENIZERS
 
 MAX_TOKENS = 1 << 20
 MAX_TOKEN_LENGTH = 4096  # characters
-IMAGE = "<image>"
 _SPACE = "▁"
 _CONTROL = TokenType.CONTROL, TokenType.UNKNOWN
 _NAMED = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
@@ -21,7 +20,8 @@ _ENDS = (
     "<|endoftext|> <|end_of_text|> <|eot_id|> <|eom_id|> <|im_end|> <|end|> <|EOT|> <|return|> "
     "<|call|> <eos> <end_of_turn> <turn|> <|tool_response> <end_of_utterance>"
 )
-_GEMMA4_MARKER = re.compile(r"<\|.+>|<.+\|>")  # control tokens, which llama.cpp wants to print
+# Control tokens that a file may call user-defined: an early one, or so that llama.cpp prints them.
+_MARKER = re.compile(r"<\|.+>|<.+\|>|<(start|end)_of_turn>")
 _HARMLESS = r"\w+_token_id|token_type_count|clean_spaces|pre|scores|merges|add_space_prefix"
 _OFF = dict.fromkeys(
     (
@@ -40,30 +40,30 @@ class Vocabulary:
         self._meta = meta = Metadata(header, "tokenizer.ggml.")
         meta.require("model", "gpt2", "llama", "gemma4")
         tokens = meta.array("tokens", str)
-        if len(tokens) > MAX_TOKENS or not all(0 < len(t) <= MAX_TOKEN_LENGTH for t in tokens):
+        if len(tokens) > MAX_TOKENS or not all(len(t) <= MAX_TOKEN_LENGTH for t in tokens):
             meta.refuse(
-                "tokens", f"the limit is {MAX_TOKENS}, of 1 to {MAX_TOKEN_LENGTH} characters"
+                "tokens", f"the limit is {MAX_TOKENS}, of up to {MAX_TOKEN_LENGTH} characters"
             )
         self._types = meta.array("token_type", int, len(tokens))
         # llama.cpp fills the embedding's spare rows with these. Without them, none is sampled.
-        self._tokens = {i: text for i, text in enumerate(tokens) if text != f"[PAD{i}]"}
+        self._tokens = {i: text for i, text in enumerate(tokens) if text not in ("", f"[PAD{i}]")}
         self.ids = {text: index for index, text in self._tokens.items()}
         if len(self.ids) < len(self._tokens) or not 0 < max(self._tokens, default=0) < rows:
             meta.refuse("tokens", f"they must differ, and fit the embedding's {rows} rows")
-        if meta.get("model") == "gemma4":
-            for index, text in self._tokens.items():
-                if self._types[index] == TokenType.USER_DEFINED and _GEMMA4_MARKER.fullmatch(text):
-                    self._types[index] = TokenType.CONTROL
-        for named in map(self._id, ("bos", "eos", "eot", "eom")):
-            if named is not None:
-                self._types[named] = TokenType.CONTROL
+        named = set(map(self._id, ("bos", "eos", "eot", "eom")))
+        for index, text in self._tokens.items():
+            is_marker = self._types[index] == TokenType.USER_DEFINED and _MARKER.fullmatch(text)
+            if is_marker or (index in named and re.fullmatch(r"[<\[].+[>\[\]]", text)):
+                self._types[index] = TokenType.CONTROL
 
-    def image_token(self) -> int | None:
-        """LLaVA's own release has none. There the unknown token serves, which no text needs."""
-        if IMAGE not in self.ids and "<unk>" in self.ids and "<0xFF>" in self.ids:
-            self.ids[IMAGE] = index = self.ids.pop("<unk>")
-            self._tokens[index], self._types[index] = IMAGE, TokenType.CONTROL
-        return self.ids.get(IMAGE)
+    def image_token(self, text: str, may_borrow: bool) -> int | None:
+        """LLaVA's own release has none. It borrows the unknown token, which no text needs."""
+        if may_borrow and text not in self.ids and "<unk>" in self.ids and "<0xFF>" in self.ids:
+            self.ids[text] = self.ids.pop("<unk>")
+            self._tokens[self.ids[text]] = text
+        if text in self.ids:
+            self._types[self.ids[text]] = TokenType.CONTROL
+        return self.ids.get(text)
 
     def eos_ids(self) -> list[int]:
         ends = _ENDS.split()
@@ -88,7 +88,12 @@ class Vocabulary:
         for key in meta.names():
             if key != "s" and not isinstance(meta.get(key), str):
                 meta.refuse(key, "it must be text")
-        return config | {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": templates}
+        return config | {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "chat_template": templates,
+            # llama.cpp adds one, so a file's template may leave it out.
+            "add_bos_to_chats": self._added_ends() == (True, False),
+        }
 
     def pipeline(self) -> Values:
         """tokenizer.json."""
@@ -96,13 +101,8 @@ class Vocabulary:
         is_phi3 = (
             meta.header.values["general.architecture"] == "phi3" and meta.get("model") == "llama"
         )
-        if meta.get("model") == "gpt2":
-            steps, add_bos = self._byte_level()
-        else:
-            steps, add_bos = self._sentencepiece(is_phi3), True
-        # Gemma 4 needs its BOS, and its first files say otherwise.
-        add_bos = meta.flag("add_bos_token", add_bos) or meta.get("model") == "gemma4"
-        frame = self._frame(add_bos, meta.flag("add_eos_token", False))
+        steps = self._byte_level() if meta.get("model") == "gpt2" else self._sentencepiece(is_phi3)
+        frame = self._frame(*self._added_ends())
         meta.refuse_unread(f"{_HARMLESS}|suppress_tokens", _OFF)
         added = [
             {
@@ -120,28 +120,25 @@ class Vocabulary:
         ]
         return {"version": "1.0", "added_tokens": added, "post_processor": frame} | steps
 
-    def _byte_level(self) -> tuple[Values, bool]:
-        """The steps, and whether such a tokenizer usually adds a BOS."""
+    def _byte_level(self) -> Values:
         meta = self._meta
         if meta.get("pre", "default") == "default":
             meta.refuse("pre", "the file does not say how text is split. Use a newer conversion")
         rules = meta.choice("pre", PRE_TOKENIZERS)
         meta.require("add_space_prefix", False)
-        steps = {
+        return {
             "normalizer": {"type": "NFC"} if meta.flag("normalizer.nfc", rules.nfc) else None,
             "pre_tokenizer": rules.steps(),
             "model": self._bpe(self._listed_merges(), ignore_merges=rules.ignore_merges),
             "decoder": BYTE_LEVEL,
         }
-        return steps, rules.add_bos
 
     def _sentencepiece(self, is_phi3: bool) -> Values:
         meta = self._meta
         meta.require("normalizer.nfc", False)
-        if missing := [
-            b for b in range(256) if f"<0x{b:02X}>" not in self.ids and chr(b) not in self.ids
-        ]:
-            meta.refuse("tokens", f"byte {missing[0]} has no token, so text could be lost")
+        for byte in range(256):
+            if f"<0x{byte:02X}>" not in self.ids and not (byte < 128 and chr(byte) in self.ids):
+                meta.refuse("tokens", f"byte {byte} has no token, so text could be lost")
         is_gemma4 = meta.get("model") == "gemma4"
         spaces = [{"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}]
         decoders: list[Values] = [
@@ -190,6 +187,14 @@ class Vocabulary:
             own = [pair for pair in splits if pair[0] in self.ids and pair[1] in self.ids]
             merges += sorted(own, key=lambda pair: self.ids[pair[0]])
         return merges
+
+    def _added_ends(self) -> tuple[bool, bool]:
+        """Whether a prompt gets a BOS, and an EOS. Gemma 4's first files wrongly ask for no BOS."""
+        meta = self._meta
+        rules = PRE_TOKENIZERS.get(str(meta.get("pre")))
+        usual = meta.get("model") != "gpt2" or bool(rules and rules.add_bos)
+        add_bos = meta.flag("add_bos_token", usual) or meta.get("model") == "gemma4"
+        return add_bos, meta.flag("add_eos_token", False)
 
     def _frame(self, add_bos: bool, add_eos: bool) -> Values:
         single: list[Any] = [{"Sequence": {"id": "A", "type_id": 0}}]

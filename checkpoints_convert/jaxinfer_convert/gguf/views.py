@@ -42,7 +42,9 @@ class View(NamedTuple):
                 "Q8_0, or the original safetensors."
             )
         if not change and len(shape) == 2 and (fmt := self._format()):
-            return _Packed(entry.file, name, shape, entry.type, entry.offset, format=fmt, view=self)
+            return _PackedTensor(
+                entry.file, name, shape, entry.type, entry.offset, format=fmt, view=self
+            )
         kind = entry.type if entry.type in FLOATS and not change else "F32"
 
         def load() -> np.ndarray:
@@ -50,7 +52,7 @@ class View(NamedTuple):
                 shape
             )
 
-        return _Plain(entry.file, name, shape, kind, entry.offset, load=load)
+        return PlainTensor(entry.file, name, shape, kind, entry.offset, load=load)
 
     def read(self) -> np.ndarray:
         if self.entry.type in FLOATS:
@@ -123,7 +125,7 @@ def _with_columns(parts: list[Any], columns: np.ndarray, width: int, fmt: BlockF
 
 
 @dataclass(frozen=True)
-class _Plain(StoredTensor):
+class PlainTensor(StoredTensor):
     load: Callable[[], np.ndarray] = field(kw_only=True)
 
     def read(self) -> np.ndarray:
@@ -131,7 +133,7 @@ class _Plain(StoredTensor):
 
 
 @dataclass(frozen=True)
-class _Packed(BlockTensor):
+class _PackedTensor(BlockTensor):
     view: View = field(kw_only=True)
 
     def read_blocks(self) -> Blocks:

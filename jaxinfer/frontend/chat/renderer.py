@@ -54,6 +54,7 @@ class ChatRenderer:
     multimodal: "MultimodalProcessor | None" = None  # for a vision model
     allowed_controls: frozenset[str] = frozenset()  # these stay tokens in users' text
     lacks_vision_tower: bool = False  # the model was published with one
+    adds_bos: bool = False  # where the template leaves it out
 
     def render(self, chat: Chat) -> Rendered:
         """Only the headers of images are read."""
@@ -80,7 +81,8 @@ class ChatRenderer:
         )
         layout = chat_format.layout(text, chat.tool_config)
         # A vision model's processor adds the BOS that its template leaves out.
-        add_bos = bool(multimodal) if chat.add_special_tokens is None else chat.add_special_tokens
+        usual = self.adds_bos or bool(multimodal)
+        add_bos = usual if chat.add_special_tokens is None else chat.add_special_tokens
         text = multimodal.expand_placeholders(text, images) if multimodal and images else text
         return Rendered(text, add_bos, images, layout)
 
@@ -106,7 +108,8 @@ def load_renderer(
         logger.warning("The model has no chat template: chat needs one from --chat-template")
         return ChatRenderer(tokenizer)
     parsers = config.tool_call_parser, config.reasoning_parser
-    declared = read_optional_json(assets / "tokenizer_config.json").get("response_template")
+    settings = read_optional_json(assets / "tokenizer_config.json")
+    declared = settings.get("response_template")
     if declared is not None and parsers != ("auto", "auto"):
         logger.info("The model's response_template is set aside, since a parser is named")
         declared = None
@@ -119,4 +122,7 @@ def load_renderer(
         " ... ".join((chat_format.thinking or ["none"])[:2]),
         ". Replies are read by the model's response_template" if chat_format.declared else "",
     )
-    return ChatRenderer(tokenizer, template, chat_format, multimodal, allowed, "vision" in towers)
+    lacks_tower, adds_bos = "vision" in towers, bool(settings.get("add_bos_to_chats"))
+    return ChatRenderer(
+        tokenizer, template, chat_format, multimodal, allowed, lacks_tower, adds_bos
+    )
