@@ -20,6 +20,8 @@ class WeightBackend(ABC):
     name: ClassVar[str]
     reads_scale_blocks: ClassVar[bool] = True
     reads_float16: ClassVar[bool] = False
+    # Whether it rounds inputs in every step, with a scale for each 32 rather than for a row.
+    rounds_in_blocks: ClassVar[bool] = False
     # The formats that it multiplies faster when the inputs have them too.
     w8a8_formats: tuple[str, ...] = field(default=(), kw_only=True)
 

@@ -49,19 +49,25 @@ void check_linear(ThreadPool& pool, int rows, int inputs, int outputs) {
     }
 }
 
+// The first row and column have the largest sums that there can be.
 void check_int8(ThreadPool& pool, int rows, int inputs) {
-  const auto x = random_values(rows * inputs), w = random_values(inputs * 64);
-  const int steps = divide_up(inputs, 4), order[] = {0, 2, 1, 3};
-  std::vector<int8_t> packed(steps * 4 * 64);
-  for (int k = 0; k < inputs; ++k)
-    for (int n = 0; n < 64; ++n)
-      packed[((n / 16 * steps + k / 4) * 16 + n % 16) * 4 + order[k % 4]] = w[k * 64 + n] * 64;
+  auto x = random_values(rows * inputs);
+  std::fill_n(x.begin(), inputs, 1.f);
+  const auto scales = random_values(64);
+  const int steps = divide_up(inputs, 32) * 8;
+  std::vector<uint8_t> packed(steps * 4 * 64);
+  for (size_t i = 0; i < packed.size(); ++i) packed[i] = i % 128 < 4 ? 255 : generator();
   std::vector<float> out(rows * 64);
-  linear<Int8>({x.data(), (const Word*)packed.data(), out.data(), &rows, 1, rows, inputs, 64}, pool);
-  for (int i = 0; i < rows * 64; ++i) {
-    double sum = 0;
-    for (int k = 0; k < inputs; ++k) sum += x[i / 64 * inputs + k] * w[k * 64 + i % 64];
-    expect_near("int8", out[i] / 64, sum, 1e-2);
+  for (bool may_round : {false, true}) {
+    linear_blocks({x.data(), (const Word*)packed.data(), out.data(), &rows, 1, rows, inputs, 64},
+                  {8}, may_round, pool, {scales.data(), 64});
+    for (int i = 0; i < rows * 64; ++i) {
+      double sum = 0;
+      for (int k = 0; k < inputs; ++k)
+        sum += x[i / 64 * inputs + k] * (packed[((i % 64 / 32 * steps + k / 4) * 32 + i % 32) * 4 + k % 4] - 128);
+      const double rounding = 0.02 * (std::abs(sum) + 128 * std::sqrt(inputs));
+      expect_near("int8", out[i], sum * scales[i % 64], may_round ? rounding : 0.1);
+    }
   }
 }
 
@@ -108,7 +114,7 @@ void check_float16(ThreadPool& pool, int rows, int inputs) {
   }
 }
 
-// With float16 scales and no offsets. The inputs of each block round to themselves.
+// With float16 scales and no offsets. The inputs round to themselves, except for 8 bits.
 void check_blocks(ThreadPool& pool, int bits, int block, bool is_float) {
   const int rows = 3, inputs = 96, unit_bytes = 32 * (2 + block * bits / 8);
   std::vector<float> x(rows * inputs), out(rows * 64);
@@ -134,7 +140,7 @@ void check_blocks(ThreadPool& pool, int bits, int block, bool is_float) {
         const double value = is_float ? sizes[code & 7] * (code & 8 ? -1 : 1) : code - (1 << bits - 1);
         sum += x[i / 64 * inputs + k] * value * float16_value(load<uint16_t>(unit + i % 32 * 2));
       }
-      expect_near("blocks", out[i], sum, 2e-3 * (1 << bits));
+      expect_near("blocks", out[i], sum, may_round && bits == 8 ? 2000 + 0.02 * std::abs(sum) : 2e-3 * (1 << bits));
     }
   }
 }

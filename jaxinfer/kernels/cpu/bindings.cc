@@ -58,21 +58,12 @@ ffi::Error run_linear(int32_t device, F32 x, ffi::AnyBuffer weights, S32 line, S
   return ffi::Error::Success();
 }
 
-ffi::Error run_linear_int8(int32_t device, F32 x, ffi::AnyBuffer weights, S32 line, S32 sizes,
-                           ffi::Result<F32> out, ffi::AnyBuffer scales, S32 scales_line,
-                           int64_t outputs) {
-  ThreadPool pool(*workers, device);
-  Linear problem = linear_of(x, weights, line, sizes, *out);
-  problem.scales = region<float>(scales, scales_line);
-  problem.scaled = outputs;
-  linear<Int8>(problem, pool);
-  return ffi::Error::Success();
-}
-
 ffi::Error run_linear_blocks(int32_t device, F32 x, ffi::AnyBuffer weights, S32 line, S32 sizes,
-                             ffi::Result<F32> out, BlockFormat format, bool may_round) {
+                             ffi::Result<F32> out, ffi::AnyBuffer scales, S32 scales_line,
+                             BlockFormat format, bool may_round, int64_t scaled) {
   ThreadPool pool(*workers, device);
-  linear_blocks(linear_of(x, weights, line, sizes, *out), format, may_round, pool);
+  linear_blocks(linear_of(x, weights, line, sizes, *out), format, may_round, pool,
+                {region<float>(scales, scales_line), scaled});
   return ffi::Error::Success();
 }
 
@@ -254,11 +245,13 @@ static auto bind_linear() {
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxinfer_linear, run_linear,
                               bind_linear().Attr<std::string_view>("format"));
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxinfer_linear_int8, run_linear_int8,
-                              bind_linear().Arg<ffi::AnyBuffer>().Arg<S32>().Attr<int64_t>("outputs"));
-
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxinfer_linear_blocks, run_linear_blocks,
-                              bind_linear().Attr<BlockFormat>("format").Attr<bool>("may_round"));
+                              bind_linear()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Arg<S32>()
+                                  .Attr<BlockFormat>("format")
+                                  .Attr<bool>("may_round")
+                                  .Attr<int64_t>("scaled"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     jaxinfer_block_columns, run_block_columns,

@@ -6,6 +6,8 @@
 // lines of one word for each column, and a byte of a word belongs to one of four neighbouring
 // inputs, which are a step. With 8 bits, a line is a step. With fewer, the first lines hold the low
 // nibbles of two steps each, and the others the high bits of all steps, the first step lowest.
+//
+// int8 weights are units of 8-bit codes and nothing else: their scales are applied to the sums.
 #pragma once
 
 #include "formats.h"
@@ -17,13 +19,14 @@ constexpr int kStrip = 32, kStripVectors = kStrip / kLanes, kLineBytes = kStrip 
 struct BlockFormat {
   enum Scale : int64_t { kInt8, kFloat16, kBFloat16, kFloat32 };
   enum Offset : int64_t { kMiddle, kZero, kMin };
-  int64_t bits, block, super_block;
+  int64_t bits, block, super_block;  // a block of 0 is int8
   Scale scale;
   Offset offset;
   bool is_float;
 
   int64_t scale_bytes() const { return scale == kInt8 ? 1 : scale == kFloat32 ? 4 : 2; }
   int64_t strip_bytes(int64_t inputs) const {
+    if (!block) return kStrip * divide_up(inputs, 32) * 32;
     const int64_t offset_bytes = offset == kMin ? scale_bytes() : offset == kZero;
     const int64_t super_bytes = super_block ? inputs / super_block * (offset == kMin ? 8 : 4) : 0;
     return kStrip * (inputs * bits / 8 + inputs / block * (scale_bytes() + offset_bytes) + super_bytes);
@@ -33,6 +36,7 @@ struct BlockFormat {
 // The codes of one unit, for the columns of one vector.
 template <int kBits, int kUnitSteps, bool kFloat = false>
 struct Codes {
+  static constexpr bool kHasBlocks = true;
   static constexpr int kSteps = kUnitSteps, kInputs = 4 * kSteps;
   static constexpr int kBytes = kStrip * kInputs * kBits / 8;
   // An E2M1 value becomes twice itself plus 12, which is whole and not negative.
@@ -70,10 +74,15 @@ struct Codes {
   }
 };
 
+struct Int8Codes : Codes<8, 8> {
+  static constexpr bool kHasBlocks = false;
+};
+
 // Calls visit(a Codes) with the format's. Units of 16 inputs never have 5 bits.
 template <class Visit>
 void with_codes(const BlockFormat& format, Visit visit) {
   const bool is_short = format.block == 16;
+  if (!format.block) return visit(Int8Codes{});
   if (format.is_float) return is_short ? visit(Codes<4, 4, true>{}) : visit(Codes<4, 8, true>{});
   switch (format.bits) {
     case 4: return is_short ? visit(Codes<4, 4>{}) : visit(Codes<4, 8>{});
@@ -89,11 +98,13 @@ class StripReader {
  public:
   Floats scales[kStripVectors], offsets[kStripVectors];
 
-  StripReader(const BlockFormat& format, const char* strip) : format_(format), next_(strip) {}
+  StripReader(const BlockFormat& format, const char* strip) : format_(format), next_(strip) {
+    for_each_vector([&](int v) { scales[v] = splat(1), offsets[v] = splat(Codes::kMiddle); });
+  }
 
   // The codes of the next unit.
   JAXINFER_INLINE const char* advance() {
-    if (!left_in_block_) begin_block();
+    if (Codes::kHasBlocks && !left_in_block_) begin_block();
     left_in_block_ -= Codes::kInputs;
     return take(Codes::kBytes);
   }

@@ -1,4 +1,4 @@
-// out = x · weights for block-quantized weights. Every sum is taken in the order of the inputs.
+// out = x · weights for block-quantized and int8 weights. Every sum is taken in the order of the inputs.
 #pragma once
 
 #include "block_format.h"
@@ -9,11 +9,18 @@ namespace jaxinfer {
 
 constexpr int kPrefetchBytes = 4096;
 
-// A unit's codes stay in registers while every row meets them. `x` has `stride` rows for each block.
+struct RoundedRows {
+  const RoundedBlock* blocks;  // [blocks of inputs, stride]
+  const float* sums;           // [rows] of all their blocks
+  int64_t stride;
+
+  RoundedRows from(int64_t row) const { return {blocks + row, sums + row, stride}; }
+};
+
+// A unit's codes stay in registers while every row meets them.
 template <class Codes>
-void multiply_rounded(const BlockFormat& format, const char* strip, int64_t inputs,
-                      const RoundedBlock* x, int64_t stride, int rows, float* out,
-                      int64_t out_stride) {
+void multiply_rounded(const BlockFormat& format, const char* strip, int64_t inputs, RoundedRows x,
+                      int rows, float* out, int64_t out_stride) {
   constexpr int kSteps = Codes::kSteps, kVectors = kRegisters / 2 / kSteps < 2 ? 1 : 2;
   constexpr bool kLowers = kCodesAreSigned && Codes::kLargest > 127;
   Floats sums[kBlockRows][kStripVectors];
@@ -24,7 +31,7 @@ void multiply_rounded(const BlockFormat& format, const char* strip, int64_t inpu
     JAXINFER_UNROLL
     for (int byte = 0; byte < Codes::kBytes + kLineBytes; byte += 64)
       __builtin_prefetch(unit + kPrefetchBytes + byte, 0, 3);
-    const RoundedBlock* const blocks = x + input / RoundedBlock::kInputs * stride;
+    const RoundedBlock* const blocks = x.blocks + input / RoundedBlock::kInputs * x.stride;
     const int half = kSteps == 8 ? 2 : input / 16 % 2, first_word = half % 2 * 4;
     JAXINFER_UNROLL
     for (int first = 0; first < kStripVectors; first += kVectors) {
@@ -44,15 +51,22 @@ void multiply_rounded(const BlockFormat& format, const char* strip, int64_t inpu
         JAXINFER_UNROLL
         for (int v = 0; v < kVectors; ++v) {
           const Ints exact = byte_products<Codes::kLargest>(codes[v], block.values + first_word);
-          const Floats shifted = multiply_add(shifts[v], splat(block.sums[half]), sums[r][first + v]);
-          results[v] = multiply_add(to_floats(exact), scales[v] * block.scale, shifted);
+          if (Codes::kHasBlocks) {
+            const Floats shifted = multiply_add(shifts[v], splat(block.sums[half]), sums[r][first + v]);
+            results[v] = multiply_add(to_floats(exact), scales[v] * block.scale, shifted);
+          } else {
+            results[v] = multiply_add(to_floats(exact), splat(block.scale), sums[r][first + v]);
+          }
         }
         JAXINFER_UNROLL
         for (int v = 0; v < kVectors; ++v) sums[r][first + v] = results[v];
       }
     }
   }
-  for (int r = 0; r < rows; ++r) std::memcpy(out + r * out_stride, sums[r], sizeof sums[r]);
+  for (int r = 0; r < rows; ++r) {
+    const float shift = Codes::kHasBlocks || kLowers ? 0 : Codes::kMiddle * x.sums[r];
+    for (int v = 0; v < kStripVectors; ++v) store(out + r * out_stride + v * kLanes, sums[r][v] - shift);
+  }
 }
 
 // Calls visit(input, vector, weights) for the next `inputs`, with `input` counted from 0.
@@ -91,46 +105,62 @@ void multiply_widened(const BlockFormat& format, const char* strips, int64_t inp
   }
 }
 
-// [blocks of inputs, rows]
-inline const RoundedBlock* rounded_rows(const Linear& p, int64_t rows, ThreadPool& pool) {
+template <int kRun>
+RoundedRows rounded_rows(const Linear& p, int64_t rows, ThreadPool& pool) {
   constexpr int kInputs = RoundedBlock::kInputs;
-  thread_local Scratch scratch;
+  thread_local Scratch scratch, sum_scratch;
   RoundedBlock* const blocks = scratch.get<RoundedBlock>(divide_up(p.inputs, kInputs) * rows);
+  float* const sums = sum_scratch.get<float>(rows);
   for_each_row(pool, rows, p.inputs, [&](int64_t r) {
-    const float* const row = p.x + r * p.inputs;
-    int64_t i = 0;
-    for (; i + kInputs <= p.inputs; i += kInputs)
-      blocks[i / kInputs * rows + r] = RoundedBlock::of(row + i);
-    if (i == p.inputs) return;
-    float last[kInputs] = {};
-    std::copy(row + i, row + p.inputs, last);
-    blocks[i / kInputs * rows + r] = RoundedBlock::of(last);
+    double sum = 0;
+    for (int64_t i = 0; i < p.inputs; i += kInputs) {
+      const float* inputs = p.x + r * p.inputs + i;
+      float last[kInputs];
+      if (i + kInputs > p.inputs) {
+        std::fill(std::copy_n(inputs, p.inputs - i, last), last + kInputs, 0.f);
+        inputs = last;
+      }
+      sum += (blocks[i / kInputs * rows + r] = RoundedBlock::of<kRun>(inputs)).sums[2];
+    }
+    sums[r] = sum;
   });
-  return blocks;
+  return {blocks, sums, rows};
 }
+
+// Of int8 weights.
+struct ColumnScales {
+  const float* values;  // [matrices, count]
+  int64_t count;        // the outputs before their padding
+};
 
 // With `may_round`, inputs become 8-bit integers if this CPU multiplies those faster.
 inline void linear_blocks(const Linear& p, const BlockFormat& format, bool may_round,
-                          ThreadPool& pool) {
+                          ThreadPool& pool, ColumnScales scales = {}) {
   const RowBlocks blocks(p);
   const bool rounds = kHasByteProducts && may_round;
-  const RoundedBlock* const rounded = rounds ? rounded_rows(p, blocks.rows, pool) : nullptr;
+  const auto round = format.bits == 8 ? rounded_rows<kRunOf8Bits> : rounded_rows<0>;
+  const RoundedRows rounded = rounds ? round(p, blocks.rows, pool) : RoundedRows{};
   const int64_t width = rounds ? kStrip : kGroup, tasks = p.outputs / width;
   const int64_t task_bytes = format.strip_bytes(p.inputs) * (width / kStrip);
-  with_codes(format, [&](auto codes) {
-    using Codes = decltype(codes);
-    pool.run(blocks.all.size() * tasks, [&](int64_t task) {
-      const RowBlocks::Block& block = blocks.all[task / tasks];
-      const char* const weights =
-          reinterpret_cast<const char*>(p.weights) + (block.matrix * tasks + task % tasks) * task_bytes;
-      float* const out = p.out + block.top * p.outputs + task % tasks * width;
+  pool.run(blocks.all.size() * tasks, [&](int64_t task) {
+    const RowBlocks::Block& block = blocks.all[task / tasks];
+    const int64_t first = task % tasks * width;
+    const char* const weights =
+        reinterpret_cast<const char*>(p.weights) + (block.matrix * tasks + task % tasks) * task_bytes;
+    float* const out = p.out + block.top * p.outputs + first;
+    with_codes(format, [&](auto codes) {
+      using Codes = decltype(codes);
       if (!rounds)
         multiply_widened<Codes>(format, weights, p.inputs, p.x + block.top * p.inputs, block.rows,
                                 out, p.outputs);
       else if constexpr (kHasByteProducts)
-        multiply_rounded<Codes>(format, weights, p.inputs, rounded + block.top, blocks.rows,
-                                block.rows, out, p.outputs);
+        multiply_rounded<Codes>(format, weights, p.inputs, rounded.from(block.top), block.rows, out,
+                                p.outputs);
     });
+    const int64_t scaled = std::min(width, scales.count - first);
+    for (int64_t r = 0; scaled > 0 && r < block.rows; ++r)
+      for (int64_t i = 0; i < scaled; ++i)
+        out[r * p.outputs + i] *= scales.values[block.matrix * scales.count + first + i];
   });
   std::fill(p.out + blocks.rows * p.outputs, p.out + p.rows * p.outputs, 0.f);
 }
@@ -144,7 +174,7 @@ inline void block_columns(const char* weights, const BlockFormat& format, int64_
       const char* const strip = weights + indices[i] / kStrip * format.strip_bytes(inputs);
       StripReader<decltype(codes)> reader(format, strip);
       widen_strip(reader, inputs, [&](int64_t input, int v, Floats values) {
-        if (v == vector) out[i * inputs + input] = values[lane];
+        if (v == vector && input < inputs) out[i * inputs + input] = values[lane];
       });
     });
   });

@@ -1,4 +1,4 @@
-"""Block-quantized matrices as the C++ kernels read them. block_format.h describes the layout."""
+"""Block-quantized and int8 matrices as the C++ kernels read them. block_format.h has the layout."""
 
 from typing import Any
 
@@ -14,6 +14,7 @@ STRIP = 32  # columns
 UNIT = 32  # inputs, unless a block has fewer
 SCALE_DTYPES = "int8", "float16", "bfloat16", "float32"
 OFFSETS = "middle", "zero", "min"
+INT8 = BlockFormat(bits=8, block=0, scale_dtype="float32")  # whose scales are an array of their own
 
 
 def attributes(fmt: BlockFormat) -> dict[str, Any]:
@@ -45,6 +46,15 @@ def pack(blocks: Blocks, fmt: BlockFormat, outputs: int) -> jax.Array:
         stream = stream.reshape(strips, inputs // fmt.super_block, -1)
         stream = jnp.concatenate([*rows(blocks.super_scale, blocks.super_min), stream], -1)
     return stream.reshape(strips, -1)
+
+
+def pack_int8(matrix: jax.Array, outputs: int) -> jax.Array:
+    """As `pack`, from [in, out]."""
+    padded = pad_to(matrix, (-(-len(matrix) // UNIT) * UNIT, outputs))
+    codes = jax.lax.bitcast_convert_type(padded, jnp.uint8) ^ 128
+    steps = codes.reshape(-1, 4, outputs // STRIP, STRIP).astype(jnp.uint32)
+    words = steps[:, 0] | steps[:, 1] << 8 | steps[:, 2] << 16 | steps[:, 3] << 24
+    return words.swapaxes(0, 1).reshape(outputs // STRIP, -1)
 
 
 def _bits(fmt: BlockFormat) -> int:

@@ -12,7 +12,9 @@ struct RoundedBlock {
   float scale;
   float sums[3];  // of the rounded inputs: the first 16, the others, and all
 
-  // A NaN or an infinity makes the sums NaN.
+  // A NaN or an infinity makes the sums NaN. The steps of each run of `kRun`, if that is not 0, can
+  // meet codes of 255 in sums of 16 bits, for which the scale is a little coarser.
+  template <int kRun>
   static JAXINFER_INLINE RoundedBlock of(const float* inputs) {
     constexpr int kVectors = kInputs / kLanes;
     Ints largest = {};  // the bits of sizes sort as the sizes do, with NaN last
@@ -22,6 +24,23 @@ struct RoundedBlock {
     }
     int32_t bits = 0;
     for (int lane = 0; lane < kLanes; ++lane) bits = std::max(bits, largest[lane]);
+    if constexpr (kRun > 0) {
+      // A sum takes two neighbours from each step. Rounding adds up to a half to each, so 128 in all.
+      float rising[kInputs / 2], falling[kInputs / 2];
+      for (int i = 0; i < kInputs / 2; ++i) {
+        const float a = inputs[2 * i], b = inputs[2 * i + 1];
+        rising[i] = (a > 0 ? a : 0) + (b > 0 ? b : 0);
+        falling[i] = rising[i] - (a + b);
+      }
+      for (int i = 0; i < kInputs / 2; i += 2 * kRun)
+        for (int pair = i; pair < i + 2; ++pair) {
+          float up = 0, down = 0;
+          for (int step = 0; step < kRun; ++step)
+            up += rising[pair + 2 * step], down += falling[pair + 2 * step];
+          const float size = std::max(up, down) * (127.f / (128 - kRun));
+          bits = std::max(bits, load<int32_t>(&size));
+        }
+    }
     RoundedBlock block;
     block.scale = std::max(load<float>(&bits), 1e-30f) / 127;
     const float inverse = 1 / block.scale;
@@ -44,6 +63,7 @@ struct RoundedBlock {
     defined(__ARM_FEATURE_DOTPROD)
 
 constexpr bool kHasByteProducts = true;
+constexpr int kRunOf8Bits = 0;  // sums have 32 bits
 #if defined(__aarch64__)
 constexpr bool kCodesAreSigned = true;  // so those of 8 bits must be lowered by 128
 #else
@@ -71,23 +91,21 @@ JAXINFER_INLINE Ints byte_products(const Words (&codes)[kSteps], const Word* inp
 #elif defined(__AVX512BW__) || (defined(__AVX2__) && !defined(__AVX512F__))
 
 constexpr bool kHasByteProducts = true, kCodesAreSigned = false;
+constexpr int kRunOf8Bits = 2;  // for which the inputs must be rounded
 
 // Sums of pairs have 16 bits, and stay in them for as many steps as the codes allow.
 template <int kLargestCode, int kSteps>
 JAXINFER_INLINE Ints byte_products(const Words (&codes)[kSteps], const Word* inputs) {
-  constexpr bool kByNibble = kLargestCode > 127;  // even one pair could overflow
-  constexpr int kRun = kLargestCode < 16 || kByNibble ? 8 : kLargestCode < 32 ? 4 : 2;
+  constexpr int kRun = kLargestCode < 16 ? 8 : kLargestCode < 32 ? 4 : kLargestCode < 64 ? 2 : kRunOf8Bits;
   Ints sum = {};
-  Shorts low = {}, high = {};
+  Shorts run = {};
   JAXINFER_UNROLL
   for (int step = 0; step < kSteps; ++step) {
     const Words four = load<Word>(inputs + step) + Words{};
-    low += multiply_byte_pairs(kByNibble ? codes[step] & 0x0f0f0f0f : codes[step], four);
-    if (kByNibble) high += multiply_byte_pairs(codes[step] >> 4 & 0x0f0f0f0f, four);
+    run += multiply_byte_pairs(codes[step], four);
     if ((step + 1) % kRun && step + 1 < kSteps) continue;
-    sum += multiply_short_pairs(low, 1 + Shorts{});
-    if (kByNibble) sum += multiply_short_pairs(high, 16 + Shorts{});
-    low = high = Shorts{};
+    sum += multiply_short_pairs(run, 1 + Shorts{});
+    run = Shorts{};
   }
   return sum;
 }
@@ -95,6 +113,7 @@ JAXINFER_INLINE Ints byte_products(const Words (&codes)[kSteps], const Word* inp
 #else
 
 constexpr bool kHasByteProducts = false, kCodesAreSigned = false;
+constexpr int kRunOf8Bits = 0;
 
 template <int kLargestCode, int kSteps>
 Ints byte_products(const Words (&codes)[kSteps], const Word* inputs);

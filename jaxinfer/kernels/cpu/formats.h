@@ -56,11 +56,8 @@ struct Float32 {
   static constexpr int word_of(int column) { return column; }  // in a line of a panel
   static Stored narrow(float value) { return value; }
   static JAXINFER_INLINE Stored truncate(Word bits) { return load<float>(&bits); }
-  // A row's scale, by which it is divided when prepared. `finish` multiplies a sum by it again.
-  static float unit_of(const float*, int64_t) { return 1; }
-  static JAXINFER_INLINE Floats finish(Floats sum, float) { return sum; }
   // `count` is a multiple of kPack.
-  static JAXINFER_INLINE void prepare(const float* from, Word* to, int64_t count, float = 1) {
+  static JAXINFER_INLINE void prepare(const float* from, Word* to, int64_t count) {
     std::memcpy(to, from, count * sizeof(float));
   }
   static JAXINFER_INLINE Words operand(const Word* at, int) { return load<Words>(at); }
@@ -78,7 +75,7 @@ struct BFloat16 : Float32 {
   }
   static JAXINFER_INLINE Stored truncate(Word bits) { return bits >> 16; }
 #if defined(__AVX512BF16__)
-  static JAXINFER_INLINE void prepare(const float* from, Word* to, int64_t count, float = 1) {
+  static JAXINFER_INLINE void prepare(const float* from, Word* to, int64_t count) {
     int64_t i = 0;
     for (; i + 32 <= count; i += 32)
       store(to + i / 2, _mm512_cvtne2ps_pbh(load<Floats>(from + i + 16), load<Floats>(from + i)));
@@ -102,61 +99,6 @@ struct Float16 : Float32 {
   static JAXINFER_INLINE Words operand(const Word* at, int half) {
     return (Words)widen_float16(at + half * kPanel / 2);
   }
-};
-
-// A word's bytes are inputs 0, 2, 1 and 3, so that each of its two halves holds two neighbours.
-struct Int8 : Float32 {
-  static constexpr int kPack = 4;
-#if defined(__AVX512BW__) || (defined(__AVX2__) && !defined(__AVX512F__))
-  // Activations become int16: integer products are twice as quick as float32, and 8 bits would
-  // lose a row to its outliers. The `Floats` of a sum hold int32 until `finish`.
-  static constexpr int kLeftWords = 2;
-
-  // The smallest scale at which values fit 16 bits and sums fit 32. A NaN makes it NaN.
-  static float unit_of(const float* row, int64_t count) {
-    Floats largest = {}, total = {};
-    auto add = [&](Floats values) {
-      const Floats size = (Floats)((Words)values & 0x7fffffff);
-      largest = size > largest ? size : largest;
-      total += size;
-    };
-    int64_t i = 0;
-    for (; i + kLanes <= count; i += kLanes) add(load<Floats>(row + i));
-    for (; i < count; ++i) add(Floats{row[i]});
-    const float for_sums = sum_of_lanes(total) / (16e6f - count);
-    const float for_values = reduce(largest, [](float a, float b) { return std::max(a, b); }) / 32e3f;
-    return std::max(for_sums, std::max(for_values, 1e-30f));
-  }
-  static JAXINFER_INLINE void prepare(const float* from, Word* to, int64_t count, float unit) {
-    const float inverse = 1 / unit;
-    for (int64_t i = 0; i < count; ++i) {
-      const float rounded = from[i] * inverse + 0x1.8p23f;  // the integer is in its low bits
-      reinterpret_cast<uint16_t*>(to)[i] = load<Word>(&rounded);
-    }
-  }
-  static JAXINFER_INLINE Words operand(const Word* at, int half) {
-    return (Words)((Shorts)(half ? load<Words>(at) : load<Words>(at) << 8) >> 8);
-  }
-  static JAXINFER_INLINE Floats step(Floats sum, const Word* left, Words right) {
-    const Words pair = load<Word>(left) + Words{};
-#if defined(__AVX512VNNI__)
-    return (Floats)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)right, (__m512i)pair);
-#elif defined(__AVXVNNI__) && !defined(__AVX512F__)
-    return (Floats)_mm256_dpwssd_avx_epi32((__m256i)sum, (__m256i)right, (__m256i)pair);
-#else
-    return (Floats)((Ints)sum + multiply_short_pairs((Shorts)right, (Shorts)pair));
-#endif
-  }
-  static JAXINFER_INLINE Floats finish(Floats sum, float unit) {
-    return to_floats((Ints)sum) * unit;
-  }
-#else
-  static constexpr int kLeftWords = 4;
-  static JAXINFER_INLINE Words operand(const Word* at, int input) {
-    const int byte = input / 2 + input % 2 * 2;
-    return (Words)to_floats((Ints)(load<Words>(at) << (24 - 8 * byte)) >> 24);
-  }
-#endif
 };
 
 // float8 E4M3, for KV pages. Values past its range saturate, and NaN stays NaN.

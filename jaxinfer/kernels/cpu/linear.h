@@ -12,14 +12,13 @@ struct Linear {
   float* out;           // [rows, outputs], with outputs a multiple of 64
   const int32_t* sizes;  // [matrices] the rows that each takes in turn; the rest are padding
   int64_t matrices, rows, inputs, outputs;
-  const float* scales;  // [matrices, scaled], for int8; or null
-  int64_t scaled;       // the outputs before their padding
 };
 
 constexpr int kGroup = 4 * kPanel;  // columns in one task
 // A block of x and a group's weights stay in a level 2 cache of 512 KB while they are multiplied.
 constexpr int kBlockRows = 96;
 constexpr int kBlockSteps = 768;
+constexpr int kNearBytes = 2048;
 
 // Each matrix's rows, cut into even blocks.
 struct RowBlocks {
@@ -38,14 +37,13 @@ struct RowBlocks {
   }
 };
 
-// One pass: a few rows times a group's columns, over `steps` of the sum. The last has `units`.
+// One pass: a few rows times a group's columns, over `steps` of the sum. With nothing `ahead`, it
+// asks for what comes next in its own panels.
 template <class Format, int kRows>
 void multiply_pass(const Word* left, int64_t left_stride, const Word* group, int64_t panel_words,
-                   int64_t steps, float* out, int64_t out_stride, bool resume,
-                   const float* units, Lookahead ahead) {
+                   int64_t steps, float* out, int64_t out_stride, bool resume, Lookahead ahead) {
   constexpr int kVectors = vectors_for(kRows), kWidth = kVectors * kLanes;
   ahead.stride /= kGroup / kWidth;
-  ahead.lines = divide_up(ahead.stride, 64);
   for (int first = 0; first < kGroup; first += kWidth, ahead.next += steps * ahead.stride) {
     const Word* right[kVectors];
     for (int v = 0, column = first; v < kVectors; ++v, column += kLanes)
@@ -55,10 +53,13 @@ void multiply_pass(const Word* left, int64_t left_stride, const Word* group, int
     for_each_sum(sums, [&](Floats& sum, int r, int v) {
       sum = resume ? load<Floats>(place(r, v)) : Floats{};
     });
-    accumulate<Format>(sums, left, left_stride, right, kPanel, steps, ahead);
-    for_each_sum(sums, [&](Floats& sum, int r, int v) {
-      store(place(r, v), units ? Format::finish(sum, units[r]) : sum);
-    });
+    const Lookahead own{reinterpret_cast<const char*>(right[0]) + kNearBytes, 64, 4 * panel_words};
+    if (ahead.next && ahead.stride <= 64)
+      accumulate<Format, 1>(sums, left, left_stride, right, kPanel, steps, ahead);
+    else
+      accumulate<Format, divide_up(kWidth, kPanel)>(sums, left, left_stride, right, kPanel, steps,
+                                                    ahead.next ? ahead : own);
+    for_each_sum(sums, [&](Floats& sum, int r, int v) { store(place(r, v), sum); });
   }
 }
 
@@ -69,7 +70,7 @@ inline void multiply_floats(const float* x, int64_t x_stride, int rows, const Wo
   for_row_passes(rows, [&](auto count, int first, int) {
     multiply_pass<Float32, decltype(count)::value>(
         reinterpret_cast<const Word*>(x + first * x_stride), x_stride, panels, panel_words, depth,
-        out + first * out_stride, out_stride, resume, nullptr, {});
+        out + first * out_stride, out_stride, resume, {});
   });
 }
 
@@ -80,20 +81,18 @@ void linear(const Linear& p, ThreadPool& pool) {
   const int64_t left_stride = (divide_up(steps * Format::kLeftWords, 16) | 1) * 16;
   const RowBlocks blocks(p);
   const int64_t live_rows = blocks.rows;
-  thread_local Scratch scratch, unit_scratch;
-  float* const units = unit_scratch.get<float>(live_rows);
+  thread_local Scratch scratch;
   Word* const left = scratch.get<Word>(live_rows * left_stride);
 
   for_each_row(pool, live_rows, p.inputs, [&](int64_t r) {
     const int64_t whole = p.inputs / Format::kPack * Format::kPack;
     const float* row = p.x + r * p.inputs;
-    units[r] = Format::unit_of(row, p.inputs);
-    Format::prepare(row, left + r * left_stride, whole, units[r]);
+    Format::prepare(row, left + r * left_stride, whole);
     if (whole == p.inputs) return;
     float last[Format::kPack] = {};
     std::copy(row + whole, row + p.inputs, last);
     Word* const end = left + r * left_stride + (steps - 1) * Format::kLeftWords;
-    Format::prepare(last, end, Format::kPack, units[r]);
+    Format::prepare(last, end, Format::kPack);
   });
 
   const int64_t groups = p.outputs / kGroup;
@@ -102,24 +101,20 @@ void linear(const Linear& p, ThreadPool& pool) {
     const int64_t group = task % groups, top = block.top, rows = block.rows;
     const Word* weights = p.weights + (block.matrix * groups + group) * 4 * panel_words;
     // The next group arrives from memory at an even pace while this one is multiplied.
+    // In a single pass over long panels, it would leave the cache before its turn.
     Lookahead ahead{reinterpret_cast<const char*>(weights + 4 * panel_words)};
     ahead.stride = group + 1 < groups ? divide_up(4 * 64, divide_up(rows, kMaxRows)) : 0;
+    if (rows <= kMaxRows) ahead = {};
     for (int64_t k = 0; k < steps; k += kBlockSteps) {
       const int64_t depth = std::min<int64_t>(kBlockSteps, steps - k);
       for_row_passes(rows, [&](auto count, int first, int) {
         multiply_pass<Format, decltype(count)::value>(
             left + (top + first) * left_stride + k * Format::kLeftWords, left_stride,
             weights + k * kPanel, panel_words, depth,
-            p.out + (top + first) * p.outputs + group * kGroup, p.outputs, k > 0,
-            k + depth == steps ? units + top + first : nullptr, ahead);
+            p.out + (top + first) * p.outputs + group * kGroup, p.outputs, k > 0, ahead);
         ahead.next += depth * ahead.stride;
       });
     }
-    if (!p.scales) return;
-    const int64_t first = group * kGroup, count = std::min<int64_t>(kGroup, p.scaled - first);
-    const float* __restrict scales = p.scales + block.matrix * p.scaled + first;
-    for (int64_t r = top; r < top + rows; ++r)
-      for (int64_t i = 0; i < count; ++i) p.out[r * p.outputs + first + i] *= scales[i];
   });
   std::fill(p.out + live_rows * p.outputs, p.out + p.rows * p.outputs, 0.f);
 }

@@ -1,6 +1,7 @@
 """Matrix products in the C++ kernels. Activations are float32, and weights 32-bit words."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import jax
@@ -22,29 +23,30 @@ MXFP4_TILE = 128  # inputs whose scales fill a word
 
 @dataclass(frozen=True)
 class CpuMatmul(MatmulBackend, ExpertsBackend):
-    """A packed matrix is [out / PANEL, in / n, PANEL] words, each of n neighbouring inputs."""
+    """A float matrix is [out / PANEL, in / n, PANEL] words, each of n neighbouring inputs."""
 
     name = "cpu"
     reads_scale_blocks = False
     reads_float16 = True
+    rounds_in_blocks = True
     activation_dtype: np.dtype = np.dtype(np.float32)
     quantizations: tuple[str, ...] = ("int8",)
-    w8a8_formats: tuple[str, ...] = field(default=("blocks",), kw_only=True)
+    w8a8_formats: tuple[str, ...] = field(default=("int8", "blocks"), kw_only=True)
 
     def packed_shape(self, inputs: int, outputs: int, fmt: WeightFormat) -> jax.ShapeDtypeStruct:
         panels, words = _padded(outputs) // PANEL, -(-inputs // _in_a_word(fmt))
-        if fmt == "int8":  # as bytes
-            return jax.ShapeDtypeStruct((panels, words, 4 * PANEL), np.int8)
+        if fmt == "int8":
+            matrix = jax.ShapeDtypeStruct((inputs, outputs), np.int8)
+            return jax.eval_shape(partial(self.pack, fmt=fmt), matrix)
         return jax.ShapeDtypeStruct((panels, words, PANEL), np.uint32)
 
     def pack(self, matrix: jax.Array, fmt: WeightFormat) -> jax.Array:
+        if fmt == "int8":
+            return block_layout.pack_int8(matrix.astype(np.int8), _padded(matrix.shape[1]))
         count, (inputs, outputs) = _in_a_word(fmt), matrix.shape
         padding = (0, -inputs % count), (0, -outputs % GROUP)
         matrix = jnp.pad(matrix.astype(FORMAT_DTYPES[fmt]), padding)
         panels = matrix.shape[1] // PANEL
-        if fmt == "int8":  # in the order that formats.h gives
-            parts = matrix.reshape(-1, 2, 2, panels, PANEL)
-            return parts.transpose(3, 0, 4, 2, 1).reshape(panels, -1, 4 * PANEL)
         parts = matrix.reshape(-1, count, panels, PANEL)
         if fmt == "float32":
             return jax.lax.bitcast_convert_type(parts[:, 0], jnp.uint32).swapaxes(0, 1)
@@ -70,15 +72,13 @@ class CpuMatmul(MatmulBackend, ExpertsBackend):
         return block_layout.pack(blocks, fmt, _padded(len(blocks.codes)))
 
     def columns(self, weight: Weight, indices: jax.Array) -> jax.Array:
-        if weight.blocks:
+        if fmt := _block_format(weight):
             result = jax.ShapeDtypeStruct((len(indices), weight.inputs), jnp.float32)
             look_up = jax.ffi.ffi_call("jaxinfer_block_columns", result)
-            return look_up(weight.data, indices, format=block_layout.attributes(weight.blocks))
+            values = look_up(weight.data, indices, format=block_layout.attributes(fmt))
+            return weight.rescaled(values, (indices, None))
         data, panel, column = weight.data, indices // PANEL, indices % PANEL
-        if weight.format == "int8":
-            parts = data.reshape(len(data), -1, PANEL, 2, 2)[panel, :, column]
-            values = parts.swapaxes(2, 3).reshape(len(indices), -1).astype(jnp.float32)
-        elif weight.format == "float16":
+        if weight.format == "float16":
             words = data.reshape(len(data), -1, PANEL // 2)[panel, :, column // 2]
             halves = (words >> (column % 2 * 16).astype(jnp.uint32)[:, None]).astype(jnp.uint16)
             values = jax.lax.bitcast_convert_type(halves, jnp.float16).astype(jnp.float32)
@@ -87,7 +87,7 @@ class CpuMatmul(MatmulBackend, ExpertsBackend):
             if weight.format == "bfloat16":
                 words = jnp.stack([words << 16, words >> 16 << 16], -1).reshape(len(indices), -1)
             values = jax.lax.bitcast_convert_type(words, jnp.float32)
-        return weight.rescaled(values[:, : weight.inputs], (indices, None))
+        return values[:, : weight.inputs]
 
     def matmul(self, x: jax.Array, weight: Weight, num_tokens: jax.Array) -> jax.Array:
         return self._products(x, weight, num_tokens)
@@ -108,17 +108,21 @@ class CpuMatmul(MatmulBackend, ExpertsBackend):
     def _products(self, x: jax.Array, weight: Weight, group_sizes: jax.Array) -> jax.Array:
         result = jax.ShapeDtypeStruct((len(x), _padded(weight.outputs)), jnp.float32)
         operands = [x, *as_region(weight.data), group_sizes]
-        options: dict[str, Any]
-        if weight.blocks:
-            kernel, options = "linear_blocks", {"format": block_layout.attributes(weight.blocks)}
-            options["may_round"] = weight.allows_8_bit_inputs
-        elif weight.format == "int8":
-            kernel, options = "linear_int8", {"outputs": np.int64(weight.outputs)}
-            operands += as_region(weight.scales)
+        if fmt := _block_format(weight):
+            products = jax.ffi.ffi_call("jaxinfer_linear_blocks", result)(
+                *operands,
+                *as_region(jnp.zeros(0) if weight.scales is None else weight.scales),
+                format=block_layout.attributes(fmt),
+                may_round=weight.allows_8_bit_inputs,
+                scaled=np.int64(0 if weight.scales is None else weight.outputs),
+            )
         else:
-            kernel, options = "linear", {"format": weight.format}
-        products = jax.ffi.ffi_call(f"jaxinfer_{kernel}", result)(*operands, **options)
+            products = jax.ffi.ffi_call("jaxinfer_linear", result)(*operands, format=weight.format)
         return products[:, : weight.outputs]
+
+
+def _block_format(weight: Weight) -> BlockFormat | None:
+    return block_layout.INT8 if weight.format == "int8" else weight.blocks
 
 
 def _padded(outputs: int) -> int:

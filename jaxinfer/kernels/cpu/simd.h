@@ -32,7 +32,7 @@ constexpr int kLanes = 4, kRegisters = 16;
 constexpr int kPanel = 16;
 constexpr int kMaxRows = 6;
 
-using Word = uint32_t;  // one float32, or two bfloat16 or four int8 that are neighbours in the sum
+using Word = uint32_t;  // one float32, or two bfloat16 or four bytes that are neighbours in the sum
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Words = Word __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
@@ -127,22 +127,21 @@ constexpr int vectors_for(int rows) {
   return vectors;
 }
 
-// Memory to ask for while multiplying: `lines` cache lines at each step.
+// Memory to ask for while multiplying, which moves on by `stride` at each step.
 struct Lookahead {
   const char* next = nullptr;
-  int lines = 0;
   int stride = 0;
+  int64_t gap = 64;  // between the lines of one step
 };
 
 // sums[r][v] += left[r] · right[v]. Each sum is taken in order, so it is the same in any batch.
-template <class Format, int kRows, int kVectors>
+template <class Format, int kLinesAhead = 0, int kRows, int kVectors>
 JAXINFER_INLINE void accumulate(Floats (&sums)[kRows][kVectors], const Word* left,
                                 int64_t left_stride, const Word* const (&right)[kVectors],
                                 int64_t right_stride, int64_t steps, Lookahead ahead = {}) {
   for (int64_t k = 0; k < steps; ++k, ahead.next += ahead.stride) {
     JAXINFER_UNROLL
-    for (int line = 0; line < 4; ++line)
-      if (line < ahead.lines) __builtin_prefetch(ahead.next + 64 * line, 0, 3);
+    for (int line = 0; line < kLinesAhead; ++line) __builtin_prefetch(ahead.next + ahead.gap * line, 0, 3);
     JAXINFER_UNROLL
     for (int half = 0; half < Format::kLeftWords; ++half) {
       Words columns[kVectors];
