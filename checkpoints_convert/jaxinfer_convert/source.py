@@ -14,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 from jaxinfer_convert.config import Config
 from jaxinfer_convert.errors import CheckpointError
 from jaxinfer_convert.files import read_json, read_optional_json, read_text, refuse_placeholder
+from jaxinfer_convert.packed.settings import Packing
 from jaxinfer_convert.spec import Shape
 
 WEIGHTS = "model.safetensors"
@@ -146,13 +147,19 @@ def _quantization_elsewhere(folder: Path, config: Config) -> dict[str, Any] | No
     path = folder / MODELOPT_CONFIG
     modelopt = Config(read_optional_json(path), path)
     if modelopt.section("quantization").get("quant_algo"):
-        return modelopt.get("quantization")
+        return _checked(modelopt.get("quantization"), path)
     if gptq := read_optional_json(folder / GPTQ_CONFIG):
-        return {"quant_method": "gptq"} | gptq
+        return _checked({"quant_method": "gptq"} | gptq, folder / GPTQ_CONFIG)
     if "w_bit" in (awq := read_optional_json(folder / AWQ_CONFIG)):
         sizes = {"bits": awq["w_bit"], "group_size": awq.get("q_group_size")}
-        return {"quant_method": "awq"} | sizes | awq
+        return _checked({"quant_method": "awq"} | sizes | awq, folder / AWQ_CONFIG)
     return config.section("text_config").get("quantization_config")
+
+
+def _checked(stated: dict[str, Any], path: Path) -> dict[str, Any]:
+    """Here, so that a refusal names the file that has the setting."""
+    Packing.of(Config({"quantization_config": stated}, path))
+    return stated
 
 
 def has_adapter(folder: Path) -> bool:

@@ -40,6 +40,34 @@ def test_plan_needs_only_a_config(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("stated", "flags", "bits", "head_bits"),
+    [
+        ({"quantization_config": {"quant_method": "awq"}}, ["-q", "awq"], 4 + 24 / 128, (16, 16)),
+        ({}, ["-q", "int4"], 4.85, (4.5, 6.5)),
+    ],
+)
+def test_plan_counts_4_bit_weights(tmp_path, stated, flags, bits, head_bits):
+    config = shallow(published.LLAMA_8B) | stated
+    result = plan(tmp_path, config, "--target", "h200-1", "--json", *flags)
+    assert result.returncode == 0, result.stderr
+    report, layers = json.loads(result.stdout), 2 * 4096 * (2 * 4096 + 2 * 1024 + 3 * 14336) * bits
+    embedding, head = (128256 * 4096 * own for own in head_bits)
+    assert report["dtype"] == "int4"
+    assert 8 * report["weight_bytes_per_device"] == pytest.approx(layers + embedding + head, 0.03)
+    read = 8 * CHIPS["h200"].bandwidth / report["decode_bound"]
+    assert read == pytest.approx(layers + head, 0.01)
+
+
+@pytest.mark.slow
+def test_plan_advises_int4_where_8_bits_are_too_many(tmp_path):
+    result = plan(
+        tmp_path, published.QWEN_14B, "--target", "l4-1", "--gpu-memory-utilization", ".55"
+    )
+    assert "it fits on l4-1 with --quantization int4." in result.stdout
+
+
+@pytest.mark.slow
 def test_plan_counts_only_the_windows_of_gemma_3(tmp_path):
     flags = "--target", "h100-1", "--max-model-len", "32768", "--json"
     report = json.loads(plan(tmp_path, published.GEMMA_27B, *flags).stdout)

@@ -22,7 +22,10 @@ SVD = {"quant_method": "modelopt", "quant_algo": "NVFP4_SVD"}
         ({"model_type": "deepseek_v32"}, "DeepSeek V3.2 needs sparse attention"),
         ({"model_type": "deepseek_v4"}, "DeepSeek V4 needs .* residual streams"),
         ({"model_type": "glm_moe_dsa"}, "GLM-5 needs sparse attention"),
-        ({"model_type": "kimi_k25", "text_config": {"model_type": "kimi_k2"}}, "K2.5 needs int4"),
+        (
+            {"model_type": "kimi_k25", "text_config": {"model_type": "kimi_k2"}},
+            "K2.5 needs a vision",
+        ),
         ({"model_type": "kimi_k3", "text_config": {"model_type": "kimi_linear"}}, "K3 needs"),
         ({"model_type": "mistral3", "text_config": {"model_type": "mistral4"}}, "Mistral Small 4"),
         ({"model_type": "qwen4_exp_text"}, "Qwen3.8-Flash-Next needs"),

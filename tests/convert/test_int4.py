@@ -1,5 +1,7 @@
 """`--quantization int4`."""
 
+from pathlib import Path
+
 import jax
 import ml_dtypes
 import numpy as np
@@ -20,6 +22,7 @@ from published import spec_of
 from scoring import SHARDED_XLA, rewritten, scores
 
 slow = pytest.mark.slow
+RELEASED = Path(__file__).parents[1] / "checkpoints"
 # Only the down projection has whole blocks, so little is compiled.
 SMALL = {"num_hidden_layers": 1, "hidden_size": 24, "intermediate_size": 64}
 
@@ -79,6 +82,14 @@ def test_a_source_and_its_checkpoint_give_the_same_int4_once(tmp_path, monkeypat
     damage = DamagedCheckpoint(made[1].path, "a test")
     assert locate.discard(str(wide.path), damage)
     assert not locate.discard(str(made[1].path), damage)
+
+
+@slow
+@pytest.mark.parametrize(
+    "manifest", sorted(RELEASED.glob("*/jaxinfer.json")), ids=lambda file: file.parent.name
+)
+def test_a_released_checkpoint_can_be_quantized(tmp_path, manifest):
+    assert int4.is_int4(open_model(str(manifest.parent), None, tmp_path, as_int4=True).spec)
 
 
 @slow

@@ -120,7 +120,7 @@ def test_fp8_is_read_however_it_is_declared(tmp_path, settings, extra):
 def test_modelopt_s_other_formats_are_refused(tmp_path):
     folder = tiny.write_model(tmp_path / "m")
     edit_json(folder / source.MODELOPT_CONFIG, quantization={"quant_algo": "W4A8_AWQ"})
-    with pytest.raises(CheckpointError, match="ModelOpt's W4A8_AWQ"):
+    with pytest.raises(CheckpointError, match=r"hf_quant_config\.json.*W4A8_AWQ"):
         converted(folder)
 
 

@@ -9,6 +9,7 @@ import pytest
 from safetensors import safe_open
 
 import cases
+import families
 import tiny
 from converting import converted, edit_json, write_adapter
 from jaxinfer import CheckpointError
@@ -202,6 +203,38 @@ def test_stacked_experts(tmp_path, case, spelling):
             tensors[f"{experts}.gate_up_proj{spelling(name)}"] = np.stack([part] * 3)
 
     assert_as_recorded(decoded(write_experts(tmp_path, case, 16, edit), *EXPERTS), case)
+
+
+def test_modelopt_keeps_gpt_oss_s_stacks_transposed_and_interleaved(tmp_path):
+    stack, parts = "model.layers.0.mlp.experts.gate_up_proj", recorded("modelopt_nvfp4")[0]
+
+    def edit(tensors):
+        for name in [name for name in tensors if ".experts." in name]:
+            narrow = np.s_[..., :32] if "gate_up" in name else np.s_[:, :16]
+            tensors[name] = (
+                tensors[name] if "down_proj_bias" in name else tensors[name][narrow].copy()
+            )
+        count = len(tensors[stack])
+        for name, part in parts.items():
+            own = np.stack([part.T] * count).copy() if part.ndim else part
+            tensors[stack if name == "weight" else f"{stack}_{name}"] = own
+
+    wide, stated = families.write_case(tmp_path / "wide", "gpt_oss"), CONFIGS["modelopt_nvfp4"]
+    folder = rewritten(wide, tmp_path / "m", edit, intermediate_size=16, quantization_config=stated)
+    ours = decoded(folder, *EXPERTS)
+    assert_as_recorded(ours.reshape(-1, 2, 16, 64).swapaxes(1, 2), "modelopt_nvfp4")
+
+
+def test_a_packed_router_is_widened(tmp_path):
+    def edit(tensors, experts):
+        tensors[f"{experts}.gate_up_proj"] = np.ones((3, 32, 64), "f")
+        parts = {name: part[:3] if part.ndim == 2 else part for name, part in own.items()}
+        pack(tensors, experts.replace("experts", "gate"), parts)
+
+    own, expected = recorded("modelopt_nvfp4")
+    spec, leaves, _ = converted(write_experts(tmp_path, "modelopt_nvfp4", 16, edit))
+    assert not spec.blocks
+    np.testing.assert_array_equal(leaves["layers/0/router/kernel"][:, 0], expected[0])
 
 
 def test_one_of_the_experts_may_be_in_its_usual_order(tmp_path):

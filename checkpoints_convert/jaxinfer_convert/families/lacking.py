@@ -11,7 +11,7 @@ LACKING = {
     "glm5_next": ("GLM-5.3-Flash", f"{_KIMI_DELTA} and {_STREAMS}"),
     "glm_moe_dsa": ("GLM-5", _SPARSE),
     "granitemoehybrid": ("Granite 4-H", "Granite's layout of Mamba-2 layers and experts"),
-    "kimi_k25": ("Kimi K2.5", "int4 experts"),
+    "kimi_k25": ("Kimi K2.5", "a vision tower of its own, MoonViT"),
     "kimi_k3": ("Kimi K3", f"{_KIMI_DELTA} and attention residuals"),
     "kimi_linear": ("Kimi Linear", _KIMI_DELTA),
     "mimo_v2_flash": ("MiMo-V2", "attention whose keys and values differ in size"),
