@@ -56,7 +56,9 @@ class Scope:
         """Matrices that are fused share the widest of their formats."""
         formats = [self.formats[f"{self.unit}/{path}"] for path in paths]
         fmt = max(formats, key=lambda fmt: (FORMAT_DTYPES[fmt].itemsize, fmt != "float16"))
-        may_round = self.quantizes_activations and (backend.rounds_in_blocks or not self.is_sensitive)
+        may_round = self.quantizes_activations and (
+            backend.rounds_in_blocks or not self.is_sensitive
+        )
         kind: Any = {"mxfp4": FourBitSource, "blocks": BlockSource}.get(fmt, MatrixSource)
         source = kind(
             unit=self.unit,

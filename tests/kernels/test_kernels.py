@@ -3,6 +3,7 @@
 import platform
 import shutil
 import subprocess
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -178,13 +179,15 @@ def test_int8_matmul(backend, rows, inputs, outputs):
     x[-1, 0] *= 300  # an outlier
     scales = np.float32(draw.uniform(0.5, 1, outputs))
     weight, matmul = packed(kernels, w, "int8", scales), jax.jit(kernels.matmul)
-    assert weight.data.dtype == np.int8
+    assert weight.data.nbytes <= (inputs + 31) * (outputs + 63)
     expected = x.astype(float) @ w * scales
-    error = np.abs(matmul(x, weight, np.int32(rows)) - expected)
-    assert (error.max(1) < 5e-3 * np.abs(expected).max(1)).all()
+    rounding = replace(weight, allows_8_bit_inputs=backend == "cpu")
+    for own, tolerance in ((weight, 5e-3), (rounding, 2e-2)):
+        error = np.abs(matmul(x, own, np.int32(rows)) - expected)
+        assert (error.max(1) < tolerance * np.abs(expected).max(1)).all()
     np.testing.assert_array_equal(kernels.columns(weight, np.arange(outputs)), (w * scales).T)
     x[0, -1] = np.nan
-    assert np.isnan(matmul(x, weight, np.int32(rows))[0]).all()
+    assert np.isnan(matmul(x, rounding, np.int32(rows))[0]).all()
 
 
 @each_backend

@@ -138,6 +138,9 @@ class PagedAttention {
   void write(const Task& t) const {
     using Stored = decltype(Storage::narrow(0));
     constexpr int kPack = Format::kPack;
+    thread_local Scratch scratch;
+    Stored* const row = scratch.get<Stored>(dim_);
+    std::fill_n(row, dim_, 0);
     for (int64_t i = 0; i < t.count; ++i) {
       const int64_t position = t.position + i, place = position % p_.page_size % kPanel;
       Word* const tile = tile_address(t, tile_of(position));
@@ -145,14 +148,21 @@ class PagedAttention {
       if (place == 0) std::memset(tile, 0, parts_ * stored_words_ * sizeof(Word));
       Stored* const keys = reinterpret_cast<Stored*>(tile) + place * kPack;
       const int64_t from = ((t.token + i) * p_.kv_heads + t.head) * p_.head_dim;
-      for (int64_t d = 0; d < p_.head_dim; ++d)
-        store(keys + d / kPack * kPanel * kPack + d % kPack, Storage::narrow(p_.keys[from + d]));
+      const int64_t size = p_.head_dim;
+      narrow_row<Storage>(p_.keys + from, size, row);
+      for (int64_t d = 0; d < size; d += kPack) std::memcpy(keys + d * kPanel, row + d, sizeof row[0] * kPack);
       if (p_.latent_dim) continue;
       Stored* const values = reinterpret_cast<Stored*>(tile + stored_words_) +
                              place / kPack * dim_ * kPack + place % kPack;
-      for (int64_t d = 0; d < p_.head_dim; ++d)
-        store(values + d * kPack, Storage::narrow(p_.values[from + d]));
+      narrow_row<Storage>(p_.values + from, size, row);
+      for (int64_t d = 0; d < size; ++d) values[d * kPack] = row[d];
     }
+  }
+
+  // Apart from the scattered writes, so that it is vectorised.
+  template <class Storage, class Stored>
+  static void narrow_row(const float* __restrict from, int64_t size, Stored* __restrict to) {
+    for (int64_t d = 0; d < size; ++d) to[d] = Storage::narrow(from[d]);
   }
 
   void attend(const Task& t, float* split) const {
@@ -266,7 +276,16 @@ class PagedAttention {
     const int32_t oldest = oldest_seen(position);
     const float cap = p_.soft_cap;
     Floats largest = splat(kNoScore);
-    for (int i = 0; i < live * kPanel; i += kLanes) {
+    // Most blocks are whole tiles that the query sees.
+    const bool is_plain = !cap && !slope && p_.page_size % kPanel == 0 && list[0].position >= oldest;
+    const int plain = is_plain ? std::clamp(position + 1 - list[0].position, 0, live * kPanel) : 0;
+    int i = 0;
+    for (; i + 2 * kLanes <= plain; i += 2 * kLanes) {
+      const Floats a = load<Floats>(scores + i), b = load<Floats>(scores + i + kLanes);
+      const Floats larger = a > b ? a : b;
+      largest = larger > largest ? larger : largest;
+    }
+    for (; i < live * kPanel; i += kLanes) {
       const Tile& tile = list[i / kPanel];
       const int32_t start = tile.position + i % kPanel;
       const int32_t end = std::min(position + 1, tile.position + tile.filled);

@@ -98,6 +98,7 @@ class StripReader {
  public:
   Floats scales[kStripVectors], offsets[kStripVectors];
 
+  StripReader() = default;
   StripReader(const BlockFormat& format, const char* strip) : format_(format), next_(strip) {
     for_each_vector([&](int v) { scales[v] = splat(1), offsets[v] = splat(Codes::kMiddle); });
   }
@@ -153,7 +154,7 @@ class StripReader {
     for (int v = 0; v < kStripVectors; ++v) body(v);
   }
 
-  const BlockFormat format_;
+  BlockFormat format_;
   const char *next_, *super_scales_ = nullptr, *super_mins_ = nullptr;
   int64_t left_in_block_ = 0, left_in_super_block_ = 0;
 };

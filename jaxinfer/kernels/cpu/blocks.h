@@ -7,7 +7,10 @@
 
 namespace jaxinfer {
 
-constexpr int kPrefetchBytes = 4096;
+constexpr int kMaxStrips = 4;
+
+template <class Codes>
+constexpr bool kIsLowered = kCodesAreSigned && Codes::kLargest > 127;
 
 struct RoundedRows {
   const RoundedBlock* blocks;  // [blocks of inputs, stride]
@@ -17,55 +20,72 @@ struct RoundedRows {
   RoundedRows from(int64_t row) const { return {blocks + row, sums + row, stride}; }
 };
 
-// A unit's codes stay in registers while every row meets them.
+// A unit's codes stay in registers while every row meets them. `half` indexes a block's sums.
 template <class Codes>
-void multiply_rounded(const BlockFormat& format, const char* strip, int64_t inputs, RoundedRows x,
-                      int rows, float* out, int64_t out_stride) {
+JAXINFER_INLINE void add_unit(const StripReader<Codes>& reader, const char* unit,
+                              const RoundedBlock* blocks, int half, int rows,
+                              Floats (*sums)[kStripVectors]) {
   constexpr int kSteps = Codes::kSteps, kVectors = kRegisters / 2 / kSteps < 2 ? 1 : 2;
-  constexpr bool kLowers = kCodesAreSigned && Codes::kLargest > 127;
-  Floats sums[kBlockRows][kStripVectors];
-  std::memset(sums, 0, rows * sizeof sums[0]);
-  StripReader<Codes> reader(format, strip);
-  for (int64_t input = 0; input < inputs; input += Codes::kInputs) {
-    const char* const unit = reader.advance();
+  JAXINFER_UNROLL
+  for (int first = 0; first < kStripVectors; first += kVectors) {
+    Words codes[kVectors][kSteps];
+    Floats scales[kVectors], shifts[kVectors];
     JAXINFER_UNROLL
-    for (int byte = 0; byte < Codes::kBytes + kLineBytes; byte += 64)
-      __builtin_prefetch(unit + kPrefetchBytes + byte, 0, 3);
-    const RoundedBlock* const blocks = x.blocks + input / RoundedBlock::kInputs * x.stride;
-    const int half = kSteps == 8 ? 2 : input / 16 % 2, first_word = half % 2 * 4;
-    JAXINFER_UNROLL
-    for (int first = 0; first < kStripVectors; first += kVectors) {
-      Words codes[kVectors][kSteps];
-      Floats scales[kVectors], shifts[kVectors];
+    for (int v = 0; v < kVectors; ++v) {
+      scales[v] = reader.scales[first + v];
+      shifts[v] = -reader.offsets[first + v];
+      if (kIsLowered<Codes>) shifts[v] += 128 * scales[v];
+      JAXINFER_UNROLL
+      for (int step = 0; step < kSteps; ++step)
+        codes[v][step] = Codes::at(unit, first + v, step) ^ (kIsLowered<Codes> ? 0x80808080 : 0);
+    }
+    for (int r = 0; r < rows; ++r) {
+      const RoundedBlock& block = blocks[r];
+      Floats results[kVectors];
       JAXINFER_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        scales[v] = reader.scales[first + v];
-        shifts[v] = kLowers ? 128 * scales[v] - reader.offsets[first + v] : -reader.offsets[first + v];
-        JAXINFER_UNROLL
-        for (int step = 0; step < kSteps; ++step)
-          codes[v][step] = Codes::at(unit, first + v, step) ^ (kLowers ? 0x80808080 : 0);
-      }
-      for (int r = 0; r < rows; ++r) {
-        const RoundedBlock& block = blocks[r];
-        Floats results[kVectors];
-        JAXINFER_UNROLL
-        for (int v = 0; v < kVectors; ++v) {
-          const Ints exact = byte_products<Codes::kLargest>(codes[v], block.values + first_word);
-          if (Codes::kHasBlocks) {
-            const Floats shifted = multiply_add(shifts[v], splat(block.sums[half]), sums[r][first + v]);
-            results[v] = multiply_add(to_floats(exact), scales[v] * block.scale, shifted);
-          } else {
-            results[v] = multiply_add(to_floats(exact), splat(block.scale), sums[r][first + v]);
-          }
+        const Ints exact = byte_products<Codes::kLargest>(codes[v], block.values + half % 2 * 4);
+        Floats sum = sums[r][first + v], scale = splat(block.scale);
+        if (Codes::kHasBlocks) {
+          sum = multiply_add(shifts[v], splat(block.sums[half]), sum);
+          scale *= scales[v];
         }
-        JAXINFER_UNROLL
-        for (int v = 0; v < kVectors; ++v) sums[r][first + v] = results[v];
+        results[v] = multiply_add(to_floats(exact), scale, sum);
       }
+      JAXINFER_UNROLL
+      for (int v = 0; v < kVectors; ++v) sums[r][first + v] = results[v];
     }
   }
-  for (int r = 0; r < rows; ++r) {
-    const float shift = Codes::kHasBlocks || kLowers ? 0 : Codes::kMiddle * x.sums[r];
-    for (int v = 0; v < kStripVectors; ++v) store(out + r * out_stride + v * kLanes, sums[r][v] - shift);
+}
+
+// Neighbouring strips are read side by side, because a core gets more of the memory's bandwidth
+// from several streams. There are at most kBlockRows rows in all of them together.
+template <class Codes>
+void multiply_rounded(const BlockFormat& format, const char* weights, int strips, int64_t inputs,
+                      RoundedRows x, int rows, float* out, int64_t out_stride) {
+  const int64_t strip_bytes = format.strip_bytes(inputs);
+  Floats sums[kBlockRows][kStripVectors];
+  std::memset(sums, 0, strips * rows * sizeof sums[0]);
+  StripReader<Codes> readers[kMaxStrips];
+  for (int s = 0; s < strips; ++s) readers[s] = {format, weights + s * strip_bytes};
+  for (int64_t input = 0; input < inputs; input += Codes::kInputs) {
+    const RoundedBlock* const blocks = x.blocks + input / RoundedBlock::kInputs * x.stride;
+    const int half = Codes::kSteps == 8 ? 2 : input / 16 % 2;
+    for (int s = 0; s < strips; ++s) {
+      const char* const unit = readers[s].advance();
+      const char* ahead = unit + kNearBytes;
+      if (ahead >= weights + (s + 1) * strip_bytes) ahead += (strips - 1) * strip_bytes;
+      JAXINFER_UNROLL
+      for (int byte = 0; byte < Codes::kBytes + Codes::kHasBlocks * kLineBytes; byte += 64)
+        __builtin_prefetch(ahead + byte, 0, 3);
+      add_unit(readers[s], unit, blocks, half, rows, sums + s * rows);
+    }
+  }
+  for (int i = 0; i < strips * rows; ++i) {
+    const int strip = i / rows, r = i % rows;
+    const float shift = Codes::kHasBlocks || kIsLowered<Codes> ? 0 : Codes::kMiddle * x.sums[r];
+    for (int v = 0; v < kStripVectors; ++v)
+      store(out + r * out_stride + strip * kStrip + v * kLanes, sums[i][v] - shift);
   }
 }
 
@@ -74,9 +94,10 @@ template <class Codes, class Visit>
 JAXINFER_INLINE void widen_strip(StripReader<Codes>& reader, int64_t inputs, Visit visit) {
   for (int64_t input = 0; input < inputs; input += Codes::kInputs) {
     const char* const unit = reader.advance();
+#pragma GCC unroll 1
     for (int v = 0; v < kStripVectors; ++v) {
       const Floats scales = reader.scales[v], shifts = -reader.offsets[v];
-      JAXINFER_UNROLL
+#pragma GCC unroll 1  // which halves the time to compile this file
       for (int step = 0; step < Codes::kSteps; ++step) {
         const Words codes = Codes::at(unit, v, step);
         for (int byte = 0; byte < 4; ++byte)
@@ -140,13 +161,20 @@ inline void linear_blocks(const Linear& p, const BlockFormat& format, bool may_r
   const bool rounds = kHasByteProducts && may_round;
   const auto round = format.bits == 8 ? rounded_rows<kRunOf8Bits> : rounded_rows<0>;
   const RoundedRows rounded = rounds ? round(p, blocks.rows, pool) : RoundedRows{};
-  const int64_t width = rounds ? kStrip : kGroup, tasks = p.outputs / width;
-  const int64_t task_bytes = format.strip_bytes(p.inputs) * (width / kStrip);
+  const int64_t strips = p.outputs / kStrip, strip_bytes = format.strip_bytes(p.inputs);
+  int64_t tasks = p.outputs / kGroup;  // for each block of rows
+  if (rounds) {
+    int64_t rows = 1;
+    for (const RowBlocks::Block& block : blocks.all) rows = std::max(rows, block.rows);
+    const int64_t each = std::min<int64_t>(kMaxStrips, std::max<int64_t>(kMaxStrips * 4 / rows, 1));
+    tasks = std::min(divide_up(strips, each * pool.threads()) * pool.threads(), strips);
+  }
   pool.run(blocks.all.size() * tasks, [&](int64_t task) {
     const RowBlocks::Block& block = blocks.all[task / tasks];
-    const int64_t first = task % tasks * width;
+    const int64_t strip = task % tasks * strips / tasks, end = (task % tasks + 1) * strips / tasks;
+    const int64_t first = strip * kStrip, width = (end - strip) * kStrip;
     const char* const weights =
-        reinterpret_cast<const char*>(p.weights) + (block.matrix * tasks + task % tasks) * task_bytes;
+        reinterpret_cast<const char*>(p.weights) + (block.matrix * strips + strip) * strip_bytes;
     float* const out = p.out + block.top * p.outputs + first;
     with_codes(format, [&](auto codes) {
       using Codes = decltype(codes);
@@ -154,8 +182,8 @@ inline void linear_blocks(const Linear& p, const BlockFormat& format, bool may_r
         multiply_widened<Codes>(format, weights, p.inputs, p.x + block.top * p.inputs, block.rows,
                                 out, p.outputs);
       else if constexpr (kHasByteProducts)
-        multiply_rounded<Codes>(format, weights, p.inputs, rounded.from(block.top), block.rows, out,
-                                p.outputs);
+        multiply_rounded<Codes>(format, weights, end - strip, p.inputs, rounded.from(block.top),
+                                block.rows, out, p.outputs);
     });
     const int64_t scaled = std::min(width, scales.count - first);
     for (int64_t r = 0; scaled > 0 && r < block.rows; ++r)

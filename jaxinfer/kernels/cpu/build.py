@@ -11,6 +11,7 @@ import shlex
 import shutil
 import subprocess
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
@@ -71,12 +72,21 @@ def _library(folder: Path) -> Path:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as work:
             built = Path(work) / "kernels.so"
-            _run(
-                [*compiler, "-I", jax.ffi.include_dir(), f"{SOURCES}/bindings.cc", "-o", str(built)]
-            )
+            _compile(compiler, built)
             return built.replace(folder / _name(key, built))
     except OSError as error:
         raise BackendUnavailable(f"{error}; {_CACHE_CURE}") from None
+
+
+def _compile(compiler: list[str], library: Path) -> None:
+    def object_of(source: Path) -> str:
+        built = str(library.with_name(f"{source.stem}.o"))
+        _run([*compiler, "-I", jax.ffi.include_dir(), "-c", str(source), "-o", built])
+        return built
+
+    with ThreadPoolExecutor(host.cpu_threads()) as threads:
+        objects = list(threads.map(object_of, sorted(SOURCES.glob("*.cc"))))
+    _run([*compiler, *objects, "-o", str(library)])
 
 
 def _name(key: str, library: Path) -> str:

@@ -62,7 +62,13 @@ struct Float32 {
   }
   static JAXINFER_INLINE Words operand(const Word* at, int) { return load<Words>(at); }
   static JAXINFER_INLINE Floats step(Floats sum, const Word* left, Words right) {
+#if defined(__FMA__) && !defined(__AVX512F__)
+    // In place and in order. With only 16 registers, GCC's own choices spill the sums.
+    asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(splat(load<float>(left))), "x"(right));
+    return sum;
+#else
     return multiply_add(splat(load<float>(left)), (Floats)right, sum);
+#endif
   }
 };
 
@@ -71,7 +77,8 @@ struct BFloat16 : Float32 {
   static constexpr int kPack = 2;
   static Stored narrow(float value) {
     const Word bits = load<Word>(&value);
-    return value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    const Word is_nan = -Word((bits & 0x7fffffff) > 0x7f800000);  // a mask, so that loops vectorise
+    return (0x7fc0 & is_nan) | ((bits + 0x7fff + (bits >> 16 & 1)) >> 16 & ~is_nan);
   }
   static JAXINFER_INLINE Stored truncate(Word bits) { return bits >> 16; }
 #if defined(__AVX512BF16__)
