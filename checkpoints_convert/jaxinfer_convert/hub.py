@@ -14,7 +14,6 @@ from jaxinfer_convert.errors import CheckpointError, WriteError
 
 logger = logging.getLogger(__name__)
 
-_TIMEOUT = 10  # seconds
 _CANNOT_WRITE = errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 
 
@@ -68,17 +67,16 @@ def download(repo: str, commit: str, download_dir: Path | None) -> Path:
 
 def list_files(
     repo: str, revision: str | None, download_dir: Path | None, last_commit: str | None
-) -> tuple[str, dict[str, int]]:
-    """`revision`'s commit, and the sizes of its files by path.
+) -> tuple[str, list[str]]:
+    """`revision`'s commit, and the paths of its files.
 
     Offline, those are the files in the cache, of `last_commit` if there is one.
     """
     with _explained(repo, revision):
         try:
-            info = huggingface_hub.HfApi().model_info(
-                repo, revision=revision, files_metadata=True, timeout=_TIMEOUT
-            )
-            return str(info.sha), {file.rfilename: file.size or 0 for file in info.siblings or ()}
+            timeout = constants.HF_HUB_ETAG_TIMEOUT
+            info = huggingface_hub.HfApi().model_info(repo, revision=revision, timeout=timeout)
+            return str(info.sha), [file.rfilename for file in info.siblings or ()]
         except (
             errors.HFValidationError,
             errors.RepositoryNotFoundError,
@@ -95,7 +93,7 @@ def list_files(
             raise OSError(unreachable)
         logger.warning("The hub is out of reach, so only what is cached of %s is seen", repo)
         files = (file for file in folder.rglob("*") if file.is_file())
-        return str(commit), {f.relative_to(folder).as_posix(): f.stat().st_size for f in files}
+        return str(commit), [file.relative_to(folder).as_posix() for file in files]
 
 
 def cached_file(repo: str, commit: str, name: str, download_dir: Path | None) -> Path | None:
@@ -109,25 +107,39 @@ def download_file(repo: str, commit: str, name: str, download_dir: Path | None) 
         return Path(path).absolute()
 
 
+def file_size(repo: str, commit: str, name: str) -> int:
+    with _explained(repo, commit), _as_os_error():
+        url = huggingface_hub.hf_hub_url(repo, name, revision=commit)
+        size = huggingface_hub.get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT).size
+        if size is None:
+            raise OSError(f"the hub gives no size for {name}")
+        return size
+
+
 def read_start(repo: str, commit: str, name: str, count: int) -> bytes:
     """A file's first bytes, even from a server that ignores the range."""
     url, data = huggingface_hub.hf_hub_url(repo, name, revision=commit), bytearray()
     headers = utils.build_hf_headers() | {"Range": f"bytes=0-{max(count - 1, 0)}"}
-    with _explained(repo, commit):
-        try:
-            with huggingface_hub.get_session().stream(
-                "GET", url, headers=headers, follow_redirects=True, timeout=_TIMEOUT
-            ) as response:
-                utils.hf_raise_for_status(response)
-                for chunk in response.iter_bytes():
-                    data += chunk
-                    if len(data) >= count:
-                        break
-        except errors.HfHubHTTPError:
-            raise
-        except Exception as error:  # each HTTP client has errors of its own
-            raise OSError(error) from error
+    session, timeout = huggingface_hub.get_session(), constants.HF_HUB_DOWNLOAD_TIMEOUT
+    request = session.stream("GET", url, headers=headers, follow_redirects=True, timeout=timeout)
+    with _explained(repo, commit), _as_os_error(), request as response:
+        utils.hf_raise_for_status(response)
+        for chunk in response.iter_bytes():
+            data += chunk
+            if len(data) >= count:
+                break
     return bytes(data[:count])
+
+
+@contextmanager
+def _as_os_error() -> Iterator[None]:
+    """Each HTTP client has errors of its own."""
+    try:
+        yield
+    except errors.HfHubHTTPError:
+        raise
+    except Exception as error:
+        raise OSError(error) from error
 
 
 def _fetch(repo: str, commit: str, download_dir: Path | None, *patterns: str) -> Path:

@@ -27,7 +27,7 @@ class Hub(BaseHTTPRequestHandler):
         elif "owner/model" not in path:
             status, headers = 404, {"X-Error-Code": "RepoNotFound"}
         elif path.startswith("/api/"):
-            listed = [{"rfilename": name, "size": f.stat().st_size} for name, f in files.items()]
+            listed = [{"rfilename": name} for name in files]
             body = json.dumps({"id": "owner/model", "sha": commit, "siblings": listed}).encode()
         elif name not in files:
             status, headers["X-Error-Code"] = 404, "EntryNotFound"

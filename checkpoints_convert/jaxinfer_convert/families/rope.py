@@ -122,6 +122,8 @@ def _yarn(rope: Config, plain: RopeSpec, original: int, context: int) -> RopeSpe
 
 def _longrope(rope: Config, plain: RopeSpec, original: int, context: int) -> RopeSpec:
     factor = _factor(rope, context / original)
+    if original < 2:
+        rope.refuse("original_max_position_embeddings", "it must be above 1")
     amplitude = math.sqrt(1 + math.log(factor) / math.log(original)) if factor > 1 else 1.0
     return replace(
         plain,

@@ -95,7 +95,7 @@ class _OnHub(GgufSource):
         self.name, self._hub, self._download_dir = name, hub, download_dir
         self._repo, _, self._quant = name.partition(":")
         self._last_use = cache.LastUse(cache.root_for(download_dir), name, revision)
-        self._commit, self._sizes = hub.list_files(
+        self._commit, self._names = hub.list_files(
             self._repo, revision, download_dir, self._last_use.commit
         )
 
@@ -115,8 +115,8 @@ class _OnHub(GgufSource):
             if file := self._hub.cached_file(*place, self._download_dir):
                 headers.append(read_header(file))
             else:
-                start = partial(self._hub.read_start, *place)
-                headers.append(read_remote_header(Path(self._repo, name), self._sizes[name], start))
+                size, start = self._hub.file_size(*place), partial(self._hub.read_start, *place)
+                headers.append(read_remote_header(Path(self._repo, name), size, start))
         count = len(self._chosen.shards)
         model = GgufModel(headers[:count], joined(headers[count:]) if headers[count:] else None)
         _ = model.assets
@@ -136,14 +136,14 @@ class _OnHub(GgufSource):
     @cached_property
     def _chosen(self) -> Files:
         """As paths in the repository."""
-        first = names.with_quant(self._repo, self._quant, self._sizes)
+        first = names.with_quant(self._repo, self._quant, self._names)
         shards = names.shards_of(first)
-        if missing := [name for name in shards if name not in self._sizes]:
+        if missing := [name for name in shards if name not in self._names]:
             raise CheckpointError(
                 f"{self._repo} lacks the shard {missing[0]}. Choose another quantization, or "
                 "check the network."
             )
-        projector = names.projector_for(first, self._sizes, is_repository=True)
+        projector = names.projector_for(first, self._names, is_repository=True)
         return Files(tuple(map(Path, shards)), Path(projector) if projector else None)
 
 

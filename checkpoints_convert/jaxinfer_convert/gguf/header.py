@@ -54,7 +54,7 @@ def joined(headers: Sequence[Header]) -> Header:
         raise CheckpointError(
             f"{headers[0].file} and its other shards are not of one model. Download them all again."
         )
-    return headers[0]._replace(tensors=tensors)
+    return headers[0]._replace(tensors=tensors, is_remote=any(h.is_remote for h in headers))
 
 
 def read_remote_header(name: Path, size: int, read_start: Callable[[int], bytes]) -> Header:
