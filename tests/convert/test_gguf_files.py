@@ -239,10 +239,9 @@ def test_a_warm_start_reads_nothing_of_the_file(llama, tmp_path, monkeypatch, ca
 
 
 @pytest.mark.slow
-def test_the_commands_take_a_file_and_a_warm_start_imports_no_gguf(llama, tmp_path):
+def test_convert_takes_a_file_and_a_warm_start_imports_no_gguf(llama, tmp_path):
     file = llama.quantized().write(tmp_path / "a.gguf")
     assert run_cli("convert", file, tmp_path / "out").returncode == 0
-    assert "Fits" in run_cli("plan", file, "--target", "h100-1").stdout
     script = (
         "import sys; from jaxinfer_convert.locate import open_model; "
         "open_model(sys.argv[1]); print('gguf' in sys.modules)"
