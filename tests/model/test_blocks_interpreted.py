@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from test_blocks import both_scores, write_mixtral
 
 from jaxinfer.executor.programs import Programs
 from jaxinfer.kernels import selection, self_check
-from test_blocks import both_scores, write_mixtral
 
 pytestmark = [pytest.mark.accelerators, pytest.mark.slow]
 
