@@ -21,6 +21,7 @@ def pytest_addoption(parser):
     parser.addoption("--peer", help="the path of llama-server, or the URL of a running one")
     parser.addoption("--peer-model", help="the same weights as GGUF, if --peer is a path")
     parser.addoption("--peer-flags", default="", help="more flags for llama-server")
+    parser.addoption("--openvino", help="a Python that has openvino-genai, to read --peer-model")
     parser.addoption("--rounds", type=int, default=5)
     parser.addoption("--chart", help="where to draw throughput against latency")
 

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import msgspec
 import numpy as np
 
+from jaxinfer.kernels.interfaces import WeightBackend
 from jaxinfer.kernels.weight import Weight
 from jaxinfer.model.sharding import shard, shard_indices, shard_size, shard_starts
 from jaxinfer.model.sources import MatrixSource, Stored
@@ -17,6 +18,7 @@ from jaxinfer_convert.blocks import Blocks
 from jaxinfer_convert.spec import SMALLEST_BLOCK, BlockFormat, Parameter, plain_axis
 
 
+@cache
 def served_block_format(matrix: Parameter, tp_size: int) -> BlockFormat | None:
     """Its blocks are cut wherever a shard begins or ends. None if they would be too small."""
     fmt, inputs = matrix.blocks, matrix.axes[-1]
@@ -34,17 +36,22 @@ def served_block_format(matrix: Parameter, tp_size: int) -> BlockFormat | None:
     )
 
 
+@cache
+def _packed_shapes(backend: WeightBackend, fmt: BlockFormat, inputs: int, outputs: int) -> Any:
+    matrix = Parameter((plain_axis(inputs), plain_axis(outputs)), input_axis=-2)
+    leaves = {end: jax.ShapeDtypeStruct(p.shape, p.dtype) for end, p in fmt.leaves(matrix).items()}
+    return jax.eval_shape(
+        lambda own: backend.pack_blocks(Blocks.from_leaves(fmt, own), fmt), leaves
+    )
+
+
 @dataclass(frozen=True)
 class BlockSource(MatrixSource):
     """Its matrices have one format. A reordered one is alone."""
 
     def abstract(self) -> Weight:
         (*experts, inputs, outputs), fmt = self._shape, self._served
-        one = Parameter((plain_axis(inputs), plain_axis(outputs)), input_axis=-2)
-        leaves = {end: jax.ShapeDtypeStruct(p.shape, p.dtype) for end, p in fmt.leaves(one).items()}
-        data = jax.eval_shape(
-            lambda leaves: self.backend.pack_blocks(Blocks.from_leaves(fmt, leaves), fmt), leaves
-        )
+        data = _packed_shapes(self.backend, fmt, inputs, outputs)
         order = jax.ShapeDtypeStruct((*experts, inputs), np.float32)
         return Weight(
             data=jax.tree.map(lambda a: jax.ShapeDtypeStruct((*experts, *a.shape), a.dtype), data),

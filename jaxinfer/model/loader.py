@@ -45,7 +45,7 @@ class WeightLoader:
         One thread launches both, so several hosts meet their collectives in the same order.
         After the last weight, it raises if they do not match the checkpoint's digest.
         """
-        with ThreadPoolExecutor(host.cpu_threads()) as threads:
+        with host.releasing_freed_arrays(), ThreadPoolExecutor(host.cpu_threads()) as threads:
             check = DigestCheck(checkpoint, threads)
             yield from self._weights(checkpoint, check)
             check.finish()

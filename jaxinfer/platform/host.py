@@ -11,6 +11,7 @@ from pathlib import Path
 from jaxinfer.errors import StartupError
 from jaxinfer.platform import cuda
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 PROC = Path("/proc")
 CGROUPS = Path("/sys/fs/cgroup")
 CPUS = Path("/sys/devices/system/cpu")
@@ -92,6 +93,23 @@ def release_freed_memory() -> None:
     """glibc keeps what loading and compiling have freed, unless it is asked to give it back."""
     with contextlib.suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
+
+
+@contextlib.contextmanager
+def releasing_freed_arrays() -> Iterator[None]:
+    """Inside, glibc gives large arrays back at once: kept in each thread's heap, they would add up
+    to hundreds of megabytes. Afterwards it keeps all that it can, so that steps reuse memory."""
+
+    def keep_up_to(size: int) -> None:
+        with contextlib.suppress(AttributeError):
+            ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, size)
+            ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2 * size)
+
+    keep_up_to(1 << 20)
+    try:
+        yield
+    finally:
+        keep_up_to(32 << 20)
 
 
 def _cgroups(controller: str) -> Iterator[Path]:

@@ -48,6 +48,11 @@ def pack(blocks: Blocks, fmt: BlockFormat, outputs: int) -> jax.Array:
     return stream.reshape(strips, -1)
 
 
+def int8_shape(inputs: int, outputs: int) -> jax.ShapeDtypeStruct:
+    words = -(-inputs // UNIT) * UNIT // 4 * STRIP
+    return jax.ShapeDtypeStruct((outputs // STRIP, words), np.uint32)
+
+
 def pack_int8(matrix: jax.Array, outputs: int) -> jax.Array:
     """As `pack`, from [in, out]."""
     padded = pad_to(matrix, (-(-len(matrix) // UNIT) * UNIT, outputs))

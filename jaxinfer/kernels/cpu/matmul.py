@@ -1,7 +1,6 @@
 """Matrix products in the C++ kernels. Activations are float32, and weights 32-bit words."""
 
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import jax
@@ -36,8 +35,7 @@ class CpuMatmul(MatmulBackend, ExpertsBackend):
     def packed_shape(self, inputs: int, outputs: int, fmt: WeightFormat) -> jax.ShapeDtypeStruct:
         panels, words = _padded(outputs) // PANEL, -(-inputs // _in_a_word(fmt))
         if fmt == "int8":
-            matrix = jax.ShapeDtypeStruct((inputs, outputs), np.int8)
-            return jax.eval_shape(partial(self.pack, fmt=fmt), matrix)
+            return block_layout.int8_shape(inputs, _padded(outputs))
         return jax.ShapeDtypeStruct((panels, words, PANEL), np.uint32)
 
     def pack(self, matrix: jax.Array, fmt: WeightFormat) -> jax.Array:
