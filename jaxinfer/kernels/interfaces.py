@@ -25,8 +25,8 @@ class WeightBackend(ABC):
     # The formats that it multiplies faster when the inputs have them too.
     w8a8_formats: tuple[str, ...] = field(default=(), kw_only=True)
 
-    def uses_experts_kernel(self, weight: Weight) -> bool:
-        """Whether a dense weight is multiplied as a single expert."""
+    def has_kernel_for(self, weight: Weight) -> bool:
+        """Whether a dense weight goes to a kernel for its format, which start-up must check."""
         return False
 
     @abstractmethod

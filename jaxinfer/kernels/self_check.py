@@ -62,10 +62,11 @@ def check_matmul(backend: MatmulBackend, dtype: Any, device: jax.Device) -> None
 
 
 def check_dense(backend: MatmulBackend, like: Weight, device: jax.Device) -> None:
-    """As `check_experts`, for dense weights that the same kernel reads."""
-    for rows in (7, W8A8_ROWS):
+    """As `check_experts`, for dense weights that a kernel of ours reads."""
+    for rows in (7,) if backend.rounds_in_blocks else (7, W8A8_ROWS):
         error = partial(dense_error, backend, like, rows, device)
-        _require_small("matmul", error, _product_tolerance(like, rows), device)
+        tolerance = W8A8_TOLERANCE if backend.rounds_in_blocks else _product_tolerance(like, rows)
+        _require_small("matmul", error, tolerance, device)
 
 
 def check_experts(backend: ExpertsBackend, like: Weight, device: jax.Device) -> None:

@@ -52,19 +52,19 @@ class ShardedModel:
             jax.tree.map(lambda leaf: global_shape(leaf, mesh), shapes),
             [source.name for source in self._sources if source.unit.startswith("layers/")],
         )
-        if self.backends.experts.name != self.backends.matmul.name:  # it has a kernel of its own
-            self._check_experts(device)
+        self._check_kernels(device)
         formats = {s.format for s in self._sources if isinstance(s, MatrixSource)}
         # Of the matrices that are not block-quantized, and of the model as a whole.
         self.plain_format: str = min(formats & {"int8", "fp8"}, default=config.kernels.dtype)
         self.weight_format = block_format_name(config.spec) or self.plain_format
 
-    def _check_experts(self, device: Any) -> None:
-        """Once for each format that the kernel will read."""
+    def _check_kernels(self, device: Any) -> None:
+        """Once for each format that a product's kernel will read."""
         experts, kinds = self.backends.experts, {}
+        has_own_kernel = experts.name != self.backends.matmul.name
         for source in {source for source in self._sources if isinstance(source, MatrixSource)}:
-            like, is_dense = source.abstract(), source.backend is not experts
-            if not is_dense or source.backend.uses_experts_kernel(like):
+            like, is_dense = source.abstract(), not (has_own_kernel and source.backend is experts)
+            if not is_dense or source.backend.has_kernel_for(like):
                 kind = is_dense, like.format, like.scale_block, repr(like.blocks)
                 kinds[kind] = replace(like, inputs=0, outputs=0, order=None)
         for (is_dense, *_), like in sorted(kinds.items()):

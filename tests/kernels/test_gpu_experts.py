@@ -78,7 +78,7 @@ def test_a_dense_layer_in_block_fp8_uses_the_kernel(monkeypatch, card, rows, rea
     x, values = (np.float32(draw.randint(-8, 9, shape)) for shape in [(rows, inputs), (inputs, 64)])
     scales = np.float32(draw.uniform(1, 2, (inputs // 64, 64)))
     weight = Weight(backend.pack(jax.numpy.asarray(values), "fp8"), scales, "fp8", inputs, 64, 64)
-    assert backend.uses_experts_kernel(weight)
+    assert backend.has_kernel_for(weight)
     with interpreted(card, monkeypatch):
         result = np.asarray(jax.jit(backend.matmul)(x, weight, real_rows))
     expected = x @ (values * scales.repeat(64, 0))

@@ -4,6 +4,7 @@
 #include "block_format.h"
 #include "bytes.h"
 #include "linear.h"
+#include "rows.h"
 
 namespace jaxinfer {
 
@@ -126,7 +127,7 @@ void multiply_widened(const BlockFormat& format, const char* strips, int64_t inp
   }
 }
 
-template <int kRun>
+template <bool kTame>
 RoundedRows rounded_rows(const Linear& p, int64_t rows, ThreadPool& pool) {
   constexpr int kInputs = RoundedBlock::kInputs;
   thread_local Scratch scratch, sum_scratch;
@@ -141,7 +142,7 @@ RoundedRows rounded_rows(const Linear& p, int64_t rows, ThreadPool& pool) {
         std::fill(std::copy_n(inputs, p.inputs - i, last), last + kInputs, 0.f);
         inputs = last;
       }
-      sum += (blocks[i / kInputs * rows + r] = RoundedBlock::of<kRun>(inputs)).sums[2];
+      sum += (blocks[i / kInputs * rows + r] = RoundedBlock::of<kTame>(inputs)).sums[2];
     }
     sums[r] = sum;
   });
@@ -159,7 +160,7 @@ inline void linear_blocks(const Linear& p, const BlockFormat& format, bool may_r
                           ThreadPool& pool, ColumnScales scales = {}) {
   const RowBlocks blocks(p);
   const bool rounds = kHasByteProducts && may_round;
-  const auto round = format.bits == 8 ? rounded_rows<kRunOf8Bits> : rounded_rows<0>;
+  const auto round = format.bits == 8 ? rounded_rows<kHasShortSums> : rounded_rows<false>;
   const RoundedRows rounded = rounds ? round(p, blocks.rows, pool) : RoundedRows{};
   const int64_t strips = p.outputs / kStrip, strip_bytes = format.strip_bytes(p.inputs);
   int64_t tasks = p.outputs / kGroup;  // for each block of rows
@@ -186,9 +187,10 @@ inline void linear_blocks(const Linear& p, const BlockFormat& format, bool may_r
                                 block.rows, out, p.outputs);
     });
     const int64_t scaled = std::min(width, scales.count - first);
-    for (int64_t r = 0; scaled > 0 && r < block.rows; ++r)
-      for (int64_t i = 0; i < scaled; ++i)
-        out[r * p.outputs + i] *= scales.values[block.matrix * scales.count + first + i];
+    if (scaled <= 0) return;
+    const float* const own = scales.values + block.matrix * scales.count + first;
+    for (float* row = out; row < out + block.rows * p.outputs; row += p.outputs)
+      for_each_vector(scaled, [&](auto read, auto write) { write(row, read(row) * read(own)); });
   });
   std::fill(p.out + blocks.rows * p.outputs, p.out + p.rows * p.outputs, 0.f);
 }

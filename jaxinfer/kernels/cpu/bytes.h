@@ -1,6 +1,8 @@
 // Products of 8-bit integers: unsigned codes of weights, times inputs that are rounded in blocks.
 #pragma once
 
+#include <utility>
+
 #include "simd.h"
 
 namespace jaxinfer {
@@ -12,58 +14,79 @@ struct RoundedBlock {
   float scale;
   float sums[3];  // of the rounded inputs: the first 16, the others, and all
 
-  // A NaN or an infinity makes the sums NaN. The steps of each run of `kRun`, if that is not 0, can
-  // meet codes of 255 in sums of 16 bits, for which the scale is a little coarser.
-  template <int kRun>
+  // A NaN or an infinity makes the sums NaN. With `kTame`, the scale is a little coarser, so that
+  // the products of two steps with codes of up to 255 fit in sums of 16 bits.
+  template <bool kTame>
   static JAXINFER_INLINE RoundedBlock of(const float* inputs) {
-    constexpr int kVectors = kInputs / kLanes;
-    Ints largest = {};  // the bits of sizes sort as the sizes do, with NaN last
-    for (int v = 0; v < kVectors; ++v) {
-      const Ints size = load<Ints>(inputs + v * kLanes) & 0x7fffffff;
-      largest = size > largest ? size : largest;
-    }
-    int32_t bits = 0;
-    for (int lane = 0; lane < kLanes; ++lane) bits = std::max(bits, largest[lane]);
-    if constexpr (kRun > 0) {
-      // A sum takes two neighbours from each step. Rounding adds up to a half to each, so 128 in all.
-      float rising[kInputs / 2], falling[kInputs / 2];
-      for (int i = 0; i < kInputs / 2; ++i) {
-        const float a = inputs[2 * i], b = inputs[2 * i + 1];
-        rising[i] = (a > 0 ? a : 0) + (b > 0 ? b : 0);
-        falling[i] = rising[i] - (a + b);
-      }
-      for (int i = 0; i < kInputs / 2; i += 2 * kRun)
-        for (int pair = i; pair < i + 2; ++pair) {
-          float up = 0, down = 0;
-          for (int step = 0; step < kRun; ++step)
-            up += rising[pair + 2 * step], down += falling[pair + 2 * step];
-          const float size = std::max(up, down) * (127.f / (128 - kRun));
-          bits = std::max(bits, load<int32_t>(&size));
-        }
-    }
+    const int32_t largest = largest_bits<kTame>(inputs);
     RoundedBlock block;
-    block.scale = std::max(load<float>(&bits), 1e-30f) / 127;
-    const float inverse = 1 / block.scale;
-    int8_t rounded[kInputs];
-    for (int i = 0; i < kInputs; ++i) {
-      const float shifted = inputs[i] * inverse + 0x1.8p23f;  // the integer is in its low bits
-      rounded[i] = load<Word>(&shifted);
-    }
-    std::memcpy(block.values, rounded, kInputs);
-    int16_t first = 0, second = 0;
-    for (int i = 0; i < kInputs / 2; ++i) first += rounded[i], second += rounded[i + kInputs / 2];
+    block.scale = std::max(load<float>(&largest), 1e-30f) / 127;
+    const auto [first, second] = round(inputs, 1 / block.scale, block.values);
     block.sums[0] = first * block.scale;
     block.sums[1] = second * block.scale;
     block.sums[2] = (first + second) * block.scale;
     return block;
   }
+
+ private:
+  // The bits of sizes sort as the sizes do, with NaN last. `round` returns the sum of each half.
+#if defined(__AVX2__)
+  template <bool kTame>
+  static JAXINFER_INLINE int32_t largest_bits(const float* inputs) {
+    // A sum of 16 bits takes two neighbours from each of two steps.
+    auto by_sum = [](__m256 sizes) {
+      sizes += _mm256_permute_ps(sizes, 0xb1);
+      return sizes + _mm256_permute2f128_ps(sizes, sizes, 1);
+    };
+    __m256i largest = {};
+    for (int i = 0; i < kInputs; i += 8) {
+      const __m256 x = load<__m256>(inputs + i), rising = _mm256_max_ps(x, __m256{});
+      // Rounding adds up to a half to each of the four, and they may come to 128 in all.
+      const __m256 size = kTame ? _mm256_max_ps(by_sum(rising), by_sum(rising - x)) * (127.f / 126) : x;
+      largest = _mm256_max_epi32(largest, (__m256i)size & _mm256_set1_epi32(0x7fffffff));
+    }
+    __m128i four = _mm_max_epi32(_mm256_castsi256_si128(largest), _mm256_extracti128_si256(largest, 1));
+    four = _mm_max_epi32(four, _mm_shuffle_epi32(four, 0x4e));
+    return _mm_cvtsi128_si32(_mm_max_epi32(four, _mm_shuffle_epi32(four, 0xb1)));
+  }
+
+  static JAXINFER_INLINE std::pair<int, int> round(const float* inputs, float gain, Word* out) {
+    auto shorts = [&](int i) {
+      return _mm256_packs_epi32(_mm256_cvtps_epi32(load<__m256>(inputs + i) * gain),
+                                _mm256_cvtps_epi32(load<__m256>(inputs + i + 8) * gain));
+    };
+    const __m256i order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
+    const __m256i bytes = _mm256_permutevar8x32_epi32(_mm256_packs_epi16(shorts(0), shorts(16)), order);
+    store(out, bytes);
+    const __m256i raised = _mm256_sad_epu8(bytes ^ _mm256_set1_epi8(-128), __m256i{});
+    return {raised[0] + raised[1] - 16 * 128, raised[2] + raised[3] - 16 * 128};
+  }
+#else
+  template <bool>
+  static JAXINFER_INLINE int32_t largest_bits(const float* inputs) {
+    int32_t largest = 0;
+    for (int i = 0; i < kInputs; ++i) largest = std::max(largest, load<int32_t>(inputs + i) & 0x7fffffff);
+    return largest;
+  }
+
+  static JAXINFER_INLINE std::pair<int, int> round(const float* inputs, float gain, Word* out) {
+    int8_t rounded[kInputs];
+    for (int i = 0; i < kInputs; ++i) {
+      const float shifted = inputs[i] * gain + 0x1.8p23f;  // the integer is in its low bits
+      rounded[i] = load<Word>(&shifted);
+    }
+    std::memcpy(out, rounded, kInputs);
+    int16_t first = 0, second = 0;
+    for (int i = 0; i < kInputs / 2; ++i) first += rounded[i], second += rounded[i + kInputs / 2];
+    return {first, second};
+  }
+#endif
 };
 
 #if defined(__AVX512VNNI__) || (defined(__AVXVNNI__) && !defined(__AVX512F__)) || \
     defined(__ARM_FEATURE_DOTPROD)
 
-constexpr bool kHasByteProducts = true;
-constexpr int kRunOf8Bits = 0;  // sums have 32 bits
+constexpr bool kHasByteProducts = true, kHasShortSums = false;
 #if defined(__aarch64__)
 constexpr bool kCodesAreSigned = true;  // so those of 8 bits must be lowered by 128
 #else
@@ -90,13 +113,13 @@ JAXINFER_INLINE Ints byte_products(const Words (&codes)[kSteps], const Word* inp
 
 #elif defined(__AVX512BW__) || (defined(__AVX2__) && !defined(__AVX512F__))
 
-constexpr bool kHasByteProducts = true, kCodesAreSigned = false;
-constexpr int kRunOf8Bits = 2;  // for which the inputs must be rounded
+constexpr bool kHasByteProducts = true, kHasShortSums = true, kCodesAreSigned = false;
 
-// Sums of pairs have 16 bits, and stay in them for as many steps as the codes allow.
+// Sums of pairs have 16 bits, and stay in them for as many steps as the codes allow. Codes of
+// 8 bits need tame inputs.
 template <int kLargestCode, int kSteps>
 JAXINFER_INLINE Ints byte_products(const Words (&codes)[kSteps], const Word* inputs) {
-  constexpr int kRun = kLargestCode < 16 ? 8 : kLargestCode < 32 ? 4 : kLargestCode < 64 ? 2 : kRunOf8Bits;
+  constexpr int kRun = kLargestCode < 16 ? 8 : kLargestCode < 32 ? 4 : 2;
   Ints sum = {};
   Shorts run = {};
   JAXINFER_UNROLL
@@ -112,8 +135,7 @@ JAXINFER_INLINE Ints byte_products(const Words (&codes)[kSteps], const Word* inp
 
 #else
 
-constexpr bool kHasByteProducts = false, kCodesAreSigned = false;
-constexpr int kRunOf8Bits = 0;
+constexpr bool kHasByteProducts = false, kHasShortSums = false, kCodesAreSigned = false;
 
 template <int kLargestCode, int kSteps>
 Ints byte_products(const Words (&codes)[kSteps], const Word* inputs);

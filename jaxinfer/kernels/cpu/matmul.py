@@ -32,6 +32,9 @@ class CpuMatmul(MatmulBackend, ExpertsBackend):
     quantizations: tuple[str, ...] = ("int8",)
     w8a8_formats: tuple[str, ...] = field(default=("int8", "blocks"), kw_only=True)
 
+    def has_kernel_for(self, weight: Weight) -> bool:
+        return _block_format(weight) is not None
+
     def packed_shape(self, inputs: int, outputs: int, fmt: WeightFormat) -> jax.ShapeDtypeStruct:
         panels, words = _padded(outputs) // PANEL, -(-inputs // _in_a_word(fmt))
         if fmt == "int8":

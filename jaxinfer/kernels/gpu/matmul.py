@@ -17,7 +17,7 @@ from jaxinfer_convert.spec import BlockFormat
 class GpuMatmul(XlaMatmul):
     experts: GpuExperts = field(kw_only=True)
 
-    def uses_experts_kernel(self, weight: Weight) -> bool:
+    def has_kernel_for(self, weight: Weight) -> bool:
         """XLA would write a 16-bit copy of such a weight in every step."""
         is_aligned = not (
             weight.scale_block % SMALLEST_SCALE_BLOCK or weight.outputs % NARROW_PANEL
@@ -34,6 +34,6 @@ class GpuMatmul(XlaMatmul):
         return Layout(weight.blocks, weight.inputs).decode(own, has_float16=True)
 
     def matmul(self, x: jax.Array, weight: Weight, num_tokens: jax.Array) -> jax.Array:
-        if not self.uses_experts_kernel(weight):
+        if not self.has_kernel_for(weight):
             return super().matmul(x, weight, num_tokens)
         return self.experts.dense_matmul(x, weight, num_tokens)

@@ -14,7 +14,7 @@ from jaxinfer_convert.spec import BlockFormat
 
 @dataclass(frozen=True)
 class TpuMatmul(XlaMatmul):
-    def uses_experts_kernel(self, weight: Weight) -> bool:
+    def has_kernel_for(self, weight: Weight) -> bool:
         return weight.blocks is not None
 
     def pack_blocks(self, blocks: Blocks, fmt: BlockFormat) -> jax.Array:
