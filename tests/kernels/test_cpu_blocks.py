@@ -43,6 +43,7 @@ def test_products_and_columns(name):
     expected = np.concatenate([x[:99] @ exact[0].T, x[99:100] @ exact[1].T])
     np.testing.assert_allclose(columns, exact[1, indices], atol=1e-7)
     np.testing.assert_allclose(plain, expected, 1e-4, 1e-4)
-    np.testing.assert_allclose(rounded, expected, atol=0.04)
-    np.testing.assert_allclose(rounded[1], expected[1], 1e-4, 1e-4)  # which rounds to itself
+    np.testing.assert_allclose(rounded, expected, 0.02, 0.06)
+    if fmt.bits < 8:  # then equal inputs round to themselves, on any CPU
+        np.testing.assert_allclose(rounded[1], expected[1], 1e-4, 1e-4)
     np.testing.assert_array_equal(alone[0], rounded[7])

@@ -1,4 +1,4 @@
-"""`--quantization int4` against a GGUF file of the same model, such as llama.cpp's Q4_K_M."""
+"""The accuracy of a GGUF file, and of `--quantization int4` beside it."""
 
 import pydoc_data.topics
 import re
@@ -18,6 +18,15 @@ def logprobs(model, *flags):
     with Server(model, *flags) as server:
         choices = server.complete(passages, echo=True, logprobs=0, max_tokens=0)["choices"]
     return np.array([s for choice in choices for s in choice["logprobs"]["token_logprobs"][1:]])
+
+
+def test_gguf_against_float32(benchmark, report, pytestconfig):
+    """What rounding the inputs and the KV cache costs. With float32, neither is rounded."""
+    if not (file := pytestconfig.getoption("peer_model")):
+        pytest.skip("give --peer-model=GGUF")
+    exact, own = benchmark.pedantic(logprobs, (file, "--dtype=float32")), logprobs(file)
+    change, error = (exact - own).mean(), (exact - own).std() / len(own) ** 0.5
+    report(f"{Path(file).name}: perplexity {change:+.2%} ± {error:.2%} from {np.exp(-exact.mean()):.3f}")
 
 
 def test_int4_against_gguf(benchmark, report, pytestconfig):
