@@ -87,7 +87,7 @@ class EngineOptions:
     )
     quantize_activations: bool = _option(
         True,
-        "in large steps, round the inputs of 8-bit weights to 8 bits too, where that is faster",
+        "round the inputs of quantized weights to 8 bits, where that is faster",
         action=argparse.BooleanOptionalAction,
     )
     kv_cache_dtype: str = _option(

@@ -53,10 +53,19 @@ def round_to_int8(tensors):
 def test_int8_equals_the_rounded_weights_at_load_and_at_conversion(tmp_path, case, options):
     source = cases.write_case(tmp_path / "source", case)
     expected = scores(rewritten(source, tmp_path / "rounded", round_to_int8), **options)
-    exact = scores(source, quantization="int8", quantize_activations=False, **options)
-    np.testing.assert_allclose(exact, expected, atol=5e-3)
+    options = options | {"quantize_activations": False}
+    np.testing.assert_allclose(scores(source, quantization="int8", **options), expected, atol=5e-3)
     convert_model(str(source), tmp_path / "out", None, None, "auto", "int8")
-    assert np.median(abs(scores(tmp_path / "out", **options) - expected)) < 0.04  # inputs rounded
+    np.testing.assert_allclose(scores(tmp_path / "out", **options), expected, atol=5e-3)
+
+
+@pytest.mark.slow
+def test_rounded_inputs_cost_a_real_model_little(smollm_folder):
+    exact, rounded = (
+        scores(smollm_folder, quantization="int8", quantize_activations=rounds, max_model_len=128)
+        for rounds in (False, True)
+    )
+    assert abs(rounded - exact).mean() < 0.2
 
 
 def publish(tiny_folder, tmp_path, layout):

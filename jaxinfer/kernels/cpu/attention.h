@@ -150,7 +150,8 @@ class PagedAttention {
       const int64_t from = ((t.token + i) * p_.kv_heads + t.head) * p_.head_dim;
       const int64_t size = p_.head_dim;
       narrow_row<Storage>(p_.keys + from, size, row);
-      for (int64_t d = 0; d < size; d += kPack) std::memcpy(keys + d * kPanel, row + d, sizeof row[0] * kPack);
+      for (int64_t d = 0; d < size; d += kPack)
+        std::memcpy(keys + d * kPanel, row + d, sizeof row[0] * kPack);
       if (p_.latent_dim) continue;
       Stored* const values = reinterpret_cast<Stored*>(tile + stored_words_) +
                              place / kPack * dim_ * kPack + place % kPack;

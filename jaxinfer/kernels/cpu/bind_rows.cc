@@ -69,7 +69,8 @@ ffi::Error run_split_heads(int32_t device, F32 x, F32 turns, ffi::RemainingRets 
     const float *from = x.typed_data() + token * width, *own = turns.typed_data() + token * 2 * pairs;
     for (size_t i = 0; i < parts.size(); ++i)
       for (int64_t head = 0, heads = parts[i].dimensions()[1]; head < heads; ++head, from += size)
-        rotate(from, size, own, i < 2 ? pairs : 0, parts[i].typed_data() + (token * heads + head) * size);
+        rotate(from, size, own, i < 2 ? pairs : 0,
+               parts[i].typed_data() + (token * heads + head) * size);
   });
   return ffi::Error::Success();
 }

@@ -1,4 +1,4 @@
-// out = x · weights for block-quantized and int8 weights. Every sum is taken in the order of the inputs.
+// out = x · weights for block-quantized and int8 weights. Sums are in the order of the inputs.
 #pragma once
 
 #include "block_format.h"

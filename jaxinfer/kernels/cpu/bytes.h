@@ -65,7 +65,8 @@ struct RoundedBlock {
   template <bool>
   static JAXINFER_INLINE int32_t largest_bits(const float* inputs) {
     int32_t largest = 0;
-    for (int i = 0; i < kInputs; ++i) largest = std::max(largest, load<int32_t>(inputs + i) & 0x7fffffff);
+    for (int i = 0; i < kInputs; ++i)
+      largest = std::max(largest, load<int32_t>(inputs + i) & 0x7fffffff);
     return largest;
   }
 

@@ -10,12 +10,13 @@ namespace jaxinfer {
 // These read one narrow number for each lane. GCC's own conversions take several instructions.
 template <class Byte>
 JAXINFER_INLINE Floats widen_bytes(const void* at) {
+  constexpr bool kSigned = std::is_signed_v<Byte>;
 #if defined(__AVX512F__)
   const __m128i bytes = load<__m128i>(at);
-  return to_floats((Ints)(std::is_signed_v<Byte> ? _mm512_cvtepi8_epi32(bytes) : _mm512_cvtepu8_epi32(bytes)));
+  return to_floats((Ints)(kSigned ? _mm512_cvtepi8_epi32(bytes) : _mm512_cvtepu8_epi32(bytes)));
 #elif defined(__AVX2__)
   const __m128i bytes = _mm_loadl_epi64(static_cast<const __m128i*>(at));
-  return to_floats((Ints)(std::is_signed_v<Byte> ? _mm256_cvtepi8_epi32(bytes) : _mm256_cvtepu8_epi32(bytes)));
+  return to_floats((Ints)(kSigned ? _mm256_cvtepi8_epi32(bytes) : _mm256_cvtepu8_epi32(bytes)));
 #else
   Ints values;
   for (int lane = 0; lane < kLanes; ++lane) values[lane] = static_cast<const Byte*>(at)[lane];
@@ -43,8 +44,9 @@ JAXINFER_INLINE Floats widen_float16(const void* at) {
   return vcvt_f32_f16(load<float16x4_t>(at));
 #else
   const Words bits = widen_shorts(at), size = bits & 0x7fff;
-  const Words normal = (size << 13) + (112 << 23), subnormal = (Words)(to_floats((Ints)size) * 0x1p-24f);
-  return (Floats)((size < 0x400 ? subnormal : size < 0x7c00 ? normal : normal | 255 << 23) | bits >> 15 << 31);
+  const Words normal = (size << 13) + (112 << 23), special = normal | 255 << 23;
+  const Words subnormal = (Words)(to_floats((Ints)size) * 0x1p-24f), sign = bits >> 15 << 31;
+  return (Floats)((size < 0x400 ? subnormal : size < 0x7c00 ? normal : special) | sign);
 #endif
 }
 

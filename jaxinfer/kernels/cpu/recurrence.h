@@ -87,7 +87,8 @@ JAXINFER_INLINE void advance_strip(float* strip, int64_t key_dim, const float* q
       __builtin_prefetch(next + k * kStateStrip, 1, 2);
       JAXINFER_UNROLL
       for (int v = 0; v < kStateVectors; ++v)
-        held[v] = multiply_add(splat(key[k]), load<Floats>(strip + k * kStateStrip + v * kLanes), held[v]);
+        held[v] =
+            multiply_add(splat(key[k]), load<Floats>(strip + k * kStateStrip + v * kLanes), held[v]);
     }
     for (int v = 0; v < kStateVectors; ++v) written[v] = *beta * (written[v] - decay * held[v]);
   }

@@ -71,7 +71,8 @@ inline void activate(const float* x, const float* up, int64_t size, float a, flo
 // Of one head. `turns` has `pairs` cosines, and then as many sines.
 inline void rotate(const float* x, int64_t size, const float* turns, int64_t pairs, float* out) {
   for_each_vector(pairs, [&](auto read, auto write) {
-    const Floats first = read(x), second = read(x + pairs), cos = read(turns), sin = read(turns + pairs);
+    const Floats first = read(x), second = read(x + pairs);
+    const Floats cos = read(turns), sin = read(turns + pairs);
     write(out, first * cos - second * sin);
     write(out + pairs, second * cos + first * sin);
   });

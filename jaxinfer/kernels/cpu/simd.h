@@ -141,7 +141,8 @@ JAXINFER_INLINE void accumulate(Floats (&sums)[kRows][kVectors], const Word* lef
                                 int64_t right_stride, int64_t steps, Lookahead ahead = {}) {
   for (int64_t k = 0; k < steps; ++k, ahead.next += ahead.stride) {
     JAXINFER_UNROLL
-    for (int line = 0; line < kLinesAhead; ++line) __builtin_prefetch(ahead.next + ahead.gap * line, 0, 3);
+    for (int line = 0; line < kLinesAhead; ++line)
+      __builtin_prefetch(ahead.next + ahead.gap * line, 0, 3);
     JAXINFER_UNROLL
     for (int half = 0; half < Format::kLeftWords; ++half) {
       Words columns[kVectors];
