@@ -26,9 +26,7 @@ def test_gguf_against_float32(benchmark, report, pytestconfig):
         pytest.skip("give --peer-model=GGUF")
     exact, own = benchmark.pedantic(logprobs, (file, "--dtype=float32")), logprobs(file)
     change, error = (exact - own).mean(), (exact - own).std() / len(own) ** 0.5
-    report(
-        f"{Path(file).name}: perplexity {change:+.2%} ± {error:.2%} from {np.exp(-exact.mean()):.3f}"
-    )
+    report(f"perplexity: {change:+.2%} ± {error:.2%} from {np.exp(-exact.mean()):.3f} in float32")
 
 
 def test_int4_against_gguf(benchmark, report, pytestconfig):
