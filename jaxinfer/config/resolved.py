@@ -140,9 +140,7 @@ def resolve(
 
 
 def _model(options: EngineOptions, spec: ModelSpec, platform: str) -> ModelConfig:
-    keeps_stored_dtypes = (
-        options.dtype == "auto" and platform != "gpu"
-    )  # whose kernels need 16 bits
+    keeps_stored_dtypes = options.dtype == "auto" and platform != "gpu"  # its kernels need bfloat16
     automatic = "float32" if keeps_stored_dtypes and spec.is_float32 else "bfloat16"
     return ModelConfig(
         spec=spec,
