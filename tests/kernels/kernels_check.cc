@@ -165,6 +165,7 @@ void check_attention(ThreadPool& pool, int heads, int dim, int page_size, int la
                             nullptr, latent_dim})
         .run(pool);
   }
+  const bool rounds_weights = Format::kLeftWords < Format::kPack;
   for (int query = 0; query < length * heads; ++query) {
     std::vector<double> sums(dim);
     double total = 0;
@@ -175,7 +176,7 @@ void check_attention(ThreadPool& pool, int heads, int dim, int page_size, int la
       for (int d = 0; d < dim; ++d) sums[d] += std::exp(score * 0.5) * v[t * dim + d];
     }
     for (int d = 0; d < out_dim; ++d)
-      expect_near("attention", out[query * out_dim + d], sums[d] / total, 1e-4);
+      expect_near("attention", out[query * out_dim + d], sums[d] / total, rounds_weights ? 4e-3 : 1e-4);
   }
 }
 
@@ -256,8 +257,10 @@ void check_scan(ThreadPool& pool, bool delta_rule) {
 
 template <class Format>
 void check(ThreadPool& pool) {
-  for (int rows : {1, 2, 3, 4, 5, 6, 101}) check_linear<Format>(pool, rows, 1601, 128);
+  for (int rows : {1, 2, 3, 4, 5, 6, 16, 17, 33, 101}) check_linear<Format>(pool, rows, 1601, 128);
+  for (int inputs : {30, 32, 94}) check_linear<Format>(pool, 20, inputs, 64);
   check_attention<Format>(pool, 1, 64, 16);
+  check_attention<Format>(pool, 2, 80, 32);
   check_attention<Format>(pool, 5, 22, 23);
   check_attention<Format>(pool, 3, 40, 16, 24);
   check_transpose<Format>(20);

@@ -136,6 +136,11 @@ def test_cpu_attention_is_the_same_to_the_bit_however_it_is_chunked(dtype):
         ("c++", "-march=x86-64", []),
         pytest.param("c++", "-march=sandybridge", [], marks=pytest.mark.slow),
         pytest.param("c++", "-march=haswell", [], marks=pytest.mark.slow),
+        # What this CPU has: all of it, with no AMX, and at 256 bits, which is AVX-VNNI on some.
+        *(
+            pytest.param("c++", f"-march=native {without}", [], marks=pytest.mark.slow)
+            for without in ("", "-mno-amx-bf16", "-mno-avx512f")
+        ),
         pytest.param("aarch64-linux-gnu-g++", "-static", ["qemu-aarch64"], marks=pytest.mark.slow),
         pytest.param(
             "aarch64-linux-gnu-g++",

@@ -8,6 +8,7 @@
 // read, which costs little beside the products of the many heads that share it.
 #pragma once
 
+#include "amx.h"
 #include "formats.h"
 #include "threads.h"
 #include "transpose.h"
@@ -203,18 +204,18 @@ class PagedAttention {
     if (p_.float8) widen(list, live);
     if (p_.latent_dim) transpose_values(list, live);
     const bool is_in_cache = p_.float8 || p_.latent_dim;
+#if JAXINFER_AMX
+    if (std::is_same_v<Format, BFloat16> && amx::is_allowed())
+      return attend_with_amx(t, queries, list, live, !is_in_cache, partials);
+#endif
     for_row_passes(t.count * group_, [&](auto rows, int first, int pass) {
       constexpr int kRows = decltype(rows)::value;
       alignas(64) float scores[kRows][kBlock];
       alignas(64) Word weights[kRows][kWeightWords];
       float* const out = partials + first * partial_floats_;
       score(queries + first * query_words_, list, live, pass == 0 && !is_in_cache, scores);
-      for (int r = 0; r < kRows; ++r) {
-        const int32_t position = newest_seen(t, (first + r) / group_);
-        const float slope = p_.slopes ? p_.slopes[head_of(t, first + r)] : 0;
-        soften(scores[r], list, live, position, slope, out + r * partial_floats_ + value_dim_);
-        Format::prepare(scores[r], weights[r], live * kPanel);
-      }
+      for (int r = 0; r < kRows; ++r)
+        soften(t, first + r, scores[r], list, live, weights[r], out + r * partial_floats_);
       constexpr int kVectors = vectors_for(kRows);
       int64_t d = 0;
       for (; d + kVectors * kLanes <= value_dim_; d += kVectors * kLanes)
@@ -222,6 +223,32 @@ class PagedAttention {
       for (; d < value_dim_; d += kLanes) weigh<kRows, 1>(weights, list, live, d, out);
     });
   }
+
+#if JAXINFER_AMX
+  void attend_with_amx(const Task& t, const Word* queries, const Tile* list, int live, bool cold,
+                       float* partials) const {
+    auto keys = [&](int tile, int i) { return list[tile].keys + i * kTileSteps * kPanel; };
+    auto values = [&](int panel, int tile) { return list[tile].values + panel * kPanel; };
+    for (int i = 0; cold && i < live; ++i)
+      for (int64_t word = 0; word < 2 * tile_words_; word += 16)
+        __builtin_prefetch(list[i].keys + word, 0, 2);
+    for (int64_t first = 0; first < t.count * group_; first += amx::kTileRows) {
+      const int rows = std::min<int64_t>(amx::kTileRows, t.count * group_ - first);
+      alignas(64) float scores[amx::kTileRows][kBlock];
+      alignas(64) Word weights[amx::kTileRows][kWeightWords];
+      float* const out = partials + first * partial_floats_;
+      amx::multiply_parts<kTileSteps>(queries + first * query_words_, query_words_, rows, keys,
+                                      kPanel, live, dim_ / kPanel, scores[0], kBlock);
+      for (int r = 0; r < rows; ++r) {
+        for (int i = 0; i < live * kPanel; i += kLanes)
+          store(scores[r] + i, load<Floats>(scores[r] + i) * p_.scale);
+        soften(t, first + r, scores[r], list, live, weights[r], out + r * partial_floats_);
+      }
+      amx::multiply_parts<kTileSteps>(weights[0], kWeightWords, rows, values, value_dim_,
+                                      value_dim_ / kPanel, live, out, partial_floats_);
+    }
+  }
+#endif
 
   void widen(Tile* list, int live) const {
     using Stored = typename Format::Stored;
@@ -269,9 +296,12 @@ class PagedAttention {
     }
   }
 
-  // Turns one query's scores into weights, and notes their maximum and their sum.
-  void soften(float* scores, const Tile* list, int live, int32_t position, float slope,
-              float* notes) const {
+  // Turns one query's scores into weights, and notes their maximum and their sum in `partial`.
+  void soften(const Task& t, int64_t query, float* scores, const Tile* list, int live,
+              Word* weights, float* partial) const {
+    const int32_t position = newest_seen(t, query / group_);
+    const float slope = p_.slopes ? p_.slopes[head_of(t, query)] : 0;
+    float* const notes = partial + value_dim_;
     Ints lane;
     for (int i = 0; i < kLanes; ++i) lane[i] = i;
     const int32_t oldest = oldest_seen(position);
@@ -307,6 +337,7 @@ class PagedAttention {
       sum += weight;
     }
     notes[1] = sum_of_lanes(sum);
+    Format::prepare(scores, weights, live * kPanel);
   }
 
   template <int kRows, int kVectors>

@@ -1,6 +1,7 @@
 // out = x · weights, streaming packed weights once for each block of rows.
 #pragma once
 
+#include "amx.h"
 #include "formats.h"
 #include "threads.h"
 
@@ -105,13 +106,22 @@ void linear(const Linear& p, ThreadPool& pool) {
     Lookahead ahead{reinterpret_cast<const char*>(weights + 4 * panel_words)};
     ahead.stride = group + 1 < groups ? divide_up(4 * 64, divide_up(rows, kMaxRows)) : 0;
     if (rows <= kMaxRows) ahead = {};
-    for (int64_t k = 0; k < steps; k += kBlockSteps) {
+    const Word* const own_rows = left + top * left_stride;
+    float* const out = p.out + top * p.outputs + group * kGroup;
+    int64_t k = 0;
+#if JAXINFER_AMX
+    if (std::is_same_v<Format, BFloat16> && steps >= amx::kTileSteps && amx::is_allowed()) {
+      k = steps - steps % amx::kTileSteps;
+      amx::multiply_group(own_rows, left_stride, rows, weights, panel_words, k, out, p.outputs);
+    }
+#endif
+    for (; k < steps; k += kBlockSteps) {
       const int64_t depth = std::min<int64_t>(kBlockSteps, steps - k);
       for_row_passes(rows, [&](auto count, int first, int) {
         multiply_pass<Format, decltype(count)::value>(
-            left + (top + first) * left_stride + k * Format::kLeftWords, left_stride,
-            weights + k * kPanel, panel_words, depth,
-            p.out + (top + first) * p.outputs + group * kGroup, p.outputs, k > 0, ahead);
+            own_rows + first * left_stride + k * Format::kLeftWords, left_stride,
+            weights + k * kPanel, panel_words, depth, out + first * p.outputs, p.outputs, k > 0,
+            ahead);
         ahead.next += depth * ahead.stride;
       });
     }
