@@ -37,6 +37,9 @@ class RowBackend:
         """Of x [tokens, n, size] by weights [tokens, n]. A weight of 0 cancels even a NaN."""
         return jnp.where(weights[..., None] != 0, x * weights[..., None], 0).sum(1)
 
+    def add_scaled(self, x: jax.Array, y: jax.Array, scale: float) -> jax.Array:
+        return x + y * scale
+
     def normalize(self, x: jax.Array, spec: NormSpec, scale: Vector, bias: Any) -> jax.Array:
         if spec.kind == "layer":
             x = x - x.mean(-1, keepdims=True)

@@ -55,7 +55,7 @@ class DecoderLayer(nnx.Module):
         if spec.ffn:
             self.ffn_norm = Norm(scope, "mlp_norm", spec.norms.input)
             self.ffn_output_norm = Norm(scope, "mlp_output_norm", spec.norms.output)
-        self.branch_scale = spec.branch_scale
+        self.rows, self.branch_scale = scope.backends.rows, spec.branch_scale
         self.input_gate = InputGate(scope, inputs) if inputs else None
         self.scale = scope.array("scale") if spec.learned_scale else None
 
@@ -65,10 +65,10 @@ class DecoderLayer(nnx.Module):
         """`cache` and `metadata` are of the mixer's kind, from `StepCache.read`."""
         if self.mixer:
             mixed, cache = self.mixer(self.mixer_norm(x), cache, metadata, rotation)
-            x += self.mixer_output_norm(mixed) * self.branch_scale
+            x = self.rows.add_scaled(x, self.mixer_output_norm(mixed), self.branch_scale)
         if self.ffn:
             fed = self.ffn(self.ffn_norm(x), metadata.num_tokens, x)
-            x += self.ffn_output_norm(fed) * self.branch_scale
+            x = self.rows.add_scaled(x, self.ffn_output_norm(fed), self.branch_scale)
         if self.input_gate:
             x += self.input_gate(x, own_input, metadata.num_tokens)
         return x if self.scale is None else x * self.scale[...], cache

@@ -26,6 +26,13 @@ class CpuRows(RowBackend):
     def weighted_sums(self, x: jax.Array, weights: jax.Array) -> jax.Array:
         return _call("weighted_sums", (len(x), x.shape[2]), x, weights)
 
+    def add_scaled(self, x: jax.Array, y: jax.Array, scale: float) -> jax.Array:
+        """If x is a product too, the bucket decides which of the two XLA fuses with the sum."""
+        if scale == 1:
+            return x + y
+        weights = jnp.broadcast_to(np.float32([1, scale]), (len(x), 2))
+        return self.weighted_sums(jnp.stack([x, y], 1), weights)
+
     def normalize(self, x: jax.Array, spec: NormSpec, scale: Vector, bias: Any) -> jax.Array:
         bias = jnp.zeros(0, jnp.float32) if bias is None else bias
         options = {"eps": np.float32(spec.eps), "centers": spec.kind == "layer"}
