@@ -30,7 +30,7 @@ class CpuRows(RowBackend):
         """If x is a product too, the bucket decides which of the two XLA fuses with the sum."""
         if scale == 1:
             return x + y
-        weights = jnp.broadcast_to(np.float32([1, scale]), (len(x), 2))
+        weights = jnp.broadcast_to(np.array([1, scale], np.float32), (len(x), 2))
         return self.weighted_sums(jnp.stack([x, y], 1), weights)
 
     def normalize(self, x: jax.Array, spec: NormSpec, scale: Vector, bias: Any) -> jax.Array:
