@@ -1,4 +1,4 @@
-// bfloat16 products on Intel's AMX. Sixteen lines of a panel are one of its tiles as they lie.
+// bfloat16 products on Intel's AMX. Sixteen lines of a panel already have a tile's layout.
 #pragma once
 
 #include "simd.h"

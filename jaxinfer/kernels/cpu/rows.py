@@ -27,7 +27,7 @@ class CpuRows(RowBackend):
         return _call("weighted_sums", (len(x), x.shape[2]), x, weights)
 
     def add_scaled(self, x: jax.Array, y: jax.Array, scale: float) -> jax.Array:
-        """If x is a product too, the bucket decides which of the two XLA fuses with the sum."""
+        """Not in XLA: if x is a product too, which one gets the FMA would vary with the bucket."""
         if scale == 1:
             return x + y
         weights = jnp.broadcast_to(np.array([1, scale], np.float32), (len(x), 2))
