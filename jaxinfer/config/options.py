@@ -1,6 +1,7 @@
 """The engine's options as users give them: every command's flags, and the keywords of `LLM`."""
 
 import argparse
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
@@ -9,6 +10,7 @@ from typing import Any
 
 from jaxinfer.config.images import ImageConfig
 from jaxinfer.config.quantization import QUANTIZATIONS
+from jaxinfer.config.sampling_params import DEFAULT_MAX_LOGPROBS
 from jaxinfer.config.speculative import SpeculativeConfig
 from jaxinfer.errors import StartupError
 
@@ -74,6 +76,19 @@ class EngineOptions:
         "auto", "sampling defaults: the model's, or neutral ones", choices=("auto", "vllm")
     )
     seed: int | None = _option(None, "seeds the requests that bring no seed", type=int)
+    logprobs_mode: str = _option(
+        "raw_logprobs",
+        "what `logprobs` holds; processed values follow penalties, temperature and truncation",
+        choices=("raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"),
+    )
+    max_logprobs: int = _option(
+        DEFAULT_MAX_LOGPROBS, "the most `logprobs` that a request may ask for; -1 is all", type=int
+    )
+    load_format: str = _option(
+        "auto",
+        "dummy makes random weights, and reads none",
+        choices=("auto", "safetensors", "gguf", "dummy"),
+    )
     dtype: str = _option(
         "auto",
         "the type of weights and KV cache; auto is bfloat16, but keeps float32 except on a GPU",
@@ -139,6 +154,11 @@ class EngineOptions:
     speculative_config: str | Mapping[str, Any] | None = _option(
         None, "speculative decoding, by n-gram lookup or with a draft model", metavar="JSON"
     )
+    batch_invariant: bool | None = _option(
+        None,
+        "the same bits in any batch, at some cost in speed; the CPU's kernels always give that",
+        action=argparse.BooleanOptionalAction,
+    )
     tool_call_parser: str = _option(
         "auto", "how the model writes tool calls; auto asks the template", choices=TOOL_CALL_PARSERS
     )
@@ -167,6 +187,11 @@ class EngineOptions:
     scheduling_policy: str = _option(
         "fcfs", "whether requests may have a `priority`", choices=("fcfs", "priority")
     )
+    enable_sleep_mode: bool = _option(
+        False,
+        "allow the engine to sleep, which frees the devices' memory",
+        action=argparse.BooleanOptionalAction,
+    )
     profile: str | Path | None = _option(
         None, "write a JAX trace of the first steps into this folder", metavar="DIR"
     )
@@ -179,7 +204,7 @@ class EngineOptions:
                     f"{flag(option.name)} {value} is not supported. Use {' or '.join(choices)}."
                 )
             is_count = option.metadata.get("type") in (int, token_count) and option.name != "seed"
-            least = 2 if option.name == "max_model_len" else 1
+            least = {"max_model_len": 2, "max_logprobs": -1}.get(option.name, 1)
             if is_count and value is not None and (type(value) is not int or value < least):
                 raise StartupError(f"{flag(option.name)} must be a whole number, {least} or more.")
         if not 0 < self.gpu_memory_utilization <= 1:
@@ -205,6 +230,12 @@ class EngineOptions:
     def speculative(self) -> SpeculativeConfig | None:
         config = self.speculative_config
         return None if config is None else SpeculativeConfig.parse(config)
+
+    @property
+    def is_batch_invariant(self) -> bool:
+        if self.batch_invariant is None:
+            return os.environ.get("VLLM_BATCH_INVARIANT") == "1"
+        return self.batch_invariant
 
     @property
     def download_path(self) -> Path | None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from jaxinfer.config.images import ImageConfig
 from jaxinfer.config.options import EngineOptions
 from jaxinfer.config.parallel import Hardware, ParallelConfig, resolve_parallel
+from jaxinfer.config.sampling_params import DEFAULT_MAX_LOGPROBS
 from jaxinfer.config.speculative import SpeculativeConfig
 from jaxinfer.errors import StartupError
 from jaxinfer_convert.spec import ExpertsSpec, ModelSpec
@@ -22,6 +23,7 @@ class KernelConfig:
     dtype: str  # of the activations and the KV cache, and of most weights
     block_size: int
     fp8_cache: bool = False
+    batch_invariant: bool = False
 
 
 @dataclass(frozen=True)
@@ -45,12 +47,20 @@ class MemoryConfig:
 
 
 @dataclass(frozen=True)
+class LogprobsConfig:
+    most: int = DEFAULT_MAX_LOGPROBS  # alternatives for one token
+    is_processed: bool = False  # after penalties, masks, temperature and truncation
+    is_normalized: bool = True  # or else logits
+
+
+@dataclass(frozen=True)
 class SchedulerConfig:
     max_num_seqs: int
     token_buckets: tuple[int, ...]  # the compiled sizes of a step, rising
     logits_buckets: tuple[int, ...]  # the compiled numbers of rows of logits, rising
     prefix_caching: bool = True
     has_drafts: bool = False
+    logprobs: LogprobsConfig = LogprobsConfig()
 
     @property
     def max_step_tokens(self) -> int:
@@ -123,7 +133,7 @@ def resolve(
             num_blocks=options.num_blocks,
             pool_bytes=CPU_POOL_BYTES // parallel.num_devices if on_cpu else None,
         ),
-        scheduler=_scheduler(options, on_cpu),
+        scheduler=_scheduler(options, on_cpu, spec.vocab_size),
         frontend=FrontendConfig(
             chat_template=options.chat_template,
             tool_call_parser=options.tool_call_parser,
@@ -149,6 +159,7 @@ def _model(options: EngineOptions, spec: ModelSpec, platform: str) -> ModelConfi
             dtype=automatic if options.dtype == "auto" else options.dtype,
             block_size=options.block_size or BLOCK_SIZES.get(platform, 16),
             fp8_cache=options.kv_cache_dtype != "auto",
+            batch_invariant=options.is_batch_invariant,
         ),
         quantization=options.quantization,
         keeps_stored_dtypes=keeps_stored_dtypes,
@@ -163,7 +174,7 @@ def _has_experts(spec: ModelSpec) -> bool:
     return any(isinstance(layer.ffn, ExpertsSpec) for layer in spec.layers)
 
 
-def _scheduler(options: EngineOptions, on_cpu: bool) -> SchedulerConfig:
+def _scheduler(options: EngineOptions, on_cpu: bool, vocab_size: int) -> SchedulerConfig:
     sequences = options.max_num_seqs or (64 if on_cpu else 256)
     tokens = options.max_num_batched_tokens or max(sequences, 512 if on_cpu else 2048)
     if on_cpu:  # the kernels skip padding, so a few buckets are enough
@@ -178,6 +189,11 @@ def _scheduler(options: EngineOptions, on_cpu: bool) -> SchedulerConfig:
         logits_buckets=logits_buckets,
         prefix_caching=options.enable_prefix_caching,
         has_drafts=options.speculative is not None,
+        logprobs=LogprobsConfig(
+            most=vocab_size if options.max_logprobs < 0 else options.max_logprobs,
+            is_processed=options.logprobs_mode.startswith("processed"),
+            is_normalized=options.logprobs_mode.endswith("logprobs"),
+        ),
     )
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from jaxinfer.errors import RequestError
 
 MAX_CHOICES = 1024
-MAX_TOP_LOGPROBS = 20
+MAX_TOP_LOGPROBS = DEFAULT_MAX_LOGPROBS = 20
 MAX_LOGIT_BIASES = 1024
 MAX_WORDS = 1024  # in `stop`, and in `bad_words`
 MAX_WORD_LENGTH = 1024

@@ -33,9 +33,6 @@ VLLM_ONLY = {
     "enable_lora": VllmOption(("false",), "serve the adapter's folder as the model", True),
     "enable_auto_tool_choice": VllmOption(("true",), "tool calls are always parsed", True),
     "allowed_local_media_path": VllmOption((), "local files are never read for a client"),
-    "load_format": VllmOption(
-        ("auto", "safetensors", "gguf"), "weights are read from safetensors or GGUF"
-    ),
     "tokenizer": VllmOption((), "the model's own tokenizer is used; put another in its folder"),
     "tokenizer_mode": VllmOption(("auto",), "tokenizer.json is used, or else tokenizer.model"),
     "pipeline_parallel_size": VllmOption(("1",), "use --tensor-parallel-size for more devices"),
