@@ -1,9 +1,11 @@
 """An LLM inference engine on JAX. docs/python.md lists the public names."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from jaxinfer.config.sampling_params import (
     RepetitionDetectionParams,
+    RequestOutputKind,
     SamplingParams,
     StructuredOutputsParams,
 )
@@ -11,24 +13,40 @@ from jaxinfer.errors import EngineError, RequestError, StartupError
 from jaxinfer_convert.errors import CheckpointError
 
 if TYPE_CHECKING:
+    from jaxinfer.api.async_llm import AsyncLLM
     from jaxinfer.api.llm import LLM
+    from jaxinfer.api.outputs import CompletionOutput, RequestOutput
+    from jaxinfer.api.prompts import TextPrompt, TokensPrompt
 
 __version__ = "0.1.0"
 __all__ = [
     "LLM",
+    "AsyncLLM",
     "CheckpointError",
+    "CompletionOutput",
     "EngineError",
     "RepetitionDetectionParams",
     "RequestError",
+    "RequestOutput",
+    "RequestOutputKind",
     "SamplingParams",
     "StartupError",
     "StructuredOutputsParams",
+    "TextPrompt",
+    "TokensPrompt",
 ]
+# By their modules in `api`, which are imported on use, because some import JAX.
+_LAZY = {
+    "LLM": "llm",
+    "AsyncLLM": "async_llm",
+    "CompletionOutput": "outputs",
+    "RequestOutput": "outputs",
+    "TextPrompt": "prompts",
+    "TokensPrompt": "prompts",
+}
 
 
 def __getattr__(name: str) -> Any:
-    if name == "LLM":  # on use, because it imports JAX
-        from jaxinfer.api.llm import LLM
-
-        return LLM
+    if name in _LAZY:
+        return getattr(import_module(f"jaxinfer.api.{_LAZY[name]}"), name)
     raise AttributeError(f"module 'jaxinfer' has no attribute {name!r}")

@@ -7,11 +7,12 @@ import multiprocessing
 import operator
 import random
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
@@ -20,6 +21,7 @@ from jaxinfer.config.options import EngineOptions, flag
 from jaxinfer.config.resolved import EngineConfig, FrontendConfig, resolve
 from jaxinfer.config.sampling_params import SamplingParams
 from jaxinfer.engine.client import EngineClient
+from jaxinfer.engine.control import EngineControl
 from jaxinfer.engine.factory import create_engine
 from jaxinfer.engine.mask_gate import PATIENCE_SECONDS
 from jaxinfer.engine.router import DataParallelRouter
@@ -34,12 +36,16 @@ from jaxinfer.frontend.defaults import RequestDefaults
 from jaxinfer.frontend.input_processor import InputProcessor
 from jaxinfer.frontend.multimodal.settings import missing_for_images
 from jaxinfer.frontend.tokenizers.base import Tokenizer
+from jaxinfer.model.new_weights import NewWeights
 from jaxinfer.platform import cluster, devices
 from jaxinfer.platform.profiling import Profiler
+from jaxinfer.platform.settings import own_settings
+from jaxinfer_convert.dummy import open_dummy
 from jaxinfer_convert.errors import DamagedCheckpoint
 from jaxinfer_convert.locate import discard, open_model
 from jaxinfer_convert.spec import VisionSpec
 from jaxinfer_convert.store import Checkpoint
+from jaxinfer_convert.update import WeightNames
 
 logger = logging.getLogger(__name__)
 
@@ -54,18 +60,31 @@ class LoadedModel(NamedTuple):
     processor: InputProcessor
     executors: Sequence[Sequence[Executor]]  # for each replica: the model's, then any draft's
     profiler: Profiler | None
+    weight_names: WeightNames
+    devices: Sequence[Any]
 
     def start(self, followers: multihost.Followers | None = None) -> EngineClient:
-        return EngineClient(self.router(followers))
+        return EngineClient(self.router(followers), own_settings)
+
+    def control(self, followers: multihost.Followers | None = None) -> EngineControl:
+        """It starts the engine."""
+        return EngineControl(
+            client=self.start(followers),
+            new_weights=partial(NewWeights, names=self.weight_names),
+            text_slots=self.weight_names.text_slots,
+            may_sleep=self.config.may_sleep,
+            is_mirrored=cluster.spans_hosts(self.devices) and not followers,
+        )
 
     def router(self, followers: multihost.Followers | None = None) -> DataParallelRouter:
         config, replicas = self.config, self.executors
         if followers:  # several hosts have one replica
             replicas = [followers.lead(replicas[0])]
         # With no leader, each host runs the engine, and all must draw and plan alike.
-        is_mirrored = jax.process_count() > 1 and not followers
+        is_mirrored = cluster.spans_hosts(self.devices) and not followers
         seed = secrets.randbits(64) if config.seed is None else config.seed
-        seed = cluster.gather(seed)[0] if is_mirrored else seed
+        with own_settings():
+            seed = cluster.gather(seed, self.devices)[0] if is_mirrored else seed
         tasks = TaskFactory(
             tokenizer=self.processor.tokenizer,
             vocab_size=self.processor.vocab_size,
@@ -83,10 +102,34 @@ class LoadedModel(NamedTuple):
 def load_model(
     model: str, options: EngineOptions, hosts: cluster.Cluster | None = None
 ) -> LoadedModel:
-    tp_size = options.tensor_parallel_size
-    num_devices = tp_size and tp_size * options.data_parallel_size
-    devices.configure_jax(options.gpu_memory_utilization, num_devices)
-    opener = _open_in_subprocess if hosts else open_model
+    """In a process of our own, which it sets up."""
+    devices.configure_jax(options.gpu_memory_utilization, options.num_devices)
+    return _load(model, options, hosts, place=None)
+
+
+def load_beside_caller(
+    model: str, options: EngineOptions, chosen: Sequence[Any] | None, may_span_hosts: bool
+) -> LoadedModel:
+    """In a program that may use JAX too: on the `chosen` devices, or else on all."""
+    devices.start_jax(options.gpu_memory_utilization, options.num_devices)
+    if chosen is None:
+        devices.refuse_idle_accelerator()
+    place = devices.Place(chosen or jax.devices(), is_shared=True)
+    if cluster.spans_hosts(place.devices) and not may_span_hosts:
+        raise StartupError(
+            "These devices are on several hosts, which would not get concurrent requests in the "
+            "same steps. Give each host devices=jax.local_devices(), or use LLM."
+        )
+    with own_settings():
+        return _load(model, options, None, place)
+
+
+def _load(
+    model: str, options: EngineOptions, hosts: cluster.Cluster | None, place: devices.Place | None
+) -> LoadedModel:
+    opener: Callable[..., Checkpoint] = _open_in_subprocess if hosts else open_model
+    if options.load_format == "dummy":
+        opener = open_dummy
     models = [(model, options.revision, options.download_path, options.quantization == "int4")]
     if (speculative := options.speculative) and speculative.model:
         as_int4 = speculative.quantization == "int4"
@@ -97,7 +140,7 @@ def load_model(
     rebuilt = set()
     while True:  # a damaged cache entry is converted again, once
         try:
-            return load_checkpoints(checkpoints, options)
+            return load_checkpoints(checkpoints, options, place)
         except DamagedCheckpoint as damage:
             index = [each.path for each in checkpoints].index(damage.path)
             if index in rebuilt or not discard(models[index][0], damage):
@@ -111,14 +154,18 @@ def load_model(
         checkpoints = [opener(*each) for each in models]
 
 
-def load_checkpoints(checkpoints: list[Checkpoint], options: EngineOptions) -> LoadedModel:
+def load_checkpoints(
+    checkpoints: list[Checkpoint], options: EngineOptions, place: devices.Place | None = None
+) -> LoadedModel:
     """The model's, then any draft model's. Every cheap check comes before the weights load."""
     checkpoint, draft = checkpoints[0], checkpoints[1] if len(checkpoints) > 1 else None
     tokenizer = load_tokenizer(checkpoint.assets)
     vocab_size = min(checkpoint.spec.vocab_size, len(tokenizer.token_bytes))
-    devices.refuse_idle_accelerator()
-    _require_same_on_all_hosts(checkpoints, vocab_size, options)
-    hardware = devices.describe_hardware(jax.devices())
+    if place is None:
+        devices.refuse_idle_accelerator()
+        place = devices.Place(jax.devices())
+    _require_same_on_all_hosts(checkpoints, vocab_size, options, place)
+    hardware = devices.describe_hardware(place.devices)
     if not (vision := _usable_tower(checkpoint, tokenizer)):
         options = replace(options, language_model_only=True)
     config = resolve(options, checkpoint.spec, hardware, draft.spec if draft else None)
@@ -128,7 +175,7 @@ def load_checkpoints(checkpoints: list[Checkpoint], options: EngineOptions) -> L
     if draft:
         _check_same_tokens(tokenizer, load_tokenizer(draft.assets))
 
-    executors = start_executors(config, checkpoints, vocab_size)
+    executors = start_executors(config, checkpoints, vocab_size, place)
     eos_ids = {*checkpoint.manifest.eos_token_ids}
     eos_ids |= renderer.chat_format.end_ids if renderer.chat_format else set()
     if (named := tokenizer.named_tokens.get("eos_token")) in tokenizer.control_ids:
@@ -141,8 +188,10 @@ def load_checkpoints(checkpoints: list[Checkpoint], options: EngineOptions) -> L
         eos_ids=frozenset(token for token in eos_ids if token < vocab_size),
         defaults=defaults,
         takes_priorities=config.frontend.takes_priorities,
+        logprobs=config.scheduler.logprobs,
     )
-    return LoadedModel(config, processor, executors, profiler)
+    names = WeightNames(checkpoint.spec, checkpoint.assets)
+    return LoadedModel(config, processor, executors, profiler, names, place.devices)
 
 
 def _usable_tower(checkpoint: Checkpoint, tokenizer: Tokenizer) -> VisionSpec | None:
@@ -159,7 +208,7 @@ def _usable_tower(checkpoint: Checkpoint, tokenizer: Tokenizer) -> VisionSpec | 
 
 
 def _require_same_on_all_hosts(
-    checkpoints: list[Checkpoint], vocab_size: int, options: EngineOptions
+    checkpoints: list[Checkpoint], vocab_size: int, options: EngineOptions, place: devices.Place
 ) -> None:
     model, *draft = (
         (each.manifest.digest, hashlib.sha256(repr(each.spec).encode()).hexdigest()[:8])
@@ -172,7 +221,8 @@ def _require_same_on_all_hosts(
             "the draft model": draft,
             "versions": (__version__, jax.__version__),
             **{flag(name): value for name, value in shared if name not in _HOST_LOCAL_OPTIONS},
-        }
+        },
+        place.devices,
     )
 
 

@@ -33,22 +33,12 @@ def convert_folder(
     """Check everything that can be checked, then write `out`. The caller holds its lock."""
     folder = folders.weights
     config = source.read_config(folder)
-    family = find_family(config)
-    spec = family.read_spec(config)
+    find_family(config).read_spec(config)  # a model that cannot be served is refused for that
     source.require_tokenizer(folders)
     assets = folders.assets()
     for file in assets.values():
         source.check_asset(file)
-    fp8 = PublishedFp8.of(config)
-    spec, tensors = read_tensors(folders, family, spec, fp8, Packing.of(config))
-    origins = family.origins(spec)
-    reader = ParameterReader(tensors, origins, fp8)
-    _check_tensors(folder, family.unused_tensors(spec), origins.values(), reader.weights)
-    spec = replace(spec, blocks=reader.block_formats(spec))
-    in_8_bits = None if quantization == "int4" else quantization
-    spec = replace(spec, quantization=reader.quantization(spec, in_8_bits))
-    unquantized = {path: origin for path, origin in origins.items() if path not in spec.blocks}
-    spec = _with_dtypes(spec, unquantized, tensors, dtype)
+    spec, read = open_weights(folders, dtype, None if quantization == "int4" else quantization)
     defaults_folder = assets.get(Path(generation.FILE), folder / generation.FILE).parent
     manifest = store.Manifest(
         source=name,
@@ -56,8 +46,24 @@ def convert_folder(
         generation=generation.read_stored_defaults(defaults_folder),
         spec=spec,
     )
-    read = partial(reader.read, stored=spec.parameters())
     return write_checkpoint(store.Checkpoint(out, manifest), read, assets, quantization == "int4")
+
+
+def open_weights(
+    folders: source.Folders, dtype: str = "auto", in_8_bits: Any = None
+) -> tuple[ModelSpec, Callable[[str], Leaves]]:
+    """The spec of a folder whose tensors all fit, and a reader of its parameters, by path."""
+    config = source.read_config(folders.weights)
+    family, fp8 = find_family(config), PublishedFp8.of(config)
+    spec, tensors = read_tensors(folders, family, family.read_spec(config), fp8, Packing.of(config))
+    origins = family.origins(spec)
+    reader = ParameterReader(tensors, origins, fp8)
+    _check_tensors(folders.weights, family.unused_tensors(spec), origins.values(), reader.weights)
+    spec = replace(spec, blocks=reader.block_formats(spec))
+    spec = replace(spec, quantization=reader.quantization(spec, in_8_bits))
+    unquantized = {path: origin for path, origin in origins.items() if path not in spec.blocks}
+    spec = _with_dtypes(spec, unquantized, tensors, dtype)
+    return spec, partial(reader.read, stored=spec.parameters())
 
 
 def write_checkpoint(

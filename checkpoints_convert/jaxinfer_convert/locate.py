@@ -36,7 +36,7 @@ def open_model(
     model: str, revision: str | None = None, download_dir: Path | None = None, as_int4: bool = False
 ) -> store.Checkpoint:
     """Open a checkpoint, or convert a Hugging Face or GGUF model into the cache first."""
-    if _is_converted(model):
+    if is_converted(model):
         finding.refuse_revision(model, revision)
         path = epath.Path(model) if model.startswith(BUCKETS) else Path(model).expanduser()
         checkpoint = store.Checkpoint.open(path)
@@ -72,14 +72,14 @@ def convert_model(
     dtype: str,
     quantization: str | None = None,
 ) -> None:
-    if _is_converted(model) and (quantization, dtype) != ("int4", "auto"):
+    if is_converted(model) and (quantization, dtype) != ("int4", "auto"):
         raise CheckpointError(
             f"{model} is already converted. Run `jaxinfer serve {model}`, "
             "or give just --quantization int4."
         )
     out = out.resolve()
     _refuse_overwrite(out)
-    if _is_converted(model):
+    if is_converted(model):
         with _with_cure(_OUT_CURE), store.locked(out):
             _refuse_overwrite(out)
             requantize(open_model(model, revision), out)
@@ -97,17 +97,17 @@ def convert_model(
 
 def read_architecture(model: str, revision: str | None, download_dir: Path | None) -> ModelSpec:
     """The spec, from the config or the GGUF headers alone."""
-    if _is_converted(model):
+    if is_converted(model):
         return open_model(model, revision).spec
     with _with_cure(_CACHE_CURE):
         if gguf := find_gguf(model, revision, download_dir):
             return gguf.preview().stored_spec()
         config = source.read_config(finding.find_config(model, revision, download_dir))
-    is_float32 = config.get("dtype", config.get("torch_dtype")) == "float32"
+    dtype = config.get("dtype", config.get("torch_dtype"))
     family = find_family(config)
     spec = family.read_spec(config)
     spec = with_expected_quantization(config, family, spec)
-    return replace(spec, dtype="float32" if is_float32 else "bfloat16")
+    return replace(spec, dtype=dtype if dtype in ("float32", "float16") else "bfloat16")
 
 
 def _open_cached(
@@ -195,7 +195,7 @@ def _with_current_defaults(checkpoint: store.Checkpoint) -> store.Checkpoint:
     return dataclasses.replace(checkpoint, manifest=manifest)
 
 
-def _is_converted(model: str) -> bool:
+def is_converted(model: str) -> bool:
     """Only a checkpoint can be read from a bucket."""
     return model.startswith(BUCKETS) or store.is_checkpoint(Path(model).expanduser())
 

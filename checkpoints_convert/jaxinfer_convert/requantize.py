@@ -3,7 +3,6 @@
 import zlib
 from pathlib import Path
 
-import jax
 import numpy as np
 
 from jaxinfer_convert import store
@@ -18,8 +17,7 @@ def requantize(wide: store.Checkpoint, out: Path) -> ModelSpec:
     """The caller holds the lock of `out`. Damage is found here, or it would get a new digest."""
     stored, paths = wide.spec.parameters(), list(wide.spec.declared_parameters())
     sizes = {path: leaf.size * np.dtype(leaf.dtype).itemsize for path, leaf in stored.items()}
-    cpu = jax.NamedSharding(jax.sharding.Mesh(jax.local_devices(backend="cpu")[:1], "cpu"), jax.P())
-    batch: dict[str, jax.Array] = {}
+    batch: dict[str, np.ndarray] = {}
     checksum = 0
 
     def read(path: str) -> Leaves:
@@ -30,8 +28,8 @@ def requantize(wide: store.Checkpoint, out: Path) -> ModelSpec:
                 if wanted and sum(sizes[each] for each in (*wanted, later)) > store.BATCH_BYTES:
                     break
                 wanted += leaves_of(later, stored)
-            batch.update(wide.restore(dict.fromkeys(wanted, cpu)))
-        leaves = {leaf: np.asarray(batch.pop(leaf)) for leaf in leaves_of(path, stored)}
+            batch.update(wide.read(wanted))
+        leaves = {leaf: batch.pop(leaf) for leaf in leaves_of(path, stored)}
         for array in leaves.values():
             checksum = zlib.crc32(array.view(np.uint8).data, checksum)
         if path == paths[-1] and format_digest(checksum) != wide.manifest.digest:

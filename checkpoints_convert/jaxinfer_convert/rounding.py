@@ -1,6 +1,6 @@
 """Rounding a matrix to blocks of a few bits, with a search for each block's scale and min.
 
-It runs in JAX on the CPU, which fuses each trial into one pass over the weights.
+It runs in JAX, which fuses each trial into one pass over the weights.
 """
 
 import functools
@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxinfer_convert.blocks import Blocks
+from jaxinfer_convert.host_device import host_device
 from jaxinfer_convert.spec import BlockFormat
 
 WEIGHTS_AT_ONCE = 1 << 19
@@ -27,13 +28,26 @@ Trial = tuple[jax.Array, jax.Array, jax.Array]  # each block's error, scale and 
 
 def rounded(matrix: np.ndarray, fmt: BlockFormat) -> Iterator[tuple[slice, Blocks]]:
     """Of [outputs, inputs], some outputs at a time. `fmt` has mins, and one super-block."""
-    (outputs, inputs), cpu = matrix.shape, jax.local_devices(backend="cpu")[0]
-    count = min(outputs, -(-WEIGHTS_AT_ONCE // inputs))
+    (outputs, inputs), cpu = matrix.shape, host_device()
+    count = _outputs_at_once(outputs, inputs)
     for first in range(0, outputs, count):
         first = min(first, outputs - count)  # an overlap, so that one shape is compiled
         rows = slice(first, first + count)
         blocks = _round(jax.device_put(np.asarray(matrix[rows]), cpu), fmt.bits, fmt.block)
         yield rows, jax.device_get(blocks)
+
+
+def rounded_whole(matrix: jax.Array, fmt: BlockFormat) -> Blocks:
+    """As `rounded`, inside a program."""
+    outputs, inputs = matrix.shape
+    count = _outputs_at_once(outputs, inputs)
+    runs = jnp.pad(matrix, [(0, -outputs % count), (0, 0)]).reshape(-1, count, inputs)
+    blocks = jax.lax.map(lambda run: _round(run, fmt.bits, fmt.block), runs)
+    return jax.tree.map(lambda part: part.reshape(-1, part.shape[-1])[:outputs], blocks)
+
+
+def _outputs_at_once(outputs: int, inputs: int) -> int:
+    return min(outputs, -(-WEIGHTS_AT_ONCE // inputs))
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))

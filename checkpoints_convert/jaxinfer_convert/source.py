@@ -59,6 +59,11 @@ DTYPES = {
 EXPONENTS = "F8_E8M0", "U8"
 
 
+def unchanged(tensor: np.ndarray) -> np.ndarray:
+    """Like every cut and transform, it takes JAX's arrays too."""
+    return tensor
+
+
 @dataclass(frozen=True)
 class StoredTensor:
     file: Path
@@ -68,7 +73,7 @@ class StoredTensor:
     offset: int  # in the file
     # For a part of a tensor: the shape of the whole, and how the part is cut from it.
     whole: Shape | None = field(default=None, kw_only=True)
-    cut: Callable[[np.ndarray], np.ndarray] = field(default=np.asarray, kw_only=True)
+    cut: Callable[[np.ndarray], np.ndarray] = field(default=unchanged, kw_only=True)
 
     @property
     def dtype(self) -> np.dtype:
@@ -93,7 +98,8 @@ class StoredTensor:
 
     def _mapped(self, dtype: Any) -> np.ndarray:
         """Memory-mapped, so that the OS can drop its pages and conversion stays small."""
-        return self.cut(np.memmap(self.file, dtype, "r", self.offset, self.whole or self.shape))
+        mapped = np.memmap(self.file, dtype, "r", self.offset, self.whole or self.shape)
+        return self.cut(np.asarray(mapped))
 
 
 Tensors = dict[str, StoredTensor]  # by name

@@ -26,6 +26,7 @@ from jaxinfer_convert import checksums, migration
 from jaxinfer_convert.digest import format_digest
 from jaxinfer_convert.errors import CheckpointError, DamagedCheckpoint, WriteError
 from jaxinfer_convert.files import read_json
+from jaxinfer_convert.host_device import host_device
 from jaxinfer_convert.spec import ModelSpec
 
 FORMAT_VERSION = 2
@@ -91,7 +92,7 @@ class Checkpoint:
             path: jax.ShapeDtypeStruct(stored[path].shape, stored[path].dtype, sharding=sharding)
             for path, sharding in shardings.items()
         }
-        context = ocp.Context()
+        context = _lone_context()
         context.pytree.loading.partial_load = True
         context.memory.read_concurrent_bytes = max(
             BATCH_BYTES, *(2 * leaf.size * leaf.dtype.itemsize for leaf in wanted.values())
@@ -105,6 +106,22 @@ class Checkpoint:
                 raise CheckpointError(f"{self.path}: {cause}. Free some memory.") from None
             raise DamagedCheckpoint(self.path, cause) from None
         return traverse_util.flatten_dict(tree, sep="/")
+
+    def read(self, paths: list[str]) -> dict[str, np.ndarray]:
+        """The named parameters, whole, on the host."""
+        whole = jax.NamedSharding(jax.sharding.Mesh([host_device()], "host"), jax.P())
+        return jax.device_get(self.restore(dict.fromkeys(paths, whole)))
+
+
+def _lone_context() -> Any:
+    """Each host reads and writes by itself. By default, Orbax would wait for all the others."""
+    context = ocp.Context()
+    if jax.process_count() > 1:
+        own = jax.process_index()
+        context.multiprocessing.primary_host = own
+        context.multiprocessing.active_processes = {own}
+        context.multiprocessing.barrier_sync_key_prefix = f"jaxinfer_{own}"
+    return context
 
 
 def is_checkpoint(path: Path) -> bool:
@@ -215,11 +232,11 @@ def _flush_to_disk(path: Path) -> None:
 
 def _write_parameters(path: Path, parameters: Iterable[tuple[str, np.ndarray]]) -> str:
     checksum = 0
-    context = ocp.Context()
+    context = _lone_context()
     context.array.saving.use_compression = False  # weights barely shrink, and loads slow down
     context.array.saving.storage_options.chunk_byte_size = 32 << 20
     context.array.saving.enable_write_sharding_file = False
-    cpu = jax.local_devices(backend="cpu")[0]
+    cpu = host_device()
     batch: dict[str, jax.Array] = {}
 
     def save_batch() -> None:

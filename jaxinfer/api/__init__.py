@@ -1,1 +1,1 @@
-"""The offline API: `LLM` and what it returns."""
+"""The Python API: `LLM`, `AsyncLLM`, and what they take and return."""

@@ -2,8 +2,7 @@
 
 import itertools
 import os
-import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import fields
 from numbers import Integral
 from typing import Any
@@ -11,36 +10,30 @@ from typing import Any
 from rich.console import Console
 from rich.progress import Progress
 
+from jaxinfer.api.base import BaseLLM
 from jaxinfer.api.outputs import RequestOutput, request_output
-from jaxinfer.config import vllm_options
-from jaxinfer.config.options import EngineOptions
+from jaxinfer.api.prompts import Prompt, as_batch, unwrap
+from jaxinfer.config.arrays import plain
 from jaxinfer.config.sampling_params import SamplingParams
+from jaxinfer.engine.client import PauseMode
 from jaxinfer.errors import EngineError, RequestError
 from jaxinfer.frontend.chat.renderer import Chat
 from jaxinfer.frontend.chat.tools import ToolConfig
 from jaxinfer.frontend.request import Deltas, Request
-from jaxinfer.startup import load_model
 
-Prompt = str | Sequence[int] | Mapping[str, Any]
 Conversation = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
-class LLM:
+class LLM(BaseLLM):
     """`model` is a hub id, a Hugging Face folder, a GGUF model or a converted checkpoint.
 
-    The keywords are the engine flags of `jaxinfer serve`, with underscores.
+    The keywords are `devices` or `mesh`, and the engine flags of `jaxinfer serve`
+    with underscores.
     """
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        own = {option.name for option in fields(EngineOptions)}
-        if unknown := options.keys() - own - vllm_options.VLLM_ONLY.keys():
-            raise TypeError(f"LLM has no option {min(unknown)}. It has: {', '.join(sorted(own))}.")
-        vllm_options.review(options, os.fspath(model))
-        settings = EngineOptions(**{name: options[name] for name in own & options.keys()})
-        loaded = load_model(os.fspath(model), settings)
-        self._processor, self._client = loaded.processor, loaded.start()
-        weakref.finalize(self, self._client.close)  # its thread would keep the model in memory
+        super().__init__(model, **options)
         self._request_ids = itertools.count()
 
     def generate(
@@ -52,12 +45,9 @@ class LLM:
         priority: Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         """Complete each prompt: a text, token ids, or {"prompt_token_ids": ids}."""
-        batch: Any = prompts
-        if isinstance(prompts, str | Mapping) or (len(batch) and isinstance(batch[0], Integral)):
-            batch = [prompts]
-        unwrapped = [_unwrap(prompt) for prompt in batch]
+        unwrapped = [unwrap(prompt) for prompt in as_batch(prompts)]
         all_params = self._params_for(len(unwrapped), sampling_params)
-        priorities = [0] * len(unwrapped) if priority is None else priority
+        priorities = [0] * len(unwrapped) if priority is None else plain(priority)
         if [isinstance(rank, Integral) for rank in priorities] != [True] * len(unwrapped):
             raise RequestError("priority must have a whole number for each prompt.", "priority")
         requests: list[Request] = []
@@ -99,9 +89,32 @@ class LLM:
             prompts.append(self._processor.tokenizer.unescape(rendered.text))
         return self._run(requests, prompts, use_tqdm)
 
-    def get_default_sampling_params(self) -> SamplingParams:
-        """What a call with no `sampling_params` uses: the model's own generation config."""
-        return SamplingParams(**self._processor.defaults.model)
+    def update_weights(
+        self, weights: Any, *, weight_version: str | int | None = None, mode: PauseMode = "wait"
+    ) -> str:
+        """Replace some or all of the weights, in place. Returns the name of their version.
+
+        `weights` are arrays under Hugging Face's names or a checkpoint's paths, or a folder.
+        """
+        return self._control.update_weights(weights, weight_version, mode)
+
+    def get_weight_version(self) -> str:
+        return self._control.weight_version
+
+    def reset_prefix_cache(self, reset_running_requests: bool = False) -> bool:
+        """Running requests finish first, or else recompute. As vLLM's does, it returns success."""
+        self._control.reset_prefix_cache(reset_running_requests)
+        return True
+
+    def sleep(self, level: int = 1, mode: PauseMode = "wait") -> None:
+        """Level 1 frees the caches and moves the weights to the host. Level 2 drops them."""
+        self._control.sleep(level, mode)
+
+    def wake_up(self, tags: Collection[str] | None = None) -> None:
+        self._control.wake_up(tags)
+
+    def is_sleeping(self) -> bool:
+        return self._control.is_sleeping
 
     def _params_for(self, count: int, given: Params) -> Sequence[SamplingParams]:
         if given is None or isinstance(given, SamplingParams):
@@ -117,6 +130,8 @@ class LLM:
     def _run(
         self, requests: list[Request], prompts: Sequence[str | None], show_progress: bool
     ) -> list[RequestOutput]:
+        if why := self._control.why_halted:  # waiting could block the thread that would cure it
+            raise EngineError(why)
         console = Console(stderr=True)
         hidden = not (show_progress and console.is_terminal)
         deltas = Deltas()
@@ -143,17 +158,3 @@ class LLM:
 
 def _as_fields(params: SamplingParams) -> dict[str, Any]:
     return {field.name: getattr(params, field.name) for field in fields(SamplingParams)}
-
-
-def _unwrap(prompt: Prompt) -> tuple[str | Sequence[int], str]:
-    """The text or the ids, and the cache salt."""
-    if not isinstance(prompt, Mapping):
-        return prompt, ""
-    content = prompt.get("prompt_token_ids", prompt.get("prompt"))
-    if content is None or prompt.keys() - {"prompt", "prompt_token_ids", "cache_salt"}:
-        raise RequestError(
-            "A prompt dictionary takes `prompt` or `prompt_token_ids`, and `cache_salt`. "
-            f"This one has: {', '.join(prompt)}.",
-            "prompts",
-        )
-    return content, prompt.get("cache_salt") or ""

@@ -232,6 +232,11 @@ class EngineOptions:
         return None if config is None else SpeculativeConfig.parse(config)
 
     @property
+    def num_devices(self) -> int | None:
+        """None is all."""
+        return self.tensor_parallel_size and self.tensor_parallel_size * self.data_parallel_size
+
+    @property
     def is_batch_invariant(self) -> bool:
         if self.batch_invariant is None:
             return os.environ.get("VLLM_BATCH_INVARIANT") == "1"

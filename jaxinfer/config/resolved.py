@@ -90,6 +90,7 @@ class EngineConfig:
     frontend: FrontendConfig
     seed: int | None
     profile_dir: str | Path | None
+    may_sleep: bool
 
 
 def resolve(
@@ -146,6 +147,7 @@ def resolve(
         ),
         seed=options.seed,
         profile_dir=options.profile,
+        may_sleep=options.enable_sleep_mode,
     )
 
 

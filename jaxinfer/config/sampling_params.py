@@ -3,18 +3,28 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum
 from numbers import Integral, Real
 from typing import Any
 
+from jaxinfer.config.arrays import plain, plain_seed
 from jaxinfer.errors import RequestError
 
 MAX_CHOICES = 1024
-MAX_TOP_LOGPROBS = DEFAULT_MAX_LOGPROBS = 20
+DEFAULT_MAX_LOGPROBS = 20
 MAX_LOGIT_BIASES = 1024
 MAX_WORDS = 1024  # in `stop`, and in `bad_words`
 MAX_WORD_LENGTH = 1024
 MAX_PATTERN_SIZE = 4096
 MAX_TOKEN_IDS = 1 << 19  # in a list of them; more than any vocabulary has
+
+
+class RequestOutputKind(Enum):
+    """What each result of `AsyncLLM.generate` holds."""
+
+    CUMULATIVE = 0  # the whole reply so far
+    DELTA = 1  # what it has gained
+    FINAL_ONLY = 2  # the whole reply, once
 
 
 @dataclass(frozen=True)
@@ -91,10 +101,15 @@ class SamplingParams:
     truncate_prompt_tokens: int | None = None
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    detokenize: bool = True
+    output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
 
     def __post_init__(self) -> None:
+        self.allowed_token_ids = plain(self.allowed_token_ids)
+        self.stop_token_ids = plain(self.stop_token_ids)
         for name, kind, low, high in _RANGES:
-            value = getattr(self, name)
+            value = (plain_seed if name == "seed" else plain)(getattr(self, name))
+            setattr(self, name, value)
             if value is not None or name not in _OPTIONAL:
                 _check(name, value, kind, low, high)
         if self.best_of is not None:
@@ -126,6 +141,10 @@ class SamplingParams:
                 "structured_outputs must be a StructuredOutputsParams.", "structured_outputs"
             )
         self.stop = _words("stop", self.stop)
+        if self.stop and not self.detokenize:
+            raise RequestError("stop needs text. Use stop_token_ids, or detokenize=True.", "stop")
+        if not isinstance(self.output_kind, RequestOutputKind):
+            raise RequestError("output_kind must be a RequestOutputKind.", "output_kind")
         self.bad_words = _words("bad_words", self.bad_words)
         if len(self.logit_bias or ()) > MAX_LOGIT_BIASES:
             raise RequestError(f"logit_bias takes at most {MAX_LOGIT_BIASES} ids.", "logit_bias")
@@ -157,8 +176,8 @@ _RANGES = [
     ("min_tokens", Integral, 0, math.inf),
     ("thinking_token_budget", Integral, -1, math.inf),
     ("truncate_prompt_tokens", Integral, -1, math.inf),
-    ("logprobs", Integral, 0, MAX_TOP_LOGPROBS),
-    ("prompt_logprobs", Integral, 0, MAX_TOP_LOGPROBS),
+    ("logprobs", Integral, -1, MAX_TOKEN_IDS),
+    ("prompt_logprobs", Integral, -1, MAX_TOKEN_IDS),
 ]
 _OPTIONAL = {
     "seed",

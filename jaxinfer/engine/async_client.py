@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import time
+import weakref
 from collections.abc import Awaitable, Callable, Iterator
 
 from jaxinfer.engine.client import EngineClient
@@ -84,16 +85,27 @@ class OutputStream:
 
 
 class AsyncEngineClient:
-    def __init__(self, client: EngineClient, on_failure: Callable[[], None]) -> None:
-        """`on_failure` runs on the loop if the engine fails, and should call `fail_all`."""
+    def __init__(self, client: EngineClient, on_failure: Callable[[], None] | None = None) -> None:
+        """`on_failure` runs on the loop if the engine fails, and should call `fail_all`.
+
+        Without it, open streams get an EngineError when the engine stops for any reason.
+        """
         self._client = client
         self._loop = asyncio.get_running_loop()
         self._streams: dict[Request, OutputStream] = {}
         self._steps: asyncio.Queue[list[Output]] = asyncio.Queue()
         self._dispatcher = self._loop.create_task(self._dispatch())
-        client.stopped.add_done_callback(
-            lambda stopped: self.from_thread(on_failure) if stopped.exception() else None
-        )
+        self._on_failure = on_failure
+        # Weakly, so that the client does not keep every loop that has used it.
+        on_stop = weakref.WeakMethod(self._on_stop)
+        client.stopped.add_done_callback(lambda _: (method := on_stop()) and method())
+
+    def _on_stop(self) -> None:
+        if not self._on_failure:
+            self.from_thread(self.fail_all, self._client.stop_error())
+            self.from_thread(self._dispatcher.cancel)
+        elif self._client.stopped.exception():
+            self.from_thread(self._on_failure)
 
     @contextlib.contextmanager
     def generate(self, requests: list[Request], observer: Observer) -> Iterator[OutputStream]:
@@ -113,7 +125,7 @@ class AsyncEngineClient:
             if stream.unfinished:
                 stream.fail(error)
 
-    def from_thread(self, callback: Callable[..., None], *arguments: object) -> None:
+    def from_thread(self, callback: Callable[..., object], *arguments: object) -> None:
         """Run `callback` on the loop, unless the loop has closed. Any thread may call this."""
         with contextlib.suppress(RuntimeError):
             self._loop.call_soon_threadsafe(callback, *arguments)

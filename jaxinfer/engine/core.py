@@ -16,6 +16,8 @@ from jaxinfer.scheduling.plan import Step
 from jaxinfer.scheduling.scheduler import Scheduler
 from jaxinfer.scheduling.sequence import Owner, Sequence
 
+FIRST_WEIGHT_VERSION = "default"  # as in vLLM
+
 
 class SchedulerStats(NamedTuple):
     running: int
@@ -41,10 +43,13 @@ class _Unverified(NamedTuple):
 
 
 class EngineCore:
+    draft_executor: Executor | None = None
+
     def __init__(self, executor: Executor, scheduler: Scheduler, factory: TaskFactory) -> None:
         self.executor = executor
         self.scheduler = scheduler
         self._factory = factory
+        self._weight_version = FIRST_WEIGHT_VERSION
         self._tasks: dict[Sequence, Task] = {}
         self._open: dict[Request, set[Task]] = {}
         self._constraints: dict[Sequence, Constraint] = {}
@@ -80,6 +85,24 @@ class EngineCore:
                 for command in task.on_admitted():
                     self.executor.submit(command)
 
+    def settle(self) -> list[Output]:
+        """Finish the steps that are under way, and start no other."""
+        outputs = self.step() if self._has_launched else []
+        self._has_launched, self._launched = True, None
+        return outputs + self.step()
+
+    def reset_cache(self) -> None:
+        """After `settle`. Nothing that was computed is used again: running sequences recompute."""
+        self.scheduler.reset()
+        for task in self._tasks.values():
+            task.on_reset()
+
+    def set_weight_version(self, version: str) -> None:
+        """After `settle`."""
+        self._weight_version = version
+        for task in self._tasks.values():
+            task.use_weights(version)
+
     def _schedule(self) -> Step | None:
         return self.scheduler.schedule()
 
@@ -105,7 +128,7 @@ class EngineCore:
 
     def _finish(self, task: Task, output: Output) -> bool:
         """Returns whether its last output can be delivered now."""
-        verdict = None
+        verdict, output.weight_versions = None, task.weight_versions
         if (constraint := task.constraint) and output.finish_reason == "stop":
             verdict = constraint.verify(output, self._factory.tokenizer.token_bytes)
         self._remove(task)
@@ -147,18 +170,27 @@ class EngineCore:
     def _start(self, tasks: list[Task]) -> None:
         for task in tasks:
             self.scheduler.add(task.sequence)
+            task.use_weights(self._weight_version)
             self._tasks[task.sequence] = task
             self._open.setdefault(task.request, set()).add(task)
             if task.constraint:
                 self._constraints[task.sequence] = task.constraint
 
-    def abort(self, request: Request) -> None:
+    def abort(self, request: Request) -> list[Output]:
+        """Returns a last output for each choice that had not ended."""
+        outputs = []
         for task in sorted(self._open.get(request, ()), key=lambda task: task.index):
+            last = Output(request, task.index, weight_versions=task.weight_versions)
             if task in self._unverified:
-                self._unverified.pop(task).verdict.cancel()
+                _, last, verdict = self._unverified.pop(task)
+                verdict.cancel()
             else:
                 self._remove(task)
             self._forget(task)
+            outputs += [last, *(Output(request, follower.index) for follower in task.followers)]
+        for output in outputs:
+            output.finish_reason, output.stop_reason = "abort", None
+        return outputs
 
     def _remove(self, task: Task) -> None:
         self.scheduler.remove(task.sequence, task.is_corrupt)
@@ -171,6 +203,10 @@ class EngineCore:
         self._open[task.request].remove(task)
         if not self._open[task.request]:
             del self._open[task.request]
+
+    @property
+    def requests(self) -> list[Request]:
+        return list(self._open)
 
     @property
     def has_requests(self) -> bool:

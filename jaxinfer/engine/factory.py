@@ -31,4 +31,6 @@ def create_engine(
         if draft
         else NgramProposer(speculative.prompt_lookup_min, speculative.prompt_lookup_max)
     )
-    return SpeculativeEngine(executor, scheduler_for(executor), tasks, proposer, speculative)
+    engine = SpeculativeEngine(executor, scheduler_for(executor), tasks, proposer, speculative)
+    engine.draft_executor = draft
+    return engine

@@ -44,13 +44,24 @@ class DataParallelRouter:
     def add(self, request: Request, owner: Owner | None = None) -> None:
         self.engines[self._route(request) if len(self.engines) > 1 else 0].add(request, owner)
 
-    def abort(self, request: Request) -> None:
-        for engine in self.engines:
-            engine.abort(request)
+    def abort(self, request: Request) -> list[Output]:
+        return [output for engine in self.engines for output in engine.abort(request)]
+
+    def abort_all(self) -> list[Output]:
+        requests = [request for engine in self.engines for request in engine.requests]
+        return [output for request in requests for output in self.abort(request)]
+
+    def settle(self) -> list[Output]:
+        return [output for engine in self.engines for output in engine.settle()]
+
+    def reset_cache(self) -> None:
+        for engine, prefixes in zip(self.engines, self._prefixes, strict=True):
+            engine.reset_cache()
+            prefixes.clear()
 
     def step(self) -> list[Output]:
         """Advance whichever replicas are done first, so that none waits for another's prefill."""
-        if self._observer and self._has_requests():
+        if self._observer and self.has_requests:
             self._observer.before_step()
         busy = [engine for engine in self.engines if engine.busy]
         if len(busy) > 1:
@@ -63,10 +74,11 @@ class DataParallelRouter:
         if not outputs and busy and all(engine.is_stalled for engine in busy):
             time.sleep(STALL_SECONDS)
         if self._observer:
-            self._observer.after_step(self._has_requests())
+            self._observer.after_step(self.has_requests)
         return outputs
 
-    def _has_requests(self) -> bool:
+    @property
+    def has_requests(self) -> bool:
         return any(engine.has_requests for engine in self.engines)
 
     def _route(self, request: Request) -> int:

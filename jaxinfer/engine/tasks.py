@@ -1,5 +1,6 @@
 """What a request wants from each of its sequences. The engine drives every kind alike."""
 
+import itertools
 import random
 import time
 from abc import ABC, abstractmethod
@@ -13,7 +14,7 @@ from jaxinfer.engine.mask_gate import PATIENCE_SECONDS
 from jaxinfer.engine.output_processor import OutputProcessor
 from jaxinfer.executor.interface import Command, CountTokens, RowResult, SetPenalties
 from jaxinfer.executor.sampling_inputs import PenaltyState, settings_row
-from jaxinfer.frontend.request import Output, Request, TokenLogprobs
+from jaxinfer.frontend.request import Output, Request, TokenLogprobs, WeightVersionSpan
 from jaxinfer.frontend.token_mask import packed
 from jaxinfer.frontend.tokenizers.base import Tokenizer
 from jaxinfer.scheduling.plan import LogitsIndex
@@ -45,13 +46,14 @@ class TaskFactory:
         """
         params = request.params
         seed = self.seeds.getrandbits(64) if params.seed in (None, -1) else params.seed
+        if not request.max_tokens:  # nothing is drawn
+            params = SamplingParams(temperature=0, prompt_logprobs=params.prompt_logprobs)
         settings = settings_row(params, seed or 0, 0, self.vocab_size)
         scores: list[TokenLogprobs] | None = None if params.prompt_logprobs is None else []
+        kind = Generate if request.max_tokens else Score
         first, *others = (
-            Generate(request, index, self, owner, scores, settings)
-            if request.max_tokens
-            else Score(request, index, self, owner, scores)
-            for index in range(params.candidates)
+            kind(request, index, self, owner, scores, settings)
+            for index in range(request.params.candidates)
         )
         if scores is None:
             return [first, *others]
@@ -60,7 +62,6 @@ class TaskFactory:
 
 
 class Task(ABC):
-    settings: np.ndarray  # the sampler's `settings_row`
     constraint: Constraint | None = None
 
     def __init__(
@@ -70,9 +71,12 @@ class Task(ABC):
         factory: TaskFactory,
         owner: Owner,
         prompt_logprobs: list[TokenLogprobs] | None,
+        settings: np.ndarray,
     ) -> None:
         self.request = request
         self.index = index
+        self.settings = settings.copy()  # the sampler's `settings_row`
+        self.settings["choice"] = index
         self.is_corrupt = False  # its KV must not be reused
         self.followers: list[Task] = []  # these start after its first output
         self.sequence = Sequence(
@@ -86,6 +90,30 @@ class Task(ABC):
         self._factory = factory
         self._admitted_at = 0.0
         self._prompt_logprobs = prompt_logprobs
+        self._versions: dict[int, str] = {}  # by the first token of the reply that each writes
+
+    def use_weights(self, version: str) -> None:
+        """Its next tokens come from these."""
+        self._versions[self._reply_length] = version
+
+    @property
+    def weight_versions(self) -> list[WeightVersionSpan]:
+        length = self._reply_length
+        starts = [start for start in self._versions if start < length] or [0]
+        return [
+            WeightVersionSpan(self._versions[start], start, end)
+            for start, end in itertools.pairwise([*starts, length])
+        ]
+
+    @property
+    def _reply_length(self) -> int:
+        return len(self.sequence.tokens) - self.sequence.prompt_length
+
+    def on_reset(self) -> None:
+        """A prompt that is partly scored starts again, so that one set of weights scores it."""
+        if self._prompt_logprobs and not self.index:
+            self._prompt_logprobs.clear()
+            self.sequence.next_scored = 0
 
     def on_admitted(self) -> list[Command]:
         """The commands that set up its slot. After a preemption, this is called again."""
@@ -129,14 +157,11 @@ class Task(ABC):
     def _logprobs(self, result: RowResult, top: int | None) -> TokenLogprobs:
         assert result.logprobs is not None
         logprob, rank, best = result.logprobs
-        count = min(top or 0, self._factory.vocab_size)
-        return TokenLogprobs(result.token, logprob, rank, best[:count])
+        return TokenLogprobs(result.token, logprob, rank, best[: top or 0])
 
 
 class Score(Task):
     """Only the prompt's logprobs. The row after the prompt just signals the end."""
-
-    settings = settings_row(SamplingParams(temperature=0), seed=0, choice=0, vocab_size=0)
 
     def _advance(self, index: LogitsIndex, result: RowResult) -> Output:
         return Output(self.request, self.index, finish_reason="length")
@@ -152,9 +177,7 @@ class Generate(Task):
         prompt_logprobs: list[TokenLogprobs] | None,
         settings: np.ndarray,
     ) -> None:
-        super().__init__(request, index, factory, owner, prompt_logprobs)
-        self.settings = settings.copy()
-        self.settings["choice"] = index
+        super().__init__(request, index, factory, owner, prompt_logprobs, settings)
         self.constraint = Constraint(request.grammar) if request.grammar else None
         self._output = OutputProcessor(request, index, factory.tokenizer)
         self._is_masked = bool(request.mask or request.grammar or request.reasoning)

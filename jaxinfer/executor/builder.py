@@ -19,7 +19,7 @@ from jaxinfer.executor.memory import DoesNotFit, MemoryBudget, MemoryPlan
 from jaxinfer.executor.programs import Programs
 from jaxinfer.model.cache import block_bytes, state_bytes
 from jaxinfer.model.sharded import Arrays, ShardedModel
-from jaxinfer.platform import host
+from jaxinfer.platform import cluster, host
 from jaxinfer_convert.store import Checkpoint
 
 STATES_A_SLOT = 4  # a running sequence's own, two snapshots of its prompt and one of its reply
@@ -94,7 +94,9 @@ class ReplicaBuilder:
         for programs, checkpoint in zip(self.programs(plan), checkpoints, strict=True):
             with ThreadPoolExecutor(1) as background:
                 compiling = background.submit(programs.compile_all)
-                if jax.process_count() > 1:  # hosts must compile in the same order
+                if cluster.spans_hosts(
+                    programs.model.mesh.devices.flat
+                ):  # hosts must compile in the same order
                     compiling.result()
                 weights.append(programs.model.load(checkpoint))
                 compiling.result()

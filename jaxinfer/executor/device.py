@@ -1,8 +1,11 @@
 """The executor for real devices: it owns their arrays, and launches the compiled programs."""
 
 import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxinfer.config.resolved import bucket_for
@@ -15,13 +18,17 @@ from jaxinfer.executor.interface import (
     Pending,
     Sample,
     SetPenalties,
+    Sleep,
+    UpdateWeights,
+    WakeUp,
 )
 from jaxinfer.executor.program import State
 from jaxinfer.executor.programs import Programs
 from jaxinfer.executor.sampler_launcher import NO_RESULTS, SamplerLauncher
 from jaxinfer.executor.sampling_inputs import ROW, PenaltyState, Variant
 from jaxinfer.executor.tower import TowerResults
-from jaxinfer.model.sharded import Arrays
+from jaxinfer.model.sharded import Arrays, ShardedModel
+from jaxinfer.platform import cluster, host
 from jaxinfer.scheduling.plan import SAMPLE, StepPlan
 from jaxinfer.scheduling.recurrent_states import StateCopy
 
@@ -39,6 +46,8 @@ class DeviceExecutor:
             image_layout=programs.tower.layout if programs.tower else None,
         )
         self.state: State = programs.allocate() | model.by_child(weights)
+        self._programs = programs
+        self._weights = weights  # `state` has them too, unless some have been discarded
         self._config = config
         self._tower = programs.tower
         self._packers = {tokens: programs.packer(tokens) for tokens in config.token_buckets}
@@ -68,7 +77,43 @@ class DeviceExecutor:
                 return TowerResults(self._tower_result)
             case Sample(rows, masks):
                 return self._sampler.sample(rows, masks)
+            case UpdateWeights(weights):
+                devices = list(self._programs.model.mesh.devices.flat)
+                update = cluster.agreed(weights.open, lambda update: update.summary, devices)
+                with self._changing_weights() as model:
+                    model.update(self._weights, update)
+            case Sleep(discards_weights):
+                self._sleep(discards_weights)
+            case WakeUp(weights, caches):
+                self._wake_up(weights, caches)
         return NO_RESULTS
+
+    def _sleep(self, discards_weights: bool) -> None:
+        with self._changing_weights() as model:
+            self.state.clear()
+            self._tower_result = None
+            if discards_weights:
+                model.discard_text_model(self._weights)
+            model.store.move(self._weights, to_host=True)
+        host.release_freed_memory()
+
+    def _wake_up(self, weights: bool, caches: bool) -> None:
+        if weights:
+            with self._changing_weights() as model:
+                model.store.move(self._weights, to_host=False)
+        if caches and "pools" not in self.state:
+            self.state |= jax.block_until_ready(self._programs.allocate())
+
+    @contextmanager
+    def _changing_weights(self) -> Iterator[ShardedModel]:
+        """Inside, no step is running, and only `_weights` holds the weights' arrays."""
+        model = self._programs.model
+        jax.block_until_ready(self.state)
+        for child in self.state.keys() - self._programs.buffers.keys():
+            del self.state[child]
+        yield model
+        if self._weights.keys() == model.store.shapes.keys():
+            self.state |= model.by_child(self._weights)
 
     def warm_up(self) -> None:
         """Run every program at its full size, so that none can first fail under traffic."""
@@ -89,10 +134,13 @@ class DeviceExecutor:
         if self._config.has_drafts:
             self.submit(CountTokens(0, []))
         no_mask = np.zeros(self.info.padded_vocab // 8, np.uint8)
+        stages = self._sampler.logprobs_stages
         for size, variant in itertools.product(self._config.logits_buckets, Variant):
             rows = np.ones(size, ROW)
             rows["slot"] = rows["offset"] = 0
             rows["target"], rows["variant"] = SAMPLE, variant
+            # There are no more stages than variants.
+            rows["alternatives"], rows["top_k"] = stages[variant % len(stages)]
             self.submit(Sample(rows, dict.fromkeys(range(size), no_mask))).result()
 
     def _run_forward(self, plan: StepPlan) -> None:

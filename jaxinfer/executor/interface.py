@@ -1,4 +1,4 @@
-"""What the engine knows of the device: four commands, and their results. No JAX.
+"""What the engine knows of the device: a few commands, and their results. No JAX.
 
 Commands are plain data, so they are also all that a leading host sends to its followers.
 """
@@ -12,6 +12,7 @@ from jaxinfer.executor.sampling_inputs import PenaltyState
 from jaxinfer.scheduling.cache_layout import CacheLayout
 from jaxinfer.scheduling.image_cache import ImageLayout
 from jaxinfer.scheduling.plan import StepPlan
+from jaxinfer_convert.update import WeightUpdate
 
 
 class Forward(NamedTuple):
@@ -39,13 +40,35 @@ class CountTokens(NamedTuple):
     tokens: list[int]  # the accepted draft tokens, and one more
 
 
-Command = Forward | Sample | SetPenalties | CountTokens
+class NewWeights(Protocol):
+    def open(self) -> WeightUpdate:
+        """Checks them, the first time. A refusal is a RequestError."""
+
+
+class UpdateWeights(NamedTuple):
+    """If any host refuses them, all raise a RequestError, and nothing has changed."""
+
+    weights: NewWeights
+
+
+class Sleep(NamedTuple):
+    """Free the devices' memory. The caches are lost, and the weights go to the host."""
+
+    discards_weights: bool  # those of the text model; a trainer may not hold a vision tower
+
+
+class WakeUp(NamedTuple):
+    weights: bool
+    caches: bool
+
+
+Command = Forward | Sample | SetPenalties | CountTokens | UpdateWeights | Sleep | WakeUp
 
 
 class RowLogprobs(NamedTuple):
     logprob: float
     rank: int
-    top: list[tuple[int, float]]  # the MAX_TOP_LOGPROBS likeliest tokens, best first
+    top: list[tuple[int, float]]  # up to the row's `alternatives`, best first
 
 
 class RowResult(NamedTuple):
@@ -76,4 +99,4 @@ class Executor(Protocol):
     info: ExecutorInfo
 
     def submit(self, command: Command) -> Pending:
-        """Does not wait for the device. Commands run in the order of submission."""
+        """A step's commands do not wait for the device. Commands run in the order of submission."""

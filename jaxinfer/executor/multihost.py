@@ -19,7 +19,7 @@ from typing import Any
 
 import jax
 
-from jaxinfer.errors import StartupError
+from jaxinfer.errors import RequestError, StartupError
 from jaxinfer.executor.interface import Command, Executor, Pending
 from jaxinfer.platform import cluster
 
@@ -115,7 +115,7 @@ def _accept(name: str) -> list[Link]:
     address = name.strip("[]") if cluster.is_loopback(name) else ""
     with socket.create_server((address, 0), family=family) as listener:
         listener.settimeout(CONNECT_SECONDS)
-        cluster.gather([listener.getsockname()[1], secret])
+        cluster.gather([listener.getsockname()[1], secret], jax.devices())
         while len(links) < jax.process_count() - 1:
             pipe = connection.Connection(listener.accept()[0].detach())
             with contextlib.suppress(AuthenticationError, EOFError):  # not one of our hosts
@@ -126,7 +126,7 @@ def _accept(name: str) -> list[Link]:
 
 
 def _dial(name: str) -> Link:
-    port, secret = next(filter(None, cluster.gather(None)))
+    port, secret = next(filter(None, cluster.gather(None, jax.devices())))
     line = socket.create_connection((name.strip("[]"), port), CONNECT_SECONDS)
     line.setblocking(True)
     pipe = connection.Connection(line.detach())
@@ -159,7 +159,8 @@ def follow(executors: Sequence[Executor]) -> None:
     logger.info("Following the leading host")
     try:
         for index, command in iter(messages.get, ("stop",)):
-            executors[index].submit(command)
+            with contextlib.suppress(RequestError):  # every host has refused some new weights
+                executors[index].submit(command)
     except Exception:
         logger.exception("A step failed")
         os._exit(1)  # an ordinary exit would wait for the other hosts

@@ -74,7 +74,6 @@ class NativeTowerPrograms(TowerPrograms):
 
     def launcher(self, compiler: Compiler, state: State) -> Callable[[TowerWork], Any]:
         stages = self._stages(compiler)
-        weights = [[state["vision"][name] for name in stage.weights] for stage in stages]
         size, block_tokens = self.spec.token_size, self._block_pages * PAGE_TOKENS
         spare = self.layout.num_pages + np.arange(self._table_size).clip(0, self._block_pages - 1)
 
@@ -84,10 +83,11 @@ class NativeTowerPrograms(TowerPrograms):
             blocks = blocks_for(tokens, block_tokens)
 
             def run(stage: int, block: int, **inputs: Any) -> Any:
-                program, _, level = stages[stage]
+                program, names, level = stages[stage]
+                weights = [state["vision"][name] for name in names]
                 scalars = block * self._block_pages, tokens // columns, columns, level
                 place = np.concatenate([scalars, table], dtype=np.int32)
-                return program(state, weights=weights[stage], place=place, **inputs)
+                return program(state, weights=weights, place=place, **inputs)
 
             result = None
             for block in range(0 if work.start else blocks):

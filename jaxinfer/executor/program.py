@@ -9,6 +9,7 @@ from jax.sharding import Mesh, NamedSharding
 
 from jaxinfer.model.sharding import REPLICATED
 from jaxinfer.platform.compile_cache import compiled
+from jaxinfer.platform.settings import own_settings
 
 State = dict[str, Any]  # the arrays that stay on the device, by name
 
@@ -87,7 +88,8 @@ class Compiler:
             check_vma=False,
         )
         sharded.__name__ = function.__name__
-        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):  # tells kernels which chip it is
+        # The mesh tells kernels which chip it is.
+        with own_settings(), jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
             return compiled(
                 sharded,
                 (donated, others),

@@ -1,8 +1,9 @@
 """The few programs that a step is made of, compiled ahead of time for a short list of sizes."""
 
 import operator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -42,7 +43,7 @@ class Programs:
         shapes = self.buffers | model.by_child(model.store.shapes)
         self.compiler = Compiler(model.mesh, shapes, model.backends.compiler_options)
         self._compile = self.compiler.compile
-        self.sampler = SamplerPrograms(self.compiler, model, usable_vocab)
+        self.sampler = SamplerPrograms(self.compiler, model, usable_vocab, config.logprobs)
 
     def packer(self, tokens: int) -> InputPacker:
         sequences = min(tokens, self.config.max_num_seqs)
@@ -133,8 +134,9 @@ class Programs:
     def tower_programs(self) -> list[Program]:
         return self.tower.programs(self.compiler) if self.tower else []
 
-    def allocate(self) -> State:
-        """Arrays like `buffers`."""
+    @cached_property
+    def allocate(self) -> Callable[[], State]:
+        """It makes arrays like `buffers`."""
         layout, mesh = self.model.cache_layout, self.model.mesh
 
         def allocate() -> State:
@@ -147,7 +149,7 @@ class Programs:
         specs = partition_specs(self.buffers)
         sharded = jax.shard_map(allocate, mesh=mesh, in_specs=(), out_specs=specs, check_vma=False)
         identity = "allocate", self.buffers, layout.pools
-        return compiled(sharded, (), list(mesh.devices.flat), identity)()
+        return compiled(sharded, (), list(mesh.devices.flat), identity)
 
     def compile_all(self) -> None:
         """Tracing holds the GIL, but compiling runs on every core."""

@@ -1,4 +1,4 @@
-"""The stages that choose and score tokens on the device, in float32.
+"""The stages that choose tokens on the device, in float32.
 
 Each device works on its own slice of the vocabulary. Only sums and a few candidates are exchanged.
 """
@@ -11,11 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxinfer.config.sampling_params import MAX_TOP_LOGPROBS
 from jaxinfer.executor import truncation
 from jaxinfer.executor.sampling_inputs import MAX_COUNT, ROW, SHORTLIST, PenaltyState, Variant
 from jaxinfer.executor.truncation import truncated
-from jaxinfer.kernels.rows import RowBackend
 from jaxinfer.model.sharding import (
     AXIS,
     VOCAB_BLOCK,
@@ -28,15 +26,6 @@ from jaxinfer.model.sharding import (
 )
 
 Rows = dict[str, jax.Array]  # the fields of ROW, each [rows, its words]
-
-LOGPROBS = np.dtype(
-    [
-        ("logprob", "f4"),
-        ("rank", "i4"),
-        ("top_ids", "i4", MAX_TOP_LOGPROBS),
-        ("top_logprobs", "f4", MAX_TOP_LOGPROBS),
-    ]
-)
 
 
 class Vocabulary(NamedTuple):
@@ -92,7 +81,7 @@ def masked(logits: jax.Array, masks: jax.Array) -> jax.Array:
 def draw_greedy(logits: jax.Array, rows: Rows) -> jax.Array:
     blocks = _blocks(logits)
     block = jnp.argmax(all_gather(blocks.max(-1)), -1)
-    return block * VOCAB_BLOCK + jnp.argmax(_from_any_device(blocks, block), -1)
+    return block * VOCAB_BLOCK + jnp.argmax(from_any_device(blocks, block), -1)
 
 
 def draw_unrolled(variant: Variant, logits: jax.Array, rows: Rows) -> jax.Array:
@@ -131,22 +120,9 @@ def drawing(variant: Variant, unroll: bool) -> tuple[str, Callable[[jax.Array, R
     return "looping", draw_looping
 
 
-def logprobs(
-    logits: jax.Array, tokens: jax.Array, vocabulary: Vocabulary, backend: RowBackend
-) -> jax.Array:
-    """A LOGPROBS for each row, as int32 words."""
-    logits, usable = first_ids(logits, vocabulary.modelled), first_ids(logits, vocabulary.usable)
-    largest = _row_maxima(logits)
-    normalizer = largest + jnp.log(sum_over_devices(backend.sums(jnp.exp(logits - largest))))
-    own = _from_any_device(logits, tokens)[:, None]
-    top, top_ids = truncation.largest(usable, MAX_TOP_LOGPROBS)
-    fields = own - normalizer, 1 + row_sums(usable > own), top_ids, top - normalizer
-    return jnp.concatenate([jax.lax.bitcast_convert_type(f, jnp.int32) for f in fields], -1)
-
-
 def _weights(logits: jax.Array, rows: Rows) -> jax.Array:
     """Each token's probability divided by the best token's, or 0 if that is below min_p."""
-    weights = jnp.exp((logits - _row_maxima(logits)) / rows["temperature"])
+    weights = jnp.exp((logits - row_maxima(logits)) / rows["temperature"])
     # Truncating also clears a NaN. The barrier gives every later comparison the same bits.
     return jax.lax.optimization_barrier(truncated(weights, rows["min_p"]))
 
@@ -179,7 +155,7 @@ def _draw_above(
     """A token whose weight exceeds `floor`, and that weight. It picks a block, then a token."""
     noise = _gumbel_noise(rows, attempt, VOCAB_BLOCK + masses.shape[1])
     block = jnp.argmax(jnp.log(masses) + noise[:, VOCAB_BLOCK:], -1)
-    within = _from_any_device(blocks, block)
+    within = from_any_device(blocks, block)
     place = jnp.argmax(jnp.log(jnp.where(within > floor, within, 0)) + noise[:, :VOCAB_BLOCK], -1)
     return block * VOCAB_BLOCK + place, jnp.take_along_axis(within, place[:, None], -1)
 
@@ -208,11 +184,11 @@ def _blocks(values: jax.Array) -> jax.Array:
     return values.reshape(len(values), -1, VOCAB_BLOCK)
 
 
-def _row_maxima(values: jax.Array) -> jax.Array:
+def row_maxima(values: jax.Array) -> jax.Array:
     return max_over_devices(values.max(-1, keepdims=True))
 
 
-def _from_any_device(values: jax.Array, index: jax.Array) -> jax.Array:
+def from_any_device(values: jax.Array, index: jax.Array) -> jax.Array:
     """values[row, index[row]], where the second axis is sharded."""
     places = jnp.arange(len(values)), own_index(index, values.shape[1])
     return sum_over_devices(values.at[places].get(mode="fill", fill_value=0))

@@ -6,49 +6,52 @@ import numpy as np
 
 from jaxinfer.config.resolved import bucket_for
 from jaxinfer.executor.interface import RowLogprobs, RowResult
+from jaxinfer.executor.logprobs import LogprobsStage
 from jaxinfer.executor.program import State
-from jaxinfer.executor.sampler import LOGPROBS
-from jaxinfer.executor.sampler_programs import SamplerPrograms
+from jaxinfer.executor.sampler_programs import SamplerPrograms, Stage
 from jaxinfer.executor.sampling_inputs import ROW, Variant
 
 
 class Launch(NamedTuple):
-    stage: str | Variant
+    stage: Stage
     rows: np.ndarray  # the indices of its rows among the command's
     padded_result: Any
 
 
 class DeviceResults(NamedTuple):
-    targets: np.ndarray
+    rows: np.ndarray  # of ROW
     launches: list[Launch]
 
     def done(self) -> bool:
         return all(launch.padded_result.is_ready() for launch in self.launches)
 
     def result(self) -> list[RowResult]:
-        tokens, is_finite = self.targets.copy(), np.zeros(len(self.targets), bool)
+        tokens, is_finite = self.rows["target"].copy(), np.zeros(len(self.rows), bool)
         logprobs: list[RowLogprobs | None] = [None] * len(tokens)
         for stage, rows, padded in self.launches:
             values = np.asarray(padded)[: len(rows)]
             if stage == "head":
                 is_finite[rows] = values
-            elif stage == "logprobs":
-                records: list[Any] = values.view(LOGPROBS).ravel().tolist()
-                for row, (logprob, rank, ids, top) in zip(rows, records, strict=True):
-                    best = list(zip(ids.tolist(), top.tolist(), strict=True))
-                    logprobs[row] = RowLogprobs(logprob, rank, best)
+            elif isinstance(stage, LogprobsStage):
+                records: list[Any] = values.view(stage.record).ravel().tolist()
+                counts = self.rows["alternatives"][rows].tolist()
+                for row, count, (value, rank, ids, top) in zip(rows, counts, records, strict=True):
+                    best = zip(ids[:count].tolist(), top[:count].tolist(), strict=True)
+                    possible = [pair for pair in best if pair[1] > -np.inf]
+                    logprobs[row] = RowLogprobs(value, rank, possible)
             else:
                 tokens[rows] = values
         return list(map(RowResult, tokens.tolist(), is_finite.tolist(), logprobs))
 
 
-NO_RESULTS = DeviceResults(np.zeros(0, np.int32), [])
+NO_RESULTS = DeviceResults(np.zeros(0, ROW), [])
 
 
 class SamplerLauncher:
     def __init__(self, programs: SamplerPrograms, buckets: tuple[int, ...], state: State) -> None:
         self._buckets = buckets
         self._state = state
+        self.logprobs_stages = programs.logprobs_stages  # the cheapest first
         self._programs = {
             (stage, size): program(size)
             for stage, program in programs.stages.items()
@@ -64,7 +67,7 @@ class SamplerLauncher:
             for launch in self._sample_bucket(rows[first : first + most], own_masks):
                 launch.padded_result.copy_to_host_async()
                 launches.append(launch._replace(rows=launch.rows + first))
-        return DeviceResults(rows["target"], launches)
+        return DeviceResults(rows, launches)
 
     def _sample_bucket(self, given: np.ndarray, masks: dict[int, np.ndarray]) -> list[Launch]:
         # As plain words, which NumPy copies much faster than records.
@@ -83,12 +86,18 @@ class SamplerLauncher:
         for variant in sorted(set(rows["variant"][is_drawn].tolist())):
             chosen = np.flatnonzero(is_drawn & (rows["variant"] == variant))
             launches.append(self._launch(Variant(variant), words, chosen))
-        if len(chosen := np.flatnonzero(rows["wants_logprobs"])):
-            launches.append(self._launch("logprobs", words, chosen))
+        if (is_waiting := rows["wants_logprobs"] != 0).any():
+            is_cut = is_drawn & ((rows["top_k"] > 0) | (rows["top_p"] < 1))
+            is_cut &= self.logprobs_stages[-1].truncates
+            for stage in self.logprobs_stages:
+                fits = (rows["alternatives"] <= stage.alternatives) & (is_cut == stage.truncates)
+                if len(chosen := np.flatnonzero(is_waiting & fits)):
+                    launches.append(self._launch(stage, words, chosen))
+                    is_waiting[chosen] = False
         return launches
 
     def _launch(
-        self, stage: str | Variant, words: np.ndarray, chosen: np.ndarray, **inputs: np.ndarray
+        self, stage: Stage, words: np.ndarray, chosen: np.ndarray, **inputs: np.ndarray
     ) -> Launch:
         padded = self._padded(words[chosen])
         program = self._programs[stage, len(padded)]

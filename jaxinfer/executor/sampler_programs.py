@@ -12,7 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxinfer.executor import sampler
+from jaxinfer.config.resolved import LogprobsConfig
+from jaxinfer.config.sampling_params import DEFAULT_MAX_LOGPROBS
+from jaxinfer.executor import logprobs, sampler
+from jaxinfer.executor.logprobs import LogprobsStage
 from jaxinfer.executor.program import Compiler, Program, State, replicated
 from jaxinfer.executor.sampling_inputs import ROW, PenaltyState, Variant
 from jaxinfer.model.params import params
@@ -21,26 +24,37 @@ from jaxinfer.model.sharding import all_gather
 from jaxinfer.scheduling.plan import SAMPLE
 
 NOWHERE = 2**30  # an index at which a write is dropped
+Stage = str | Variant | LogprobsStage
 
 
 class SamplerPrograms:
     """Each takes a bucket's number of ROWs, as `words`."""
 
-    def __init__(self, compiler: Compiler, model: ShardedModel, usable_vocab: int) -> None:
+    def __init__(
+        self, compiler: Compiler, model: ShardedModel, usable_vocab: int, config: LogprobsConfig
+    ) -> None:
         self._compiler = compiler
         self._model = model
         modelled = model.spec.vocab_size
         self._vocabulary = sampler.Vocabulary(min(usable_vocab, modelled), modelled)
+        self._config = config
+        # A long list has programs of its own, so that only the rows that ask for it pay.
+        most = min(config.most, self._vocabulary.usable)
+        self.logprobs_stages = [
+            LogprobsStage(alternatives, truncates)
+            for alternatives in sorted({DEFAULT_MAX_LOGPROBS, max(most, DEFAULT_MAX_LOGPROBS)})
+            for truncates in sorted({False, config.is_processed})
+        ]
 
     @property
-    def stages(self) -> dict[str | Variant, Callable[[int], Program]]:
+    def stages(self) -> dict[Stage, Callable[[int], Program]]:
         """Each compiles its program for a bucket."""
         return {
             "head": self.head,
             "penalize": self.penalize,
             "mask": self.mask,
             **{variant: partial(self.draw, variant) for variant in Variant},
-            "logprobs": self.logprobs,
+            **{stage: partial(self.score, stage) for stage in self.logprobs_stages},
         }
 
     def head(self, size: int) -> Program:
@@ -106,18 +120,26 @@ class SamplerPrograms:
         updates = "drawn", "last_tokens", "penalties"
         return self._compile(draw, size, updates=updates, reads=("logits",))
 
-    def logprobs(self, size: int) -> Program:
-        """Its result has a sampler.LOGPROBS for each row, as int32 words."""
+    def score(self, stage: LogprobsStage, size: int) -> Program:
+        """Its result has a `stage.record` for each row, as int32 words."""
+        config, vocabulary, backends = self._config, self._vocabulary, self._model.backends
 
-        def logprobs(logits: jax.Array, drawn: jax.Array, words: jax.Array) -> Any:
+        def score(logits: jax.Array, drawn: jax.Array, words: jax.Array) -> Any:
             rows = sampler.unpack_rows(words)
             index, target = rows["index"][:, 0], rows["target"][:, 0]
             tokens = jnp.where(target < 0, drawn[index], target)
-            return {}, sampler.logprobs(
-                logits[index], tokens, self._vocabulary, self._model.backends.rows
+            logits = logits[rows["source"][:, 0] if config.is_processed else index]
+            if config.is_processed:
+                unroll = backends.loops_wait_for_host
+                logits = logprobs.processed(
+                    logits, tokens, rows, vocabulary, backends.rows, stage.truncates, unroll
+                )
+            return {}, logprobs.records(
+                logits, tokens, vocabulary, backends.rows, stage.alternatives, config.is_normalized
             )
 
-        return self._compile(logprobs, size, reads=("logits", "drawn"))
+        score.__name__ = f"logprobs_{stage.alternatives}{'_truncated' if stage.truncates else ''}"
+        return self._compile(score, size, config, reads=("logits", "drawn"))
 
     def _compile(
         self,

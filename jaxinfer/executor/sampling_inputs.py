@@ -31,6 +31,7 @@ ROW = np.dtype(
         ("position", "i4"),  # of the token to choose; 0 in an unused row
         ("target", "i4"),  # as in LogitsIndex
         ("wants_logprobs", "i4"),
+        ("alternatives", "i4"),  # how many of the likeliest tokens come with its logprob
         ("has_penalties", "i4"),  # the slot's PenaltyState applies
         ("variant", "i4"),
         ("seed_high", "u4"),
@@ -91,6 +92,7 @@ def settings_row(params: SamplingParams, seed: int, choice: int, vocab_size: int
     row["choice"] = choice
     row["drafts"] = -1
     row["wants_logprobs"] = params.scores_reply
+    row["alternatives"] = min(max(params.logprobs or 0, params.prompt_logprobs or 0), vocab_size)
     row["has_penalties"] = bool(
         params.logit_bias
         or params.presence_penalty

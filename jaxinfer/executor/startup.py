@@ -19,20 +19,20 @@ logger = logging.getLogger(__name__)
 
 
 def start_executors(
-    config: EngineConfig, checkpoints: list[Checkpoint], usable_vocab: int
+    config: EngineConfig, checkpoints: list[Checkpoint], usable_vocab: int, place: devices.Place
 ) -> list[list[DeviceExecutor]]:
     """For each replica, one for each checkpoint: the model, then any draft model.
 
     Every host must call this.
     """
-    meshes = build_meshes(config.parallel, jax.devices())
+    meshes = build_meshes(config.parallel, place.devices)
     try:
         with compile_cache.log_compilation():
             builders = [ReplicaBuilder(config, mesh, usable_vocab) for mesh in meshes]
             backends = builders[0].model.backends
-            cluster.require_same({"the kernels that they can run": backends.names})
+            cluster.require_same({"the kernels that they can run": backends.names}, place.devices)
             _log_setup(config, builders[0])
-            estimate = builders[0].estimated_budget(*_memory(config, builders))
+            estimate = builders[0].estimated_budget(*_memory(config, builders, place))
             plan = builders[0].first_plan(estimate)
             weights = [builder.load(plan, checkpoints) for builder in builders]
             budget, plan = builders[0].confirm(estimate, plan)
@@ -67,16 +67,19 @@ def _log_setup(config: EngineConfig, builder: ReplicaBuilder) -> None:
         builder.model.weight_format,
         "float8_e4m3fn" if kernels.fp8_cache else kernels.dtype,
         config.parallel.tp_size,
-        jax.devices()[0].device_kind,
+        builder.model.mesh.devices.flat[0].device_kind,
         f" for each of {replicas} replicas" if replicas > 1 else "",
         builder.model.backends.attention_names,
     )
 
 
-def _memory(config: EngineConfig, builders: list[ReplicaBuilder]) -> tuple[int, int]:
+def _memory(
+    config: EngineConfig, builders: list[ReplicaBuilder], place: devices.Place
+) -> tuple[int, int]:
     """A device's limit and use, on the host that has the least room."""
     own_devices = [device for builder in builders for device in builder.model.mesh.local_devices]
-    memories = cluster.gather(devices.memory(own_devices, config.memory.utilization))
+    own = devices.memory(own_devices, config.memory.utilization, place.is_shared)
+    memories = cluster.gather(own, place.devices)
     return min(memories, key=lambda memory: memory[0] - memory[1])
 
 

@@ -25,7 +25,7 @@ def largest(values: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
     blocks = values.reshape(len(values), -1, VOCAB_BLOCK)
     _, best = jax.lax.top_k(blocks.max(-1), min(count, blocks.shape[1]))
     candidates = blocks[jnp.arange(len(blocks))[:, None], best]
-    top, places = jax.lax.top_k(candidates.reshape(len(blocks), -1), count)
+    top, places = jax.lax.top_k(candidates.reshape(len(blocks), -1), min(count, values.shape[1]))
     ids = jnp.take_along_axis(best, places // VOCAB_BLOCK, -1) * VOCAB_BLOCK + places % VOCAB_BLOCK
     if jax.lax.axis_size(AXIS) == 1:
         return top, ids

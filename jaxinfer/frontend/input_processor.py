@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
 
+from jaxinfer.config.resolved import LogprobsConfig
 from jaxinfer.config.sampling_params import SamplingParams
 from jaxinfer.errors import RequestError
 from jaxinfer.frontend import pacing
@@ -43,6 +44,7 @@ class InputProcessor:
     eos_ids: frozenset[int]
     defaults: RequestDefaults
     takes_priorities: bool = False
+    logprobs: LogprobsConfig = LogprobsConfig()
 
     def __post_init__(self) -> None:
         self._compiler = GrammarCompiler(self.tokenizer, self.vocab_size, self.eos_ids)
@@ -137,6 +139,13 @@ class InputProcessor:
     ) -> Request:
         """All of a request but its prompt."""
         params = replace(params)  # a checked copy, which the caller cannot change later
+        params.logprobs = self._alternatives(params.logprobs, "logprobs")
+        params.prompt_logprobs = self._alternatives(params.prompt_logprobs, "prompt_logprobs")
+        if params.candidates > params.n and not self.logprobs.is_normalized:
+            raise RequestError(
+                "best_of ranks replies by logprobs, and --logprobs-mode gives logits. Use n.",
+                "best_of",
+            )
         if len(salt) > MAX_SALT_CHARACTERS:
             message = f"cache_salt takes at most {MAX_SALT_CHARACTERS:,} characters."
             raise RequestError(message, "cache_salt")
@@ -167,6 +176,17 @@ class InputProcessor:
             grammar=grammar,
             shown_ids=frozenset(controls[text] for text in layout.markers if text in controls),
         )
+
+    def _alternatives(self, asked: int | None, param: str) -> int | None:
+        """-1 is the whole vocabulary."""
+        count = self.vocab_size if asked == -1 else asked
+        if count and count > self.logprobs.most:
+            raise RequestError(
+                f"{param} asks for {count} tokens, and the limit is {self.logprobs.most}. "
+                "Ask for fewer, or raise --max-logprobs.",
+                param,
+            )
+        return count
 
     def _with_prompt(self, prepared: Request, ids: list[int]) -> Request:
         params, room = prepared.params, self.max_model_len - len(ids)

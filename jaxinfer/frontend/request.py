@@ -10,7 +10,7 @@ from jaxinfer.frontend.stop_strings import StopStrings
 from jaxinfer.frontend.token_mask import TokenMask
 from jaxinfer.scheduling.sequence import Tile
 
-FinishReason = Literal["stop", "length", "error"]
+FinishReason = Literal["stop", "length", "abort", "error"]
 TOKEN_BYTES = 40  # of an id in a list
 
 
@@ -44,12 +44,21 @@ class Request:
 
 
 class TokenLogprobs(NamedTuple):
-    """From the model's own distribution, before any penalty, bias or temperature."""
+    """As --logprobs-mode asks. By default, from the model's own distribution."""
 
     token: int
     logprob: float
     rank: int
     top: list[tuple[int, float]]  # the likeliest tokens, best first
+
+
+@dataclass
+class WeightVersionSpan:
+    """The weights of this `version` wrote a reply's `token_ids[start:end]`."""
+
+    version: str
+    start: int
+    end: int
 
 
 @dataclass(slots=True)
@@ -67,6 +76,7 @@ class Output:
     admitted_at: float = 0.0  # by time.monotonic
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None  # with "error", the message
+    weight_versions: list[WeightVersionSpan] | None = None  # only in a choice's last Output
 
     @classmethod
     def error(cls, request: Request, index: int, message: str) -> "Output":
@@ -77,6 +87,7 @@ class Output:
         self.token_ids += later.token_ids
         self.logprobs += later.logprobs
         self.finish_reason, self.stop_reason = later.finish_reason, later.stop_reason
+        self.weight_versions = later.weight_versions
 
 
 class Deltas(dict[tuple[Request, int], Output]):

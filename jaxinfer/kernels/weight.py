@@ -71,9 +71,31 @@ class WeightStore:
     def __init__(self, shapes: dict[str, Any]) -> None:
         self.shapes = shapes  # of the stored arrays
 
-    def fill(self, weights: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-        """The stored arrays, from every weight in turn."""
-        return dict(weights)
+    def fill(self, stored: dict[str, Any], weights: Iterable[tuple[str, Any]]) -> None:
+        """Put each weight in turn into `stored`. No program may be running on those arrays."""
+        for name, weight in weights:
+            stored[name] = weight
+
+    def fetch(self, stored: dict[str, Any], name: str) -> Any:
+        """A weight outside a program, or None if it has been discarded."""
+        return stored.get(name)
+
+    def discard(self, stored: dict[str, Any], names: Iterable[str]) -> None:
+        """All of the layers' weights, and any others."""
+        for name in names:
+            stored.pop(name, None)
+
+    def move(self, stored: dict[str, Any], to_host: bool) -> None:
+        """To the host's memory, or back. One weight at a time is in both."""
+
+        def moved(array: Any) -> jax.Array:
+            own = next(iter(array.sharding.addressable_devices)).default_memory().kind
+            return jax.device_put(
+                array, array.sharding.with_memory_kind("pinned_host" if to_host else own)
+            )
+
+        for name in stored:
+            stored[name] = jax.block_until_ready(jax.tree.map(moved, stored[name]))
 
     def select(self, stored: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
         """The stored arrays that a program needs in order to read the named weights."""

@@ -64,13 +64,18 @@ class BlockSource(MatrixSource):
             order=order if self._stored.reordered else None,
         )
 
-    def build(self, stored: Stored) -> Weight:
-        shards = [self._sharded(stored, path, matrix) for path, matrix in self.parameters]
-        fused = jax.tree.map(lambda *parts: jnp.concatenate(parts, -2), *shards)
+    def parts(self, stored: Stored) -> list[Any]:
+        order = self._order(stored) if self._stored.reordered else None
+        return [(self._sharded(stored, path, matrix), order) for path, matrix in self.parameters]
+
+    def fuse(self, parts: list[Any]) -> Weight:
+        shards, (order, *_) = zip(*parts, strict=True)
+        fused = jax.tree.map(lambda *arrays: jnp.concatenate(arrays, -2), *shards)
+        # An update's patterns fill whole bytes.
+        fused = fused._replace(codes=fused.codes & np.uint8(2**self._served.bits - 1))
         pack: Any = partial(self.backend.pack_blocks, fmt=self._served)
         for _ in range(fused.codes.ndim - 2):  # over devices, and experts
             pack = jax.vmap(pack)
-        order = self._order(stored) if self._stored.reordered else None
         return replace(self.abstract(), data=pack(fused), order=order)
 
     @property

@@ -1,12 +1,15 @@
 """Checking the weights against the checkpoint's digest, while they load."""
 
 import logging
+from collections.abc import Sequence
 from concurrent.futures import Executor, Future
+from typing import Any
 
 import jax
 
 from jaxinfer.platform import cluster
 from jaxinfer_convert.digest import DigestTerms
+from jaxinfer_convert.dummy import DummyCheckpoint
 from jaxinfer_convert.errors import DamagedCheckpoint
 from jaxinfer_convert.store import Checkpoint
 
@@ -16,9 +19,10 @@ logger = logging.getLogger(__name__)
 class DigestCheck:
     """It checks the arrays that are served, and so covers the way from the disk to the device."""
 
-    def __init__(self, checkpoint: Checkpoint, threads: Executor) -> None:
+    def __init__(self, checkpoint: Checkpoint, threads: Executor, devices: Sequence[Any]) -> None:
         self._checkpoint = checkpoint
         self._threads = threads
+        self._devices = devices
         self._terms = DigestTerms(checkpoint.spec.parameters())
         self._pending: list[tuple[bool, Future[int]]] = []
         # The XOR of the terms of parameters that every host reads whole, and of this host's shards.
@@ -37,10 +41,14 @@ class DigestCheck:
         """Every host must call this, once all parameters are added. All reach the same verdict."""
         self._collect()
         path, expected = self._checkpoint.path, self._checkpoint.manifest.digest
+        if isinstance(self._checkpoint, DummyCheckpoint):
+            logger.warning("The weights are random (--load-format dummy) until they are updated")
+            return
         if not expected:
             logger.warning("%s has no digest, so its weights are not verified", path)
             return
-        replicated, sharded = zip(*cluster.gather([self._replicated, self._sharded]), strict=True)
+        everyone = cluster.gather([self._replicated, self._sharded], self._devices)
+        replicated, sharded = zip(*everyone, strict=True)
         if wrong := {self._terms.digest(own, *sharded) for own in replicated} - {expected}:
             where = ", on this host or another," if len(sharded) > 1 else ""
             cause = f"the weights in params/{where} have the digest {min(wrong)}, not {expected}"

@@ -46,7 +46,7 @@ class WeightLoader:
         After the last weight, it raises if they do not match the checkpoint's digest.
         """
         with host.releasing_freed_arrays(), ThreadPoolExecutor(host.cpu_threads()) as threads:
-            check = DigestCheck(checkpoint, threads)
+            check = DigestCheck(checkpoint, threads, list(self._mesh.devices.flat))
             yield from self._weights(checkpoint, check)
             check.finish()
 
@@ -87,8 +87,7 @@ class WeightLoader:
         sources = self._sources[unit]
 
         def build_weights(stored: dict[str, jax.Array]) -> Any:
-            by_device = [source.build(stored) for source in sources]
-            return jax.tree.map(lambda stack: stack.reshape(-1, *stack.shape[2:]), by_device)
+            return as_served([source.build(stored) for source in sources])
 
         identity = repr(sources)
         if identity not in self._programs:
@@ -100,3 +99,8 @@ class WeightLoader:
                 out_shardings=NamedSharding(self._mesh, SHARDED),
             )
         return self._programs[identity]
+
+
+def as_served(by_device: Any) -> Any:
+    """Each array's first axis, of devices, is joined with its second."""
+    return jax.tree.map(lambda stack: stack.reshape(-1, *stack.shape[2:]), by_device)

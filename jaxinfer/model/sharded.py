@@ -1,6 +1,7 @@
 """A model on a mesh: its modules, its cache layout, and the arrays that hold its weights."""
 
 from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import jax
@@ -16,7 +17,9 @@ from jaxinfer.model.params import params
 from jaxinfer.model.precision import block_format_name
 from jaxinfer.model.sharding import global_shape
 from jaxinfer.model.sources import MatrixSource
+from jaxinfer.model.updater import WeightUpdater
 from jaxinfer_convert.store import Checkpoint
+from jaxinfer_convert.update import WeightUpdate
 
 M = TypeVar("M", bound=nnx.Module)
 Arrays = dict[str, Any]  # as a WeightStore holds them
@@ -76,8 +79,26 @@ class ShardedModel:
     def load(self, checkpoint: Checkpoint) -> Arrays:
         """Arrays like `store.shapes`."""
         loader = WeightLoader(self._sources, stored_parameters(self._config), self.mesh)
-        return self.store.fill(
-            each for each in loader.weights(checkpoint) if each[0] in self._served
+        arrays: Arrays = {}
+        self.store.fill(arrays, (w for w in loader.weights(checkpoint) if w[0] in self._served))
+        return arrays
+
+    def update(self, arrays: Arrays, update: WeightUpdate) -> None:
+        """In place. Each old weight is freed as it is replaced, unless something else holds it."""
+        self.store.fill(arrays, self._updater.weights(update, partial(self.store.fetch, arrays)))
+
+    def discard_text_model(self, arrays: Arrays) -> None:
+        own = (param for child in ("decoder", "head") for param in self._params[child])
+        self.store.discard(arrays, (param.source.name for param in own))
+
+    @cached_property
+    def _updater(self) -> WeightUpdater:
+        return WeightUpdater(
+            sources=[source for source in self._sources if source.name in self._served],
+            declared=self.spec.declared_parameters(),
+            stored=stored_parameters(self._config),
+            block=self.spec.quantization.block if self.spec.quantization else 0,
+            mesh=self.mesh,
         )
 
     def by_child(self, arrays: Arrays) -> dict[str, Arrays]:

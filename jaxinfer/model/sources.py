@@ -2,6 +2,7 @@
 fused, quantized and packed for the backend."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -22,7 +23,7 @@ Stored = Mapping[str, jax.Array]  # whole arrays, by their paths inside a unit
 
 
 @dataclass(frozen=True)
-class Source:
+class Source(ABC):
     """The stored parameters of one weight. Several are concatenated along their outputs."""
 
     # A unit, such as "layers/3", is loaded at once. It is left out of comparisons, so that like
@@ -36,6 +37,18 @@ class Source:
         """Unique among a model's weights."""
         return f"{self.unit}/{self.parameters[0][0]}"
 
+    def build(self, stored: Stored) -> Any:
+        """Like `abstract`, with a first axis of devices."""
+        return self.fuse(self.parts(stored))
+
+    @abstractmethod
+    def parts(self, stored: Stored) -> list[Any]:
+        """Each parameter's arrays in their served format, as [devices, any experts, ...]."""
+
+    @abstractmethod
+    def fuse(self, parts: list[Any]) -> Any:
+        """It only moves their bits, on which a partial update relies."""
+
 
 @dataclass(frozen=True)
 class ArraySource(Source):
@@ -48,13 +61,14 @@ class ArraySource(Source):
         outputs = sum(shape[-1] for shape in shapes)
         return jax.ShapeDtypeStruct((*shapes[0][:-1], outputs), np.float32)
 
-    def build(self, stored: Stored) -> jax.Array:
-        """Like `abstract`, with a first axis of devices."""
-        shards = [
-            shard(stored[path].astype(jnp.float32), parameter.axes, self.tp_size)
+    def parts(self, stored: Stored) -> list[Any]:
+        return [
+            shard(stored[path].astype(jnp.float32), parameter.axes, self.tp_size) + self.offset
             for path, parameter in self.parameters
         ]
-        return jnp.concatenate(shards, -1) + self.offset
+
+    def fuse(self, parts: list[Any]) -> Any:
+        return jnp.concatenate(parts, -1)
 
 
 @dataclass(frozen=True)
@@ -62,8 +76,8 @@ class VectorSource(ArraySource):
     def abstract(self) -> Any:
         return Vector(super().abstract())
 
-    def build(self, stored: Stored) -> Any:
-        return Vector(super().build(stored))
+    def fuse(self, parts: list[Any]) -> Any:
+        return Vector(super().fuse(parts))
 
 
 @dataclass(frozen=True)
@@ -87,21 +101,23 @@ class MatrixSource(Source):
             allows_8_bit_inputs=self.allows_8_bit_inputs,
         )
 
-    def build(self, stored: Stored) -> Weight:
-        """Like `abstract`, with a first axis of devices."""
-        matrices, scales = [], []
+    def parts(self, stored: Stored) -> list[Any]:
+        parts = []
         for path, parameter in self.parameters:
-            matrix, scale = self._in_format(stored, path, parameter)
-            matrices.append(shard(matrix, _axes(parameter), self.tp_size))
-            if scale is not None:
-                scales.append(self._sharded_scales(scale, _axes(parameter)))
+            (matrix, scales), axes = self._in_format(stored, path, parameter), _axes(parameter)
+            scales = None if scales is None else self._sharded_scales(scales, axes)
+            parts.append((shard(matrix, axes, self.tp_size), scales))
+        return parts
+
+    def fuse(self, parts: list[Any]) -> Weight:
+        matrices, scales = zip(*parts, strict=True)
         pack: Any = partial(self.backend.pack, fmt=self.format)
         for _ in range(matrices[0].ndim - 2):  # over devices, and experts
             pack = jax.vmap(pack)
         return replace(
             self.abstract(),
             data=pack(jnp.concatenate(matrices, -1)),
-            scales=jnp.concatenate(scales, -1) if scales else None,
+            scales=jnp.concatenate(scales, -1) if self._is_8_bit else None,
         )
 
     @property
@@ -133,7 +149,7 @@ class MatrixSource(Source):
         self, stored: Stored, path: str, parameter: Parameter
     ) -> tuple[jax.Array, jax.Array | None]:
         """[..., in, out] values, and for 8 bits their [..., blocks of inputs, out] scales."""
-        if self._is_as_stored:
+        if self._is_8_bit and self._is_as_stored:
             return _inputs_first(stored, path, parameter)
         matrix = dequantized(stored, path, parameter, self.stored_block)
         if self._is_8_bit:
@@ -165,15 +181,19 @@ class FourBitSource(MatrixSource):
         data, packed_scales = jax.eval_shape(jax.vmap(self.backend.pack_4_bit), codes, scales)
         return Weight(data, packed_scales, self.format, inputs, outputs, self.stored_block)
 
-    def build(self, stored: Stored) -> Weight:
-        codes, scales = [], []
+    def parts(self, stored: Stored) -> list[Any]:
+        parts = []
         for path, parameter in self.parameters:
             pairs = jnp.stack([stored[path] & 15, stored[path] >> 4], -2)
             whole = pairs.reshape([axis.size for axis in parameter.axes])
-            codes.append(shard(whole, parameter.axes, self.tp_size))
-            scales.append(self._sharded_scales(stored[f"{path}_scale"], parameter.axes))
+            scales = self._sharded_scales(stored[f"{path}_scale"], parameter.axes)
+            parts.append((shard(whole, parameter.axes, self.tp_size), scales))
+        return parts
+
+    def fuse(self, parts: list[Any]) -> Weight:
+        codes, scales = (jnp.concatenate(each, -1) for each in zip(*parts, strict=True))
         pack = jax.vmap(jax.vmap(self.backend.pack_4_bit))  # over devices and experts
-        data, packed_scales = pack(jnp.concatenate(codes, -1), jnp.concatenate(scales, -1))
+        data, packed_scales = pack(codes & 15, scales)  # an update's patterns fill whole bytes
         return replace(self.abstract(), data=data, scales=packed_scales)
 
     @property

@@ -3,20 +3,22 @@
 import json
 import logging
 import os
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
 
-from jaxinfer.errors import StartupError
+from jaxinfer.errors import RequestError, StartupError
 from jaxinfer.platform import host, private
 
 logger = logging.getLogger(__name__)
 
 JOIN_SECONDS = 1800  # another host may still be converting the model
 MESSAGE_BYTES = 1 << 14
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -76,20 +78,52 @@ def leader_name() -> str:
     return private.coordinator_address().rpartition(":")[0]
 
 
-def gather(value: Any) -> list[Any]:
-    """Every host's small JSON value. Each host must make the same calls in the same order."""
-    if jax.process_count() == 1:
+def spans_hosts(devices: Iterable[Any]) -> bool:
+    return len({device.process_index for device in devices}) > 1
+
+
+def gather(value: Any, devices: Sequence[Any]) -> list[Any]:
+    """The small JSON value of each host that has some of `devices`, in their order.
+
+    Those hosts must make the same calls in the same order. No other takes part.
+    """
+    if not spans_hosts(devices):
         return [value]
+    one_each = {device.process_index: device for device in devices}
+    mesh = jax.sharding.Mesh(list(one_each.values()), "hosts")
     message = np.frombuffer(json.dumps(value).encode().ljust(MESSAGE_BYTES), np.uint8)
-    return [json.loads(row.tobytes()) for row in multihost_utils.process_allgather(message)]
+    rows = jax.make_array_from_callback(
+        (mesh.size, MESSAGE_BYTES), jax.NamedSharding(mesh, jax.P("hosts")), lambda _: message[None]
+    )
+    everyone = jax.jit(_same, out_shardings=jax.NamedSharding(mesh, jax.P()))(rows)
+    return [json.loads(row.tobytes()) for row in np.asarray(everyone)]
 
 
-def require_same(settings: dict[str, Any]) -> None:
+def _same(rows: jax.Array) -> jax.Array:
+    return rows
+
+
+def require_same(settings: dict[str, Any], devices: Sequence[Any]) -> None:
     """Refuse to start if the hosts differ: their collectives would give wrong answers."""
-    everyone = gather({name: repr(value)[:200] for name, value in settings.items()})
+    everyone = gather({name: repr(value)[:200] for name, value in settings.items()}, devices)
     for name in settings:
         if len(values := sorted({str(theirs.get(name)) for theirs in everyone})) > 1:
             raise StartupError(
                 f"The hosts differ in {name}: {' and '.join(values)}. "
                 "Run the same command, model and version on each."
             )
+
+
+def agreed(check: Callable[[], T], summary: Callable[[T], str], devices: Sequence[Any]) -> T:
+    """The result of `check`. If it refuses on any host, or their summaries differ, all refuse."""
+    try:
+        result = check()
+    except RequestError as error:
+        gather({"refusal": str(error)[:1000]}, devices)
+        raise
+    everyone = gather({"summary": summary(result)}, devices)
+    if refusal := next((theirs["refusal"] for theirs in everyone if "refusal" in theirs), None):
+        raise RequestError(f"On another host: {refusal}")
+    if len(summaries := sorted({theirs["summary"] for theirs in everyone})) > 1:
+        raise RequestError(f"The hosts were given {' and '.join(summaries)}. Give each the same.")
+    return result

@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 _TRACED = "executor", "model", "kernels", "scheduling", "platform", "config"
 _PACKAGES = "jax", "jaxlib", "flax", "tokamax", "libtpu"
 _VARIABLES = "XLA_FLAGS", "LIBTPU_INIT_ARGS"
-_SETTINGS = "jax_enable_x64", "jax_default_matmul_precision", "jax_default_prng_impl"
+_SETTINGS = "jax_default_matmul_precision", "jax_default_prng_impl"
 _events: Counter[tuple[int, str]] = Counter()  # by thread
 
 

@@ -33,6 +33,17 @@ def gpu_memory(limit: int | None) -> list[GpuMemory]:
     return memories
 
 
+def total_memory(index: int) -> int | None:
+    """Of a GPU that JAX has opened. None if it is not NVIDIA's."""
+    device, total = ctypes.c_int(), ctypes.c_size_t()
+    try:
+        _call("cuDeviceGet", ctypes.byref(device), index)
+        _call("cuDeviceTotalMem_v2", ctypes.byref(total), device)
+    except OSError:
+        return None
+    return total.value
+
+
 def _memory(index: int) -> GpuMemory:
     device, context = ctypes.c_int(), ctypes.c_void_p()
     free, total = ctypes.c_size_t(), ctypes.c_size_t()

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.experimental.compilation_cache import compilation_cache
@@ -18,10 +18,37 @@ logger = logging.getLogger(__name__)
 # For compiled programs, the kernels' own buffers and the requests in flight.
 HOST_ALLOWANCE = 256 << 20
 GPU_ALLOWANCE = 1 << 30  # for what CUDA takes outside JAX's pool: code, graphs and NCCL's buffers
+JAX_GPU_SHARE = 0.75  # of a GPU's memory, which JAX takes by default
+MOST_OF_SHARED = 0.9  # of a device, that an engine and a trainer fill together by default
+_SHARE_VARIABLES = "XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"
+
+
+class Place(NamedTuple):
+    """Where an engine runs."""
+
+    devices: Sequence[Any]
+    is_shared: bool = False  # the process is the caller's, and may hold a trainer's arrays
+
+
+def start_jax(memory_share: float, num_devices: int | None = None) -> None:
+    """In a caller's process, whose settings stay as they are.
+
+    If JAX has not started, and its default pool on a GPU is too small, it starts with a larger one.
+    """
+    is_chosen = any(name in os.environ for name in _SHARE_VARIABLES)
+    if is_chosen or _asked_for_cpu() or private.backends_are_initialized():
+        return
+    share = _share_that_is_free(max(memory_share, JAX_GPU_SHARE), num_devices)
+    os.environ[_SHARE_VARIABLES[0]] = str(share)
+    try:
+        refuse_idle_accelerator()
+        jax.devices()
+    finally:
+        del os.environ[_SHARE_VARIABLES[0]]
 
 
 def configure_jax(memory_share: float, num_devices: int | None = None) -> None:
-    """Call this before JAX touches a device: its GPU allocator reads the share only once.
+    """For our own process, before JAX touches a device: its GPU allocator reads the share once.
 
     The first `num_devices` will be used, or else all.
     """
@@ -78,19 +105,29 @@ def describe_hardware(devices: Sequence[Any]) -> Hardware:
     return Hardware(devices[0].platform, tuple(device.process_index for device in devices))
 
 
-def memory(devices: Sequence[Any], share: float) -> tuple[int, int]:
-    """The bytes that each device may use, and how many of those are in use or reserved."""
+def memory(devices: Sequence[Any], share: float, is_shared: bool = False) -> tuple[int, int]:
+    """The bytes that each device may use, and how many of those are in use or reserved.
+
+    In a shared process, the share is the engine's own, on top of what is in use.
+    """
+    most = max(share, MOST_OF_SHARED)
     if devices[0].platform == "cpu":
         resident, available = host.resident_memory(), host.available_memory()
-        limit = int(host.memory_limit() * share)
+        total = host.memory_limit()
+        limit = int(min(resident + share * total, most * total) if is_shared else share * total)
         if available is not None:
             limit = min(limit, resident + available)
         return limit // len(devices), (resident + HOST_ALLOWANCE) // len(devices)
     stats = [device.memory_stats() for device in devices]
-    limit = min(stat["bytes_limit"] for stat in stats)
-    if devices[0].platform != "gpu":  # a GPU's limit is already the share
-        limit = int(limit * share)
-    return limit, max(stat["bytes_in_use"] for stat in stats) + fragmentation(limit)
+    pool, in_use = min(s["bytes_limit"] for s in stats), max(s["bytes_in_use"] for s in stats)
+    if devices[0].platform != "gpu":
+        limit = int(min(in_use + share * pool, most * pool) if is_shared else share * pool)
+    elif is_shared:
+        total = min(cuda.total_memory(device.local_hardware_id) or pool for device in devices)
+        limit = min(in_use + int(share * total), pool)
+    else:  # `configure_jax` has made the pool the share
+        limit = pool
+    return limit, in_use + fragmentation(limit - in_use if is_shared else limit)
 
 
 def fragmentation(limit: int) -> int:

@@ -5,6 +5,7 @@ sequence is ever preempted, so the oldest of the best priority always advances.
 """
 
 from collections import Counter
+from functools import partial
 
 from jaxinfer.config.resolved import SchedulerConfig
 from jaxinfer.scheduling.cache_layout import CacheLayout
@@ -24,9 +25,16 @@ class Scheduler:
         num_states: int,
         images: ImageLayout | None = None,
     ) -> None:
-        self.cache = CacheManager(
-            layout, num_blocks, num_states, config.max_step_tokens, config.prefix_caching
+        self._new_cache = partial(
+            CacheManager,
+            layout,
+            num_blocks,
+            num_states,
+            config.max_step_tokens,
+            config.prefix_caching,
         )
+        self.cache = self._new_cache()
+        self._image_layout = images
         self._images = ImageCache(images, config.max_step_tokens) if images else None
         self.waiting = WaitingQueue()
         self.running: list[Sequence] = []  # in order of admission
@@ -46,6 +54,15 @@ class Scheduler:
             self.waiting.remove(sequence)
         else:
             self._evict(sequence, is_corrupt)
+
+    def reset(self) -> None:
+        """Empty every cache, with no step under way. Running sequences wait again, in order."""
+        for sequence in self.running[::-1]:
+            self._evict(sequence)
+            self.waiting.add(sequence, at_front=True)
+        self.cache = self._new_cache()
+        if self._image_layout:
+            self._images = ImageCache(self._image_layout, self._max_step_tokens)
 
     def schedule(self, drafts: Drafts | None = None) -> Step | None:
         preemptions = self.preemptions

@@ -55,11 +55,14 @@ class Admission:
             )
         tracker, meter = RequestTracker(self._metrics, arrived_at), AnswerMeter(cost)
 
-        def observe_whole(output: Output, now: float) -> None:
+        def observer(output: Output, now: float) -> None:
+            if output.finish_reason == "abort":  # a reply that was cut off is no 200
+                self._metrics.cut_short(1, "abort")
+                raise ApiError(503, "A pause of the engine ended this reply. Retry.", "aborted")
             tracker.observe(output, now)
-            meter.add(output)
+            if not is_streamed:
+                meter.add(output)
 
-        observer = tracker.observe if is_streamed else observe_whole
         with self.engine.generate(requests, observer) as stream:
             self._open_requests += 1
             self._open_bytes += memory

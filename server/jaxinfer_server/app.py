@@ -5,7 +5,7 @@ import hmac
 import logging
 import time
 import traceback
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 from pathlib import Path
 
@@ -98,7 +98,9 @@ class Gate:
             return wire.json_response(error.body(request.path), error.status, error.headers)
 
 
-def create_app(service: Service, metrics: Metrics, gate: Gate) -> web.Application:
+def create_app(
+    service: Service, metrics: Metrics, gate: Gate, more: Iterable[web.RouteDef] = ()
+) -> web.Application:
     @web.middleware
     async def through_gate(request: web.Request, handler: Handler) -> web.StreamResponse:
         gate.connections.began(request)
@@ -138,6 +140,7 @@ def create_app(service: Service, metrics: Metrics, gate: Gate) -> web.Applicatio
             *openai.routes(service),
             *tokenization.routes(service),
             *triton.routes(service),
+            *more,
         ]
     )
     return app

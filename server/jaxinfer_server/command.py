@@ -7,9 +7,10 @@ import os
 import re
 import socket
 import sys
+from pathlib import Path
 
 from jaxinfer.config import vllm_options
-from jaxinfer.config.options import MODEL_HELP, EngineOptions
+from jaxinfer.config.options import MODEL_HELP, EngineOptions, flag
 from jaxinfer.errors import StartupError
 
 KEY_VARIABLES = ("JAXINFER_API_KEY", "VLLM_API_KEY")
@@ -43,6 +44,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     ]:
         description = f"seconds {meaning} (default: %(default)s)"
         group.add_argument(name, type=float, default=default, metavar="SECONDS", help=description)
+    group.add_argument(
+        "--enable-control-routes",
+        action="store_true",
+        help="let holders of the API key pause the engine, put it to sleep and update its weights",
+    )
+    group.add_argument(
+        "--allowed-weights-path", metavar="DIR", help="the folder that /update_weights may read"
+    )
     group = parser.add_argument_group("several hosts", "A TPU slice needs none of these.")
     group.add_argument("--coordinator", metavar="HOST:PORT", help="a free port on process 0")
     group.add_argument("--num-processes", type=int, help="how many hosts there are")
@@ -63,6 +72,12 @@ def run(args: argparse.Namespace) -> int:
         raise StartupError(
             "The API key is empty. Give a key, or leave the flag and variable unset."
         )
+
+    if args.enable_control_routes and not keys:
+        raise StartupError(
+            "--enable-control-routes would let any client stop the server. Give an --api-key too."
+        )
+    weights_root = _weights_root(args)
 
     cluster_flags = args.coordinator, args.num_processes, args.process_id
     if cluster_flags != (None,) * 3 and not (
@@ -94,7 +109,7 @@ def run(args: argparse.Namespace) -> int:
                 multihost.follow(loaded.executors[0])
                 return 0
             followers = multihost.Followers()
-        client = loaded.start(followers)
+        control = loaded.control(followers)
         gc.freeze()  # a full collection would otherwise pause every stream to scan JAX's objects
         gc.set_threshold(GC_THRESHOLD)
         sys.setswitchinterval(SWITCH_SECONDS)
@@ -106,9 +121,24 @@ def run(args: argparse.Namespace) -> int:
             step_timeout=args.step_timeout,
             shutdown_timeout=args.shutdown_timeout,
             client_timeout=args.client_timeout,
+            has_control_routes=args.enable_control_routes,
+            weights_root=weights_root,
         )
         with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
-            return runner.run(serve(client, loaded.processor, followers, listener, options))
+            return runner.run(serve(control, loaded.processor, followers, listener, options))
+
+
+def _weights_root(args: argparse.Namespace) -> Path | None:
+    if not args.enable_control_routes:
+        for name in ("allowed_weights_path", "enable_sleep_mode"):
+            if getattr(args, name):
+                raise StartupError(f"{flag(name)} needs --enable-control-routes. Add that too.")
+    if args.allowed_weights_path is None:
+        return None
+    root = Path(args.allowed_weights_path).expanduser()
+    if not (args.allowed_weights_path and root.is_dir()):
+        raise StartupError(f"--allowed-weights-path {root} is no folder. Make it first.")
+    return root.resolve()
 
 
 def _bind(host: str, port: int) -> socket.socket:

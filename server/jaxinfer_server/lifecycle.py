@@ -7,13 +7,15 @@ import signal
 import socket
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 from aiohttp import web
 
-from jaxinfer.engine.client import EngineClient
+from jaxinfer.engine.control import EngineControl
 from jaxinfer.errors import StartupError
 from jaxinfer.executor.multihost import Followers
 from jaxinfer.frontend.input_processor import InputProcessor
+from jaxinfer_server import control_routes
 from jaxinfer_server.admission import Admission
 from jaxinfer_server.app import Gate, create_app
 from jaxinfer_server.errors import ApiError
@@ -36,10 +38,12 @@ class ServerOptions:
     step_timeout: float
     shutdown_timeout: float
     client_timeout: float
+    has_control_routes: bool
+    weights_root: Path | None
 
 
 async def serve(
-    client: EngineClient,
+    control: EngineControl,
     processor: InputProcessor,
     followers: Followers | None,
     listener: socket.socket,
@@ -47,14 +51,15 @@ async def serve(
 ) -> int:
     """Returns the exit code."""
     listen(listener)
-    metrics = Metrics(options.names[0], client)
-    admission = Admission(client, metrics, options.max_queued_requests)
+    metrics = Metrics(options.names[0], control.client)
+    admission = Admission(control.client, metrics, options.max_queued_requests)
     service = Service(processor, admission, options.names, options.source, options.client_timeout)
     gate = Gate(options.api_keys, options.client_timeout)
     # aiohttp's own log quotes malformed requests, keys and prompts included.
     logging.getLogger("aiohttp.server").setLevel(logging.CRITICAL)
+    more = control_routes.routes(service, control, options.weights_root)
     runner = web.AppRunner(
-        create_app(service, metrics, gate),
+        create_app(service, metrics, gate, more if options.has_control_routes else ()),
         handler_cancellation=True,  # so a client that disconnects aborts its request
         access_log=None,
         shutdown_timeout=0.1,

@@ -11,7 +11,10 @@ from unittest import mock
 import cases
 import jaxinfer
 from jaxinfer.api import outputs
+from jaxinfer.api.base import BaseLLM
+from jaxinfer.api.tokenizer import PublicTokenizer
 from jaxinfer.cli.main import COMMANDS
+from jaxinfer_server import control_routes
 from jaxinfer_server.app import create_app
 
 MANUAL = "".join(page.read_text() for page in (Path(__file__).parents[2] / "docs").glob("*.md"))
@@ -21,15 +24,25 @@ def python_names():
     for name in jaxinfer.__all__:
         yield f"python {name}"
     shapes = [getattr(jaxinfer, name) for name in jaxinfer.__all__ if name.endswith("Params")]
-    for shape in (*shapes, outputs.RequestOutput, outputs.CompletionOutput, outputs.Logprob):
+    for shape in (
+        *shapes,
+        outputs.RequestOutput,
+        outputs.CompletionOutput,
+        outputs.Logprob,
+        outputs.WeightVersionSpan,
+    ):
         for field in dataclasses.fields(shape):
             default = "" if field.default is dataclasses.MISSING else f"={field.default}"
             yield f"python {shape.__name__} {field.name}{default}"
-    for name, method in inspect.getmembers(jaxinfer.LLM, inspect.isfunction):
-        if not name.startswith("_"):
-            yield f"python LLM {name}"
-            for argument in list(inspect.signature(method).parameters)[1:]:
-                yield f"python LLM.{name} {argument}"
+    for kind in (jaxinfer.LLM, jaxinfer.AsyncLLM, PublicTokenizer):
+        for name, method in inspect.getmembers(kind, inspect.isfunction):
+            if not name.startswith("_"):
+                yield f"python {kind.__name__} {name}"
+                for argument in list(inspect.signature(method).parameters)[1:]:
+                    yield f"python {kind.__name__}.{name} {argument}"
+    for argument in ("devices", "mesh"):
+        assert argument in inspect.signature(BaseLLM).parameters
+        yield f"python LLM() {argument}"
 
 
 def flags():
@@ -41,7 +54,10 @@ def flags():
 
 
 def routes():
-    for route in create_app(mock.MagicMock(max_body_bytes=1), None, None).router.routes():
+    service = mock.MagicMock(max_body_bytes=1)
+    for route in create_app(
+        service, None, None, control_routes.routes(service, None, None)
+    ).router.routes():
         if route.method != "HEAD":
             yield f"route {route.method} {route.resource.canonical}"
 

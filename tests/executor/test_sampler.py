@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from jaxinfer import SamplingParams
-from jaxinfer.executor import sampler
+from jaxinfer.executor import logprobs, sampler
 from jaxinfer.executor.sampling_inputs import SHORTLIST, PenaltyState, Variant, settings_row
 from jaxinfer.executor.truncation import shortlist_floor, top_k_floor, top_p_floor, truncated
 from jaxinfer.kernels.cpu import build
@@ -34,7 +34,7 @@ def program(devices, variant, unroll, has_penalties, wants_logprobs):
         adjusted = sampler.penalized(logits, rows, penalties) if has_penalties else logits
         tokens = sampler.drawing(Variant(variant), unroll)[1](adjusted, rows)
         vocabulary = sampler.Vocabulary(VOCAB, VOCAB)
-        scores = wants_logprobs and sampler.logprobs(logits, tokens, vocabulary, RowBackend())
+        scores = wants_logprobs and logprobs.records(logits, tokens, vocabulary, RowBackend(), 20)
         return tokens, scores if wants_logprobs else None
 
     penalties = PenaltyState(jax.P(None, AXIS), jax.P(), jax.P())
@@ -129,8 +129,8 @@ def test_logprobs_are_those_of_a_softmax(devices):
     logits = scattered()
     exact, order = logits - np.log(np.exp(logits).sum()), np.argsort(-logits)
     tokens, words = results(logits, SamplingParams(logprobs=20), devices)
-    found = words.view(sampler.LOGPROBS).ravel()
-    np.testing.assert_allclose(found["logprob"], exact[tokens], atol=1e-4)
+    found = words.view(logprobs.LogprobsStage(20, False).record).ravel()
+    np.testing.assert_allclose(found["value"], exact[tokens], atol=1e-4)
     np.testing.assert_array_equal(order[found["rank"] - 1], tokens)
     np.testing.assert_array_equal(found["top_ids"][0], order[:20])
 

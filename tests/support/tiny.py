@@ -32,7 +32,7 @@ LLAMA = {
 }
 
 
-def start(folder, every_bucket=False, first_bucket=False, **options):
+def start(folder, every_bucket=False, first_bucket=False, kind=None, **options):
     """With only the largest bucket, there is a third as much to compile."""
     from jaxinfer import LLM
     from jaxinfer.config import resolved
@@ -43,7 +43,7 @@ def start(folder, every_bucket=False, first_bucket=False, **options):
         return (first, last) if first_bucket and first < last else (last,)
 
     with mock.patch.object(resolved, "_buckets", resolved._buckets if every_bucket else few):
-        return LLM(folder, **small | {"tensor_parallel_size": 1} | options)
+        return (kind or LLM)(folder, **small | {"tensor_parallel_size": 1} | options)
 
 
 def stats(llm):

@@ -10,6 +10,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from jaxinfer_convert.config import Config
+from jaxinfer_convert.source import unchanged
 from jaxinfer_convert.spec import (
     Activation,
     AttentionSpec,
@@ -122,7 +123,7 @@ class Family:
             if module != "patches/class":
                 name += ".bias" if leaf == "bias" else ".weight"
             if parameter.input_axis is None:
-                origins[path] = Origin((name,), shape, np.asarray)
+                origins[path] = Origin((name,), shape, unchanged)
                 continue
             is_convolution = module == "patches/project"
             inputs = (3, vision.patch_size, vision.patch_size) if is_convolution else shape[:1]

@@ -12,6 +12,7 @@ from jaxinfer_convert.config import Config
 from jaxinfer_convert.families import qwen
 from jaxinfer_convert.families.base import ACTIVATIONS, Family, Origin, even_head_dim
 from jaxinfer_convert.families.rope import rope_section
+from jaxinfer_convert.source import unchanged
 from jaxinfer_convert.spec import ModelSpec, VisionSpec
 from jaxinfer_convert.spec.vision import NativeResolution
 
@@ -140,7 +141,7 @@ def tower_origins(spec: ModelSpec) -> dict[str, Origin]:
         theirs = theirs.format(index=module.split("/")[1])
         names = (f"{TOWER}.{theirs}.{'bias' if leaf == 'bias' else 'weight'}",)
         if leaf == "embedding":
-            origins[path] = Origin(names, parameter.shape, np.asarray)
+            origins[path] = Origin(names, parameter.shape, unchanged)
             continue
         *inputs, outputs = parameter.shape
         if path == "patches/project/kernel":

@@ -55,6 +55,11 @@ class DraftModelProposer:
         if shadow := self._shadows.pop(sequence, None):
             self._scheduler.remove(shadow)
 
+    def reset_cache(self) -> None:
+        for sequence in list(self._shadows):
+            self.forget(sequence)
+        self._scheduler.reset()
+
     def _shadow(self, sequence: Sequence, count: int) -> Sequence:
         """The sequence's shadow, with its latest tokens, and room for `count` more."""
         shadow = self._shadows.get(sequence)

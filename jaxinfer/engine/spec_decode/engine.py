@@ -26,6 +26,8 @@ class Proposer(Protocol):
 
     def forget(self, sequence: Sequence) -> None: ...
 
+    def reset_cache(self) -> None: ...
+
 
 @dataclass(slots=True)
 class _Backoff:
@@ -54,6 +56,10 @@ class SpeculativeEngine(EngineCore):
 
     def stats(self) -> SchedulerStats:
         return super().stats()._replace(draft_tokens=self._drafted, accepted_tokens=self._accepted)
+
+    def reset_cache(self) -> None:
+        super().reset_cache()
+        self._proposer.reset_cache()
 
     def _schedule(self) -> Step | None:
         """A draft starts from the latest token, and a sequence's length is unknown until its

@@ -25,6 +25,9 @@ class NgramProposer:
     def forget(self, sequence: Sequence) -> None:
         self._texts.pop(sequence, None)
 
+    def reset_cache(self) -> None:
+        """It holds nothing that a model has computed."""
+
     def _after_match(self, sequence: Sequence, size: int) -> int:
         """The position after the latest earlier occurrence of the last `size` tokens, or 0."""
         text = self._texts.get(sequence, "")

@@ -6,6 +6,7 @@ much of that time goes to address translation.
 """
 
 import contextlib
+import ctypes
 import itertools
 import mmap
 from collections.abc import Iterable
@@ -45,22 +46,42 @@ class Arena(WeightStore):
         others = {name: shape for name, shape in shapes.items() if name not in self._members}
         super().__init__(others | {ARENA: arena})
 
-    def fill(self, weights: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-        memory, stored = _in_huge_pages(self.shapes[ARENA]), {}
-
-        def copy_in(array: jax.Array, start: int) -> None:
-            memory[start * LINE_FLOATS :].view(array.dtype)[: array.size] = np.ravel(array)
-
+    def fill(self, stored: dict[str, Any], weights: Iterable[tuple[str, Any]]) -> None:
+        if ARENA not in stored:
+            like = self.shapes[ARENA]
+            stored[ARENA] = jax.device_put(_in_huge_pages(like), like.sharding).block_until_ready()
         for name, weight in weights:
             if name in self._members:
-                jax.tree.map(copy_in, weight, self._starts[name])
+                jax.tree.map(np.copyto, self._views(stored, name), weight)
             elif isinstance(weight, Weight):
                 data = _in_huge_pages(weight.data)
                 data[...] = weight.data
                 stored[name] = replace(weight, data=jax.device_put(data, weight.data.sharding))
             else:
                 stored[name] = weight
-        return stored | {ARENA: jax.device_put(memory, self.shapes[ARENA].sharding)}
+
+    def fetch(self, stored: dict[str, Any], name: str) -> Any:
+        if name not in self._members:
+            return stored.get(name)
+        return jax.device_put(self._views(stored, name), self.shapes[ARENA].sharding)
+
+    def discard(self, stored: dict[str, Any], names: Iterable[str]) -> None:
+        super().discard(stored, [*names, ARENA])
+
+    def move(self, stored: dict[str, Any], to_host: bool) -> None:
+        """They are on the host already."""
+
+    def _views(self, stored: dict[str, Any], name: str) -> Any:
+        """Writable, because donating the array would copy it, into small pages."""
+        start = stored[ARENA].unsafe_buffer_pointer()
+
+        def view(like: Any, line: int) -> np.ndarray:
+            kind = ctypes.c_byte * (like.size * like.dtype.itemsize)
+            return np.frombuffer(kind.from_address(start + line * LINE), like.dtype).reshape(
+                like.shape
+            )
+
+        return jax.tree.map(view, self._members[name], self._starts[name])
 
     def select(self, stored: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
         return super().select(stored, (ARENA if name in self._members else name for name in names))

@@ -11,7 +11,6 @@ import msgspec
 from aiohttp import web
 
 from jaxinfer.api.outputs import prompt_logprob_tables
-from jaxinfer.config.sampling_params import MAX_TOP_LOGPROBS
 from jaxinfer.engine.async_client import OutputStream
 from jaxinfer.errors import RequestError
 from jaxinfer.frontend.request import Output, Request, TokenLogprobs
@@ -21,7 +20,7 @@ from jaxinfer_server.dialects import responses_state
 from jaxinfer_server.service import Exchange, Service
 
 LOWEST_LOGPROB = -9999.0
-TopLogprobs = Annotated[int, msgspec.Meta(ge=0, le=MAX_TOP_LOGPROBS)]
+TopLogprobs = Annotated[int, msgspec.Meta(ge=-1)]
 
 
 class StreamOptions(msgspec.Struct):
@@ -36,6 +35,7 @@ class Envelope(msgspec.Struct):
     request_id: Annotated[str, msgspec.Meta(max_length=1024)] | None = None  # in every chunk
     cache_salt: str = ""
     return_token_ids: bool = False
+    return_weight_versions: bool = False
     return_tokens_as_token_ids: bool = False
 
 
@@ -137,6 +137,8 @@ class OpenAIExchange(Exchange):
             "token_ids": output.token_ids if self.envelope.return_token_ids else None,
             **self.content(output, index, first),
         }
+        if self.envelope.return_weight_versions and output.finish_reason:
+            choice["weight_versions"] = output.weight_versions
         if self.has_prompt_in_choices:
             choice |= self._prompt_fields(output) if first else {"prompt_token_ids": None}
         return choice

@@ -61,9 +61,8 @@ class CompletionExchange(OpenAIExchange):
         if params.max_tokens == 0 and not (completion.echo or self.lists_prompt_logprobs):
             raise RequestError("max_tokens must be 1 or more, unless echo is set.", "max_tokens")
         if completion.echo and params.logprobs is not None:
-            params = replace(
-                params, prompt_logprobs=max(params.logprobs, params.prompt_logprobs or 0)
-            )
+            counts = params.logprobs, params.prompt_logprobs or 0
+            params = replace(params, prompt_logprobs=-1 if -1 in counts else max(counts))
         prompts = _prompts(completion.prompt)
         if len(prompts) * params.candidates > MAX_REPLIES:
             raise RequestError(
