@@ -27,7 +27,7 @@ def placed(array: Any, mesh: Mesh) -> jax.Array:
     copies = {shard.device: shard.data for shard in array.addressable_shards}
     shards = []
     for device, index in target.addressable_devices_indices_map(array.shape).items():
-        whole = _without_mesh(copies.get(device, array.addressable_data(0)))
+        whole = _alone(copies.get(device, array.addressable_data(0)))
         shards.append(jax.device_put(whole if target.is_fully_replicated else whole[index], device))
     return jax.make_array_from_single_device_arrays(array.shape, target, shards)
 
@@ -42,8 +42,9 @@ def _resharded(array: jax.Array, mesh: Mesh, spec: PartitionSpec) -> jax.Array:
     return jax.jit(_same, out_shardings=NamedSharding(mesh, spec))(array)
 
 
-def _without_mesh(shard: jax.Array) -> jax.Array:
-    alone = jax.sharding.SingleDeviceSharding(next(iter(shard.devices())))
+def _alone(shard: jax.Array) -> jax.Array:
+    """With no trace of its array's mesh."""
+    alone = NamedSharding(Mesh(np.array(list(shard.devices())), "alone"), PartitionSpec())
     return jax.make_array_from_single_device_arrays(shard.shape, alone, [shard])
 
 
