@@ -19,7 +19,7 @@ COMPILERS := .venv-accelerators/has-compilers
 COMPILER_PACKAGES := '.[dev,cuda,tpu]'
 endif
 
-.PHONY: serve test test-oracle test-accelerators test-slow lint format bench gpu-check
+.PHONY: serve test test-oracle test-accelerators test-tunix test-slow lint format bench bench-tunix gpu-check
 
 serve: $(VENV)/has-base
 	@extra=$$($(BIN)/python -c 'from jaxinfer.platform.host import accelerator; print(accelerator() or "")'); \
@@ -35,8 +35,14 @@ test-oracle: $(VENV)/has-dev $(VENV)/has-oracle
 test-accelerators: $(COMPILERS)
 	.venv-accelerators/bin/pytest $(PARALLEL) --dist load -m 'accelerators and not slow' $(ARGS)
 
-test-slow: $(VENV)/has-dev $(VENV)/has-oracle .venv-clients/has-clients $(COMPILERS)
-	JAXINFER_TEST_CLIENTS=$(abspath .venv-clients/bin) $(BIN)/pytest -m 'slow and not accelerators' $(ARGS)
+test-tunix: .venv-tunix/has-tunix
+	.venv-tunix/bin/pytest -m tunix tests/api/test_tunix.py
+
+bench-tunix: .venv-tunix/has-tunix
+	.venv-tunix/bin/pytest benchmarks/test_rollouts.py $(ARGS)
+
+test-slow: $(VENV)/has-dev $(VENV)/has-oracle .venv-clients/has-clients $(COMPILERS) test-tunix
+	JAXINFER_TEST_CLIENTS=$(abspath .venv-clients/bin) $(BIN)/pytest -m 'slow and not accelerators and not tunix' $(ARGS)
 	.venv-accelerators/bin/pytest --numprocesses 2 -m 'slow and accelerators' $(ARGS)
 
 lint: $(VENV)/has-dev
@@ -77,4 +83,9 @@ $(COMPILERS): pyproject.toml
 .venv-clients/has-clients: tests/clients.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --requirement $<
+	@touch $@
+
+.venv-tunix/has-tunix: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --editable '.[tunix]' hypothesis pytest pytest-benchmark
 	@touch $@

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from jaxinfer.api.llm import LLM
     from jaxinfer.api.outputs import CompletionOutput, RequestOutput
     from jaxinfer.api.prompts import TextPrompt, TokensPrompt
+    from jaxinfer.api.tunix.rollout import TunixRollout as TunixRollout
 
 __version__ = "0.1.0"
 __all__ = [
@@ -43,6 +44,7 @@ _LAZY = {
     "RequestOutput": "outputs",
     "TextPrompt": "prompts",
     "TokensPrompt": "prompts",
+    "TunixRollout": "tunix.rollout",  # not in __all__, because it needs Tunix
 }
 
 

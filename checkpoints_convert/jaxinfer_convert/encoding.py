@@ -4,8 +4,6 @@ Our own formats are rounded as a conversion rounds them. Published ones, whose m
 on data, get the nearest code.
 """
 
-from functools import partial
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -20,14 +18,16 @@ _LARGEST = 127  # of an int8 scale or min
 
 
 def encoded(
-    matrix: jax.Array, stored: Parameter, is_kernel: bool, block: int
+    matrix: jax.Array, stored: Parameter, is_kernel: bool, block: int, mesh: jax.sharding.Mesh
 ) -> dict[str, jax.Array]:
     """By the ends of their paths. Unless `stored` has blocks, `block` inputs share a scale."""
     matrix = matrix.mT if is_kernel else matrix  # [..., outputs, inputs]
-    if fmt := stored.blocks:
-        encode = partial(_in_blocks, fmt=fmt)
-        return (jax.lax.map(encode, matrix) if matrix.ndim > 2 else encode(matrix)).leaves(fmt)
     inputs = matrix.shape[-1]
+    if fmt := stored.blocks:
+        is_ours = (fmt.offset, fmt.scale_dtype, fmt.super_block) == ("min", "int8", inputs)
+        return (rounded_whole(matrix, fmt, mesh) if is_ours else _in_blocks(matrix, fmt)).leaves(
+            fmt
+        )
     blocks = _blocks(matrix, block or inputs)
     if stored.inputs_in_an_element == 2:
         values, scales = _in_mxfp4(blocks)
@@ -47,9 +47,7 @@ def _in_mxfp4(blocks: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def _in_blocks(matrix: jax.Array, fmt: BlockFormat) -> Blocks:
-    inputs = matrix.shape[1]
-    if (fmt.offset, fmt.scale_dtype, fmt.super_block) == ("min", "int8", inputs):
-        return rounded_whole(matrix, fmt)
+    *experts, _, inputs = matrix.shape
     x, top = _blocks(matrix, fmt.block), 2**fmt.bits - 1
     lowest, highest = jnp.minimum(x.min(-1), 0), jnp.maximum(x.max(-1), 0)
     least = mins = super_mins = zeros = None
@@ -71,7 +69,7 @@ def _in_blocks(matrix: jax.Array, fmt: BlockFormat) -> Blocks:
     else:
         middle = 2**fmt.bits // 2 if fmt.offset == "middle" else 0
         codes = jnp.clip(jnp.round(values) + middle, 0, top).astype(np.uint8)
-    order = jnp.arange(inputs) if fmt.reordered else None
+    order = jnp.tile(jnp.arange(inputs), (*experts, 1)) if fmt.reordered else None
     return Blocks(_joined(codes, inputs), scales, zeros, mins, super_scales, super_mins, order)
 
 

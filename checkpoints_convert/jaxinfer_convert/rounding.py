@@ -37,13 +37,26 @@ def rounded(matrix: np.ndarray, fmt: BlockFormat) -> Iterator[tuple[slice, Block
         yield rows, jax.device_get(blocks)
 
 
-def rounded_whole(matrix: jax.Array, fmt: BlockFormat) -> Blocks:
-    """As `rounded`, inside a program."""
-    outputs, inputs = matrix.shape
-    count = _outputs_at_once(outputs, inputs)
-    runs = jnp.pad(matrix, [(0, -outputs % count), (0, 0)]).reshape(-1, count, inputs)
-    blocks = jax.lax.map(lambda run: _round(run, fmt.bits, fmt.block), runs)
-    return jax.tree.map(lambda part: part.reshape(-1, part.shape[-1])[:outputs], blocks)
+def rounded_whole(matrices: jax.Array, fmt: BlockFormat, mesh: jax.sharding.Mesh) -> Blocks:
+    """As `rounded`, inside a program, for [any experts, outputs, inputs].
+
+    Each device takes whole runs of outputs. In another shape, XLA would round some sums otherwise.
+    """
+    *experts, outputs, inputs = matrices.shape
+    count, by_device = _outputs_at_once(outputs, inputs), jax.P(mesh.axis_names)
+    padding = [(0, 0)] * len(experts) + [(0, -outputs % count), (0, 0)]
+    runs = jnp.pad(matrices, padding).reshape(-1, count, inputs)
+    blocks = jax.shard_map(
+        lambda own: jax.lax.map(lambda run: _round(run, fmt.bits, fmt.block), own),
+        mesh=mesh,
+        in_specs=by_device,
+        out_specs=by_device,
+        check_vma=False,
+    )(jnp.pad(runs, [(0, -len(runs) % mesh.size), (0, 0), (0, 0)]))
+    return jax.tree.map(
+        lambda part: part[: len(runs)].reshape(*experts, -1, part.shape[-1])[..., :outputs, :],
+        blocks,
+    )
 
 
 def _outputs_at_once(outputs: int, inputs: int) -> int:

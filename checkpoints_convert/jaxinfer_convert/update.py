@@ -119,8 +119,10 @@ class WeightNames:
                 raise _twice(first.name, tensor.name)
 
         for name, array in given.items():
+            if not re.fullmatch(unused, usual := family.name_of(name.replace("/", "."))):
+                _check(name, array, tuple(array.shape))
             stand_in = StoredTensor(Path("The update"), name, tuple(array.shape), "F32", offset=0)
-            add(family.name_of(name.replace("/", ".")), stand_in)
+            add(usual, stand_in)
         for name, part in take_stacked(tensors, family, self.spec, block=0, assembler=None):
             add(name, part)
         for name, tensor in tensors.items():

@@ -50,4 +50,6 @@ def unwrap(prompt: Prompt) -> tuple[str | Sequence[int], str]:
         raise RequestError(f"A prompt is a text or token ids, not {content!r:.40}.", "prompts")
     if content and hasattr(content[0], "tolist"):  # as from `list(array)`
         content = list(map(plain, content))
+    if content and isinstance(content[0], bool):  # a mask, which Python would take for ids
+        raise RequestError("A prompt is a text or token ids, not booleans.", "prompts")
     return content, salt or ""

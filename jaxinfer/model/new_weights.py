@@ -39,7 +39,7 @@ class NewWeights:
         if isinstance(self._weights, Path):
             return folder_update(self._weights, self._names)
         arrays: dict[str, Any] = {}
-        for name, leaf in _named_leaves(self._weights):
+        for name, leaf in named_leaves(self._weights):
             if name in arrays:
                 raise CheckpointError(f"{name:.200} is given twice. Leave one out.")
             arrays[name] = _checked(name, leaf)
@@ -59,7 +59,7 @@ def _as_refusal() -> Iterator[None]:
         raise RequestError(f"No weight has changed. {error}", "weights") from None
 
 
-def _named_leaves(weights: Any) -> Iterator[tuple[str, Any]]:
+def named_leaves(weights: Any) -> Iterator[tuple[str, Any]]:
     """By their paths. vLLM's pairs of a name and a tensor are taken too."""
     if isinstance(weights, nnx.Module):
         weights = nnx.state(weights, nnx.Param)

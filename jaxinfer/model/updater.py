@@ -44,7 +44,7 @@ class _Input:
             return np.array(bool(experts))
         return np.array([expert in experts for expert in range(self.num_experts)])
 
-    def stored(self, tensors: list[jax.Array], block: int) -> dict[str, jax.Array]:
+    def stored(self, tensors: list[jax.Array], block: int, mesh: Mesh) -> dict[str, jax.Array]:
         """Its leaves, with zeros for whatever is not given. Floats keep the dtype they came in."""
         given: dict[str, dict[int | None, jax.Array]] = defaultdict(dict)
         for place, piece in self.pieces:
@@ -56,7 +56,7 @@ class _Input:
             return {end: jnp.zeros(leaf.shape, leaf.dtype) for end, leaf in self.leaves.items()}
         leaves = {end: self._stacked(by_expert) for end, by_expert in given.items()}
         if len(leaves) < len(self.leaves):
-            return encoded(leaves[""], self.leaves[""], self.is_kernel, block)
+            return encoded(leaves[""], self.leaves[""], self.is_kernel, block, mesh)
         return leaves
 
     def _stacked(self, by_expert: dict[int | None, jax.Array]) -> jax.Array:
@@ -139,12 +139,12 @@ class WeightUpdater:
                     leaf, NamedSharding(mesh, stored_partition(each.leaves[end], mesh.size))
                 )
                 for own, each in inputs.items()
-                for end, leaf in each.stored(tensors, self._block).items()
+                for end, leaf in each.stored(tensors, self._block, mesh).items()
             }
             return [
                 as_served(source.build(stored))
                 if old is None
-                else _merged(source, stored, old, [inputs[p].is_new for p, _ in source.parameters])
+                else merged(source, stored, old, [inputs[p].is_new for p, _ in source.parameters])
                 for source, old in zip(sources, kept, strict=True)
             ]
 
@@ -161,7 +161,7 @@ class WeightUpdater:
         return self._programs[identity]
 
 
-def _merged(
+def merged(
     source: ArraySource | MatrixSource, stored: Any, old: Any, is_new: list[np.ndarray]
 ) -> Any:
     """A fused weight with only some of its parameters, or some of their experts, replaced.

@@ -17,8 +17,7 @@ def placed(array: Any, mesh: Mesh) -> jax.Array:
     target = NamedSharding(mesh, PartitionSpec(*mesh.axis_names[:divides]))
     if not isinstance(array, jax.Array):
         return jax.make_array_from_callback(array.shape, target, array.__getitem__)
-    if array.sharding.memory_kind != (kind := _devices_of(array)[0].default_memory().kind):
-        array = jax.device_put(array, array.sharding.with_memory_kind(kind))
+    array = in_device_memory(array)
     if not array.is_fully_replicated:
         if array.sharding.device_set == target.device_set:
             source = Mesh(np.array(_devices_of(array)), mesh.axis_names)
@@ -30,6 +29,14 @@ def placed(array: Any, mesh: Mesh) -> jax.Array:
         whole = _alone(copies.get(device, array.addressable_data(0)))
         shards.append(jax.device_put(whole if target.is_fully_replicated else whole[index], device))
     return jax.make_array_from_single_device_arrays(array.shape, target, shards)
+
+
+def in_device_memory(array: jax.Array) -> jax.Array:
+    """A trainer may have offloaded it to the host's."""
+    kind = _devices_of(array)[0].default_memory().kind
+    if array.sharding.memory_kind == kind:
+        return array
+    return jax.device_put(array, array.sharding.with_memory_kind(kind))
 
 
 def _resharded(array: jax.Array, mesh: Mesh, spec: PartitionSpec) -> jax.Array:

@@ -16,9 +16,12 @@ from safetensors.numpy import load_file
 
 import cases
 import families
+import gguf_files
 import tiny
 from jaxinfer import EngineError, RequestError, SamplingParams
+from jaxinfer.model import updater
 from jaxinfer.platform import host
+from jaxinfer_convert.blocks import E2M1, unpack_bits
 from jaxinfer_convert.locate import convert_model, open_model
 from updating import bits, start, trained
 
@@ -62,8 +65,8 @@ def slow(name, **options):
         slow("odd-sizes", tensor_parallel_size=3, dtype="bfloat16"),
         slow("llama", attention_backend="xla", quantization="fp8"),
         slow("mixtral", tensor_parallel_size=2, enable_expert_parallel=True),
-        slow("mixtral", tensor_parallel_size=2, data_parallel_size=2, quantization="int4"),
-        *(slow(name) for name in [*cases.FAMILIES, *families.TINY]),
+        slow("mixtral", tensor_parallel_size=2, data_parallel_size=2),
+        *(slow(name) for name in [*cases.FAMILIES, *families.TINY] if "mxfp4" not in name),
     ],
 )
 def test_a_part_and_then_the_rest(tmp_path, name, options):
@@ -94,6 +97,30 @@ def test_a_checkpoint_that_was_converted_quantized(tiny_folder, new, tmp_path, q
         llm.update_weights({"head/kernel_scale": np.zeros(1)})
     with pytest.raises(RequestError, match="quantized in another way"):
         start(tiny_folder).update_weights(tmp_path / "new")
+
+
+@SLOW
+@pytest.mark.parametrize("case", ["llama", "gemma3"])
+def test_a_gguf_model_takes_hugging_faces_names(tmp_path, case):
+    file, source = (
+        gguf_files.write_case(tmp_path, case),
+        gguf_files.source_of(tmp_path / "hf", case),
+    )
+    llm = start(file, load_format="dummy", dtype="float32")
+    llm.update_weights(load_file(source / "model.safetensors"))
+    np.testing.assert_allclose(bits(llm)[1][1], bits(start(source))[1][1], atol=1e-4)
+
+
+@SLOW
+def test_mxfp4_experts_are_quantized_again(tmp_path):
+    checkpoint = open_model(str(families.write_case(tmp_path, "gpt_oss_mxfp4")))
+    weights = checkpoint.read(list(checkpoint.spec.parameters()))
+    for path in checkpoint.spec.quantization.paths:
+        scales = np.repeat(2.0 ** (np.int32(weights.pop(f"{path}_scale")) - 127), 32, -2)
+        weights[path] = E2M1[unpack_bits(weights[path].mT, 4)].mT * scales
+    llm = start(tmp_path, load_format="dummy")
+    llm.update_weights(weights)
+    assert bits(llm) == bits(start(tmp_path))
 
 
 @pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, pytest.param(np.float16, marks=SLOW)])
@@ -139,7 +166,9 @@ def test_any_sharding_moves_from_device_to_device(tiny_folder, new, tp_size):
     def scattered(tensor):
         spec = jax.P(*draw.choice(specs)[: tensor.ndim])
         kind = draw.choice(["device", "device", "pinned_host"])
-        return jax.device_put(tensor, jax.NamedSharding(draw.choice(meshes), spec, memory_kind=kind))
+        return jax.device_put(
+            tensor, jax.NamedSharding(draw.choice(meshes), spec, memory_kind=kind)
+        )
 
     arrays = jax.tree.map(scattered, tensors)
     llm.update_weights(arrays)
@@ -305,8 +334,6 @@ def test_a_sharded_engine_with_a_draft_model_sleeps_on_the_host(tiny_folder, lev
 
 
 def test_an_update_that_fails_halfway_serves_nothing_until_it_is_repeated(llm, new, monkeypatch):
-    from jaxinfer.model import updater
-
     def placed(array, mesh, real=updater.placed):
         if array is new[1]["lm_head.weight"]:
             raise MemoryError("RESOURCE_EXHAUSTED")

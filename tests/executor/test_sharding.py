@@ -30,6 +30,7 @@ from jaxinfer.startup import load_checkpoints
 from jaxinfer_convert.locate import open_model
 from jaxinfer_convert.store import Checkpoint
 from serving import SMALL, SMOLLM, Server, environment, wait_for
+from updating import trained
 
 EVERYTHING = {
     "seed": 1,
@@ -260,3 +261,19 @@ def test_two_hosts_convert_again_when_one_has_read_a_flipped_weight(
         assert "converted again: the weights" in leader.log
         expected = tiny_llm.generate("Hello", SamplingParams(temperature=0))[0].outputs[0]
         assert leader.complete("Hello", temperature=0)["choices"][0]["text"] == expected.text
+
+
+@pytest.mark.slow
+def test_two_hosts_take_new_weights_over_http(tiny_folder, tmp_path):
+    trained(tiny_folder, tmp_path / "new")
+    flags = "--api-key", "k", "--enable-control-routes", "--enable-sleep-mode"
+    command, key = (tiny_folder, *flags, "--allowed-weights-path", tmp_path), {"X-Api-Key": "k"}
+    with hosts(command, command) as (leader, _):
+        leader.wait_until_ready()
+        steps = ("/sleep", {"level": 2}), ("/update_weights", {"path": "new"}), ("/wake_up", {})
+        assert [leader.call(*step, key)[0] for step in steps] == [200] * 3
+        body = {"prompt": "Hello", "temperature": 0, "logprobs": 0}
+        (choice,) = leader.call("/v1/completions", body, key)[1]["choices"]
+    fresh = tiny.start(tmp_path / "new", tensor_parallel_size=2)
+    (result,) = fresh.generate("Hello", SamplingParams(temperature=0, logprobs=0))
+    assert choice["logprobs"]["token_logprobs"] == cases.logprobs_of(result)

@@ -16,7 +16,10 @@ class Run:
         return added
 
     def step(self):
-        for output in self.engine.step():
+        self.collect(self.engine.step())
+
+    def collect(self, outputs):
+        for output in outputs:
             self.deltas.add(output)
 
     def finish(self, limit=20_000):
@@ -62,6 +65,9 @@ def check_random_traffic(engine, draw, context):
             kept.append(run.add(prompt[:length], draw.randint(0, context - length), **options))
         if kept and draw.random() < 0.1:
             run.engine.abort(kept.pop(draw.randrange(len(kept))))
+        if draw.random() < 0.04:  # as before new weights
+            run.collect(engine.settle())
+            engine.reset_cache()
         run.step()
     run.finish()
     stats = run.engine.stats()

@@ -1,0 +1,1 @@
+"""A rollout engine for Tunix. Only this package imports it."""
