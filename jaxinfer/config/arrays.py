@@ -1,5 +1,6 @@
 """NumPy's and JAX's arrays, where a request takes Python's numbers and lists."""
 
+import hashlib
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,12 @@ def plain(value: Any) -> Any:
 
 
 def plain_seed(seed: Any) -> Any:
-    """One of JAX's keys, typed or raw, stands for the 64 bits that it holds."""
+    """One of JAX's keys, typed or raw, stands for its 64 bits, or a hash of a longer one."""
     if str(getattr(seed, "dtype", "")).startswith("key<") and not seed.shape:
         import jax
 
         seed = jax.random.key_data(seed)
     if getattr(seed, "shape", None) in ((2,), (4,)) and seed.dtype == np.uint32:
-        high, low = np.bitwise_xor.reduce(np.asarray(seed).reshape(-1, 2)).tolist()
-        return high << 32 | low
+        words = np.asarray(seed).astype(">u4").tobytes()
+        return int.from_bytes(words if len(words) == 8 else hashlib.sha256(words).digest()[:8])
     return seed if getattr(seed, "shape", ()) else plain(seed)

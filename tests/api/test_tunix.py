@@ -140,5 +140,5 @@ def test_grpo_raises_the_reward(tiny_folder, shape, offloads):
     algorithm = grpo_learner.GRPOConfig(num_generations=8, beta=0.0)
     learner = grpo_learner.GRPOLearner(cluster, algorithm, share_of_letters)
     with mesh:
-        learner.train([{"prompts": ["one", "two", "a b", "so"]} for _ in range(steps)])
+        learner.train([{"prompts": np.array(["one", "two", "a b", "so"])} for _ in range(steps)])
     assert np.mean(rewards[-3:]) > np.mean(rewards[:3]) + 0.3
