@@ -37,6 +37,10 @@ class WeightBackend(ABC):
     def pack(self, matrix: jax.Array, fmt: WeightFormat) -> jax.Array:
         """An [in, out] matrix as the `data` of a Weight. An 8-bit one is already quantized."""
 
+    def pack_transposed(self, matrix: jax.Array, fmt: WeightFormat) -> jax.Array:
+        """As `pack`, on one device, from a matrix that lies in memory as [out, in]."""
+        return self.pack(matrix.T, fmt)
+
     def pack_blocks(self, blocks: Blocks, fmt: BlockFormat) -> Any:
         """One block-quantized matrix as the `data` of a Weight. By default, as it is stored.
 

@@ -86,6 +86,8 @@ class MatrixSource(Source):
     backend: WeightBackend
     stored_block: int  # for stored 8-bit values, how many inputs share a scale; 0 is all
     allows_8_bit_inputs: bool
+    # Its arrays are views of [out, in] ones. This changes only the speed.
+    is_transposed: bool = field(default=False, kw_only=True)
 
     def abstract(self) -> Weight:
         (*experts, inputs, outputs), block = self._shape, self._scale_block
@@ -112,11 +114,15 @@ class MatrixSource(Source):
     def fuse(self, parts: list[Any]) -> Weight:
         matrices, scales = zip(*parts, strict=True)
         pack: Any = partial(self.backend.pack, fmt=self.format)
-        for _ in range(matrices[0].ndim - 2):  # over devices, and experts
+        fused = jnp.concatenate(matrices, -1)
+        if self.is_transposed:
+            pack = partial(self.backend.pack_transposed, fmt=self.format)
+            fused = jnp.concatenate([matrix.mT for matrix in matrices], -2)
+        for _ in range(fused.ndim - 2):  # over devices, and experts
             pack = jax.vmap(pack)
         return replace(
             self.abstract(),
-            data=pack(jnp.concatenate(matrices, -1)),
+            data=pack(fused),
             scales=jnp.concatenate(scales, -1) if self._is_8_bit else None,
         )
 

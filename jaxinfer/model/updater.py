@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -15,6 +16,7 @@ from jaxinfer.model.sharding import SHARDED, shard, stored_partition
 from jaxinfer.model.sources import ArraySource, MatrixSource
 from jaxinfer.platform.compile_cache import compiled
 from jaxinfer.platform.placement import placed
+from jaxinfer.platform.settings import own_settings
 from jaxinfer_convert.encoding import encoded
 from jaxinfer_convert.spec import Parameter, Parameters, leaves_of
 from jaxinfer_convert.update import Piece, WeightUpdate, describe_view
@@ -88,15 +90,23 @@ class WeightUpdater:
         pieces: dict[str, list[Piece]] = defaultdict(list)
         for piece in update.pieces:
             pieces[piece.path].append(piece)
-        arranged: dict[str, Any] = {}
-        for unit, sources in self._sources.items():
-            changed = [s for s in sources if any(f"{unit}/{p}" in pieces for p, _ in s.parameters)]
-            if changed:
-                arranging = self._arrange(unit, changed, pieces, update, current)
-                yield from jax.block_until_ready(arranged).items()
-                arranged = arranging
-        yield from jax.block_until_ready(arranged).items()
+        changed = {
+            unit: own
+            for unit, sources in self._sources.items()
+            if (
+                own := [s for s in sources if any(f"{unit}/{p}" in pieces for p, _ in s.parameters)]
+            )
+        }
+        # On a thread, because a CPU runs these programs before their launch returns.
+        with ThreadPoolExecutor(1) as background:
+            arranged: dict[str, Any] = {}
+            for unit, sources in changed.items():
+                arranging = background.submit(self._arrange, unit, sources, pieces, update, current)
+                yield from arranged.items()
+                arranged = jax.block_until_ready(arranging.result())
+        yield from arranged.items()
 
+    @own_settings()
     def _arrange(
         self,
         unit: str,
@@ -125,8 +135,17 @@ class WeightUpdater:
             None if all(inputs[own].is_new.all() for own, _ in s.parameters) else current(s.name)
             for s in sources
         ]
+        sources = [self._oriented(source, inputs) for source in sources]
         weights = self._program(sources, inputs, tensors, kept)(tensors, kept)
         return dict(zip((source.name for source in sources), weights, strict=True))
+
+    def _oriented(self, source: Any, inputs: dict[str, _Input]) -> Any:
+        """Hugging Face's matrices, which come through views, and all embeddings are [out, in]."""
+        if not isinstance(source, MatrixSource) or self._mesh.size > 1:
+            return source
+        own = [inputs[path] for path, _ in source.parameters]
+        has_views = any(piece.views for each in own for _, piece in each.pieces)
+        return replace(source, is_transposed=has_views or not own[0].is_kernel)
 
     def _program(
         self, sources: Sources, inputs: dict[str, _Input], tensors: list[jax.Array], kept: list[Any]

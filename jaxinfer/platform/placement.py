@@ -18,6 +18,9 @@ def placed(array: Any, mesh: Mesh) -> jax.Array:
     if not isinstance(array, jax.Array):
         return jax.make_array_from_callback(array.shape, target, array.__getitem__)
     array = in_device_memory(array)
+    if array.sharding.is_equivalent_to(target, array.ndim):
+        shards = [shard.data for shard in array.addressable_shards]
+        return jax.make_array_from_single_device_arrays(array.shape, target, shards)
     if not array.is_fully_replicated:
         if array.sharding.device_set == target.device_set:
             source = Mesh(np.array(_devices_of(array)), mesh.axis_names)

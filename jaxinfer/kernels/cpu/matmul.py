@@ -11,7 +11,7 @@ from jaxinfer.kernels import mxfp4
 from jaxinfer.kernels.cpu import blocks as block_layout
 from jaxinfer.kernels.cpu.arena import Arena, as_region
 from jaxinfer.kernels.interfaces import ExpertsBackend, MatmulBackend, Routing
-from jaxinfer.kernels.weight import FORMAT_DTYPES, Weight, WeightFormat, WeightStore
+from jaxinfer.kernels.weight import FORMAT_DTYPES, Weight, WeightFormat, WeightStore, pad_to
 from jaxinfer_convert.blocks import Blocks
 from jaxinfer_convert.spec import BlockFormat
 
@@ -56,6 +56,15 @@ class CpuMatmul(MatmulBackend, ExpertsBackend):
             lines = halves.transpose(2, 0, 1, 3).reshape(panels, -1, PANEL, 2)
             return lines[..., 0] | lines[..., 1] << 16
         return (halves[:, 0] | halves[:, 1] << 16).swapaxes(0, 1)
+
+    def pack_transposed(self, matrix: jax.Array, fmt: WeightFormat) -> jax.Array:
+        """XLA takes six times as long as a copy for this."""
+        if fmt not in ("bfloat16", "float32"):
+            return super().pack_transposed(matrix, fmt)
+        packed = self.packed_shape(matrix.shape[1], len(matrix), fmt)
+        shape = packed.shape[0] * PANEL, packed.shape[1] * _in_a_word(fmt)
+        pack = jax.ffi.ffi_call("jaxinfer_pack", packed, vmap_method="broadcast_all")
+        return pack(pad_to(matrix.astype(FORMAT_DTYPES[fmt]), shape))
 
     def pack_4_bit(self, codes: jax.Array, scales: jax.Array) -> tuple[jax.Array, None]:
         """As mxfp4.h gives it, with the scales among the values."""

@@ -42,4 +42,19 @@ void transpose_panel(const Word* from, Word* to, int64_t rows) {
     }
 }
 
+// From [kPanel][words] to [words][kPanel]: a panel from its columns, where each lies in one run.
+inline void pack_panel(const Word* from, Word* to, int64_t words) {
+  int64_t word = 0;
+  for (; word + 4 <= words; word += 4)
+    for (int column = 0; column < kPanel; column += 4) {
+      Quad square[4];
+      for (int i = 0; i < 4; ++i) square[i] = load<Quad>(from + (column + i) * words + word);
+      transpose_square(square);
+      for (int i = 0; i < 4; ++i) store(to + (word + i) * kPanel + column, square[i]);
+    }
+  for (; word < words; ++word)
+    for (int column = 0; column < kPanel; ++column)
+      to[word * kPanel + column] = from[column * words + word];
+}
+
 }  // namespace jaxinfer
