@@ -15,11 +15,15 @@ if _workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
     os.environ.setdefault("JAXINFER_CPU_THREADS", str(max(cpu_threads() // int(_workers), 1)))
 
 import hypothesis
+import jax
 import pytest
 
 import tiny
 from serving import SMOLLM, Server
 
+# So that tests and workers share what they compile outside an engine.
+jax.config.update("jax_compilation_cache_dir", str(Path(os.environ["JAXINFER_CACHE"], "programs")))
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 

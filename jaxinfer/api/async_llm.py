@@ -5,6 +5,7 @@ import os
 from collections.abc import AsyncIterator, Collection, Iterable
 from dataclasses import dataclass
 from functools import partial
+from numbers import Integral
 from typing import Any
 
 from jaxinfer.api.base import BaseLLM
@@ -44,6 +45,8 @@ class AsyncLLM(BaseLLM):
         priority: int = 0,
     ) -> AsyncIterator[RequestOutput]:
         """Results as the reply grows. Closing or cancelling the iterator aborts the request."""
+        if not isinstance(priority, Integral):
+            raise RequestError("priority must be a whole number.", "priority")
         if (entry := self._open.setdefault(request_id, new := _Open())) is not new:
             raise RequestError(
                 f"The request {request_id!r:.200} is open. Use another id.", "request_id"
@@ -129,7 +132,7 @@ class AsyncLLM(BaseLLM):
     def _engine(self) -> AsyncEngineClient:
         """That of the running loop. A trainer may start a new loop for each batch."""
         loop = asyncio.get_running_loop()
-        if loop not in self._engines:
-            self._engines = {old: e for old, e in self._engines.items() if not old.is_closed()}
+        if not (loop in self._engines and self._engines[loop].is_open):
+            self._engines = {old: each for old, each in self._engines.items() if each.is_open}
             self._engines[loop] = AsyncEngineClient(self._client)
         return self._engines[loop]

@@ -100,6 +100,10 @@ class AsyncEngineClient:
         on_stop = weakref.WeakMethod(self._on_stop)
         client.stopped.add_done_callback(lambda _: (method := on_stop()) and method())
 
+    @property
+    def is_open(self) -> bool:
+        return not (self._dispatcher.done() or self._loop.is_closed())
+
     def _on_stop(self) -> None:
         if not self._on_failure:
             self.from_thread(self.fail_all, self._client.stop_error())

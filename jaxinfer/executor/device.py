@@ -15,6 +15,7 @@ from jaxinfer.executor.interface import (
     CountTokens,
     ExecutorInfo,
     Forward,
+    NewWeights,
     Pending,
     Sample,
     SetPenalties,
@@ -48,6 +49,8 @@ class DeviceExecutor:
         self.state: State = programs.allocate() | model.by_child(weights)
         self._programs = programs
         self._weights = weights  # `state` has them too, unless some have been discarded
+        self._wants_caches = True  # even while a failed update has left it with none
+        self._pool_fills_memory = model.mesh.devices.flat[0].platform != "cpu"
         self._config = config
         self._tower = programs.tower
         self._packers = {tokens: programs.packer(tokens) for tokens in config.token_buckets}
@@ -78,20 +81,26 @@ class DeviceExecutor:
             case Sample(rows, masks):
                 return self._sampler.sample(rows, masks)
             case UpdateWeights(weights):
-                devices = list(self._programs.model.mesh.devices.flat)
-                update = cluster.agreed(weights.open, lambda update: update.summary, devices)
-                with self._changing_weights() as model:
-                    model.update(self._weights, update)
+                self._update_weights(weights)
             case Sleep(discards_weights):
                 self._sleep(discards_weights)
             case WakeUp(weights, caches):
                 self._wake_up(weights, caches)
         return NO_RESULTS
 
+    def _update_weights(self, weights: NewWeights) -> None:
+        devices = list(self._programs.model.mesh.devices.flat)
+        update = cluster.agreed(weights.open, lambda update: update.summary, devices)
+        with self._changing_weights() as model:
+            if self._pool_fills_memory:  # the caches are stale anyway, and a layer needs room
+                self.state.clear()
+            model.update(self._weights, update)
+        self._wake_up(weights=False, caches=self._wants_caches)
+
     def _sleep(self, discards_weights: bool) -> None:
         with self._changing_weights() as model:
             self.state.clear()
-            self._tower_result = None
+            self._tower_result, self._wants_caches = None, False
             if discards_weights:
                 model.discard_text_model(self._weights)
             model.store.move(self._weights, to_host=True)
@@ -103,6 +112,7 @@ class DeviceExecutor:
                 model.store.move(self._weights, to_host=False)
         if caches and "pools" not in self.state:
             self.state |= jax.block_until_ready(self._programs.allocate())
+            self._wants_caches = True
 
     @contextmanager
     def _changing_weights(self) -> Iterator[ShardedModel]:

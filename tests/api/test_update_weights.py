@@ -334,7 +334,11 @@ def test_a_sharded_engine_with_a_draft_model_sleeps_on_the_host(tiny_folder, lev
 
 
 def test_an_update_that_fails_halfway_serves_nothing_until_it_is_repeated(llm, new, monkeypatch):
+    executor = llm._client.call(lambda router: router.engines[0].executor)
+    monkeypatch.setattr(executor, "_pool_fills_memory", True)  # as on an accelerator
+
     def placed(array, mesh, real=updater.placed):
+        assert "pools" not in executor.state
         if array is new[1]["lm_head.weight"]:
             raise MemoryError("RESOURCE_EXHAUSTED")
         return real(array, mesh)
