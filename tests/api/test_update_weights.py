@@ -118,7 +118,7 @@ def test_mxfp4_experts_are_quantized_again(tmp_path):
     for path in checkpoint.spec.quantization.paths:
         scales = np.repeat(2.0 ** (np.int32(weights.pop(f"{path}_scale")) - 127), 32, -2)
         weights[path] = E2M1[unpack_bits(weights[path].mT, 4)].mT * scales
-    llm = start(tmp_path, load_format="dummy")
+    llm = start(tmp_path, load_format="dummy", dtype="float32")
     llm.update_weights(weights)
     assert bits(llm) == bits(start(tmp_path))
 
