@@ -15,6 +15,7 @@ from jaxinfer_convert.spec import ExpertsSpec, ModelSpec
 # Small blocks share more of a prefix. Accelerators need large ones to move memory at full speed.
 BLOCK_SIZES = {"cpu": 16, "gpu": 64, "tpu": 128}
 CPU_POOL_BYTES = 1 << 30
+INVARIANT_ROWS = 16  # a batch-invariant step is a multiple of this
 
 
 @dataclass(frozen=True)
@@ -177,7 +178,12 @@ def _has_experts(spec: ModelSpec) -> bool:
 def _scheduler(options: EngineOptions, on_cpu: bool, vocab_size: int) -> SchedulerConfig:
     sequences = options.max_num_seqs or (64 if on_cpu else 256)
     tokens = options.max_num_batched_tokens or max(sequences, 512 if on_cpu else 2048)
-    if on_cpu:  # the kernels skip padding, so a few buckets are enough
+    if options.is_batch_invariant and (options.attention_backend == "xla" or not on_cpu):
+        # A compiler picks its fusions and its orders of summation by shape, so there is one shape.
+        tokens = _invariant_step(options.max_num_batched_tokens, sequences, on_cpu)
+        token_buckets: tuple[int, ...] = (tokens,)
+        logits_buckets: tuple[int, ...] = (min(tokens, 16 if on_cpu else 64),)
+    elif on_cpu:  # the kernels skip padding, so a few buckets are enough
         token_buckets = _buckets(first=1, growth=4, last=tokens)
         logits_buckets = _buckets(first=1, growth=4, last=min(tokens, 16))
     else:  # a matrix unit is no faster on fewer than 16 rows
@@ -195,6 +201,19 @@ def _scheduler(options: EngineOptions, on_cpu: bool, vocab_size: int) -> Schedul
             is_normalized=options.logprobs_mode.endswith("logprobs"),
         ),
     )
+
+
+def _invariant_step(asked: int | None, sequences: int, on_cpu: bool) -> int:
+    """In tokens. A lone decode has this size too, so by default it is about where an accelerator's
+    products stop waiting for their weights."""
+    tokens = asked or max(sequences, 64 if on_cpu else 256)
+    whole = -(-tokens // INVARIANT_ROWS) * INVARIANT_ROWS
+    if asked and asked != whole:
+        raise StartupError(
+            f"--batch-invariant needs steps of a multiple of {INVARIANT_ROWS} tokens, because a "
+            f"remainder is computed in another way. Use --max-num-batched-tokens {whole}."
+        )
+    return whole
 
 
 def bucket_for(size: int, buckets: tuple[int, ...]) -> int:

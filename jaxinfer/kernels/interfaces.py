@@ -141,6 +141,8 @@ class AttentionBackend(ABC):
     dtype: np.dtype
     page_size: int  # in tokens
     fp8_cache: bool = field(default=False, kw_only=True)
+    # Within one bucket, a token's result has the same bits in any step, as a decode or in a chunk.
+    batch_invariant: bool = field(default=False, kw_only=True)
 
     @property
     def kv_dtype(self) -> np.dtype:

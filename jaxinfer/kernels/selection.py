@@ -30,6 +30,9 @@ logger = logging.getLogger(__name__)
 
 FP8_CAPABILITY = 8.9  # the first GPUs that convert fp8 in hardware
 OLDEST_GPU_JAX = 0, 11, 2
+# XLA's products stay in Triton, since cuBLAS may cut the sums of some tiles and not of others. And
+# nothing is timed, so that every start picks the same kernels.
+INVARIANT_GPU_OPTIONS = {"xla_gpu_cublas_fallback": False, "xla_gpu_autotune_level": 0}
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,7 @@ class Backends:
     draw: Callable[..., jax.Array] | None = field(default=None, repr=False)  # in place of XLA's
     compiler_options: dict[str, Any] = field(default_factory=dict)
     loops_wait_for_host: bool = False  # as on a GPU, where the host reads each loop's condition
+    orders_device_sums: bool = False  # every element in the order of the devices
 
     @property
     def names(self) -> list[str]:
@@ -64,15 +68,18 @@ def select_backends(
     """
     dtype, on_cpu = np.dtype(config.dtype), device.platform == "cpu"
     matmul = XlaMatmul(np.dtype(np.float32) if on_cpu else dtype, ("int8", "fp8"), on_cpu=on_cpu)
-    attention = XlaAttention(dtype, config.block_size, on_cpu=on_cpu, fp8_cache=config.fp8_cache)
-    recurrence = XlaRecurrence(_recurrence_precision(dtype), on_cpu)
+    on_gpu, invariant = device.platform == "gpu", config.batch_invariant
+    attention = XlaAttention(dtype, config.block_size, on_cpu=on_cpu, **_attention_options(config))
+    recurrence = XlaRecurrence(_recurrence_precision(dtype), on_cpu, batch_invariant=invariant)
     portable = Backends(
         matmul=matmul,
         experts=matmul,
         vision_attention=attention,
         attention={shape: attention for shape in shapes if isinstance(shape, AttentionShape)},
         recurrence={shape: recurrence for shape in shapes if isinstance(shape, RecurrenceShape)},
-        loops_wait_for_host=device.platform == "gpu",
+        compiler_options=INVARIANT_GPU_OPTIONS if invariant and on_gpu else {},
+        loops_wait_for_host=on_gpu,
+        orders_device_sums=invariant,
     )
     if config.backend == "xla":
         return portable
@@ -113,7 +120,8 @@ def _cpu_backends(config: KernelConfig, device: Any, portable: Backends) -> Back
 
     build.register()
     attention = CpuAttention(np.dtype(config.dtype), config.block_size, fp8_cache=config.fp8_cache)
-    return Backends(
+    return replace(
+        portable,
         matmul=CpuMatmul(),
         experts=CpuMatmul(),
         vision_attention=attention,
@@ -146,12 +154,16 @@ def _tpu_backends(config: KernelConfig, device: Any, portable: Backends) -> Back
         raise BackendUnavailable("its kernels need a v5 or later")
     speeds = {"int8": chip.int8_ops_per_second, "fp8": chip.fp8_ops_per_second}
     w8a8 = tuple(fmt for fmt, speed in speeds.items() if speed > chip.bf16_ops_per_second)
-    dtype = np.dtype(config.dtype)
+    dtype, options = np.dtype(config.dtype), _attention_options(config)
     attention = TpuAttention(
-        dtype, config.block_size, vmem_bytes=chip.vmem_capacity_bytes, fp8_cache=config.fp8_cache
+        dtype, config.block_size, vmem_bytes=chip.vmem_capacity_bytes, **options
     )
-    latent = TpuLatentAttention(dtype, config.block_size, fp8_cache=config.fp8_cache)
-    recurrence = TpuRecurrence(_recurrence_precision(dtype), generation=chip.generation)
+    latent = TpuLatentAttention(dtype, config.block_size, **options)
+    recurrence = TpuRecurrence(
+        _recurrence_precision(dtype),
+        generation=chip.generation,
+        batch_invariant=config.batch_invariant,
+    )
     return replace(
         portable,
         matmul=TpuMatmul(dtype, portable.matmul.quantizations, w8a8_formats=w8a8),
@@ -178,29 +190,36 @@ def _gpu_backends(config: KernelConfig, device: Any, portable: Backends) -> Back
         from jaxinfer.kernels.gpu.attention import GpuAttention
         from jaxinfer.kernels.gpu.common import Card
         from jaxinfer.kernels.gpu.experts import GpuExperts
-        from jaxinfer.kernels.gpu.matmul import GpuMatmul
+        from jaxinfer.kernels.gpu.matmul import GpuMatmul, InvariantGpuMatmul
         from jaxinfer.kernels.gpu.recurrence import GpuRecurrence
 
     formats = ("int8", "fp8") if capability >= FP8_CAPABILITY else ("int8",)
     attention = GpuAttention(
-        dtype, config.block_size, fp8_cache=config.fp8_cache, compute_capability=capability
+        dtype, config.block_size, compute_capability=capability, **_attention_options(config)
     )
+    recurrence = GpuRecurrence(batch_invariant=config.batch_invariant)
     experts = GpuExperts(dtype, Card(capability), w8a8_formats=formats)
     backends = replace(portable, matmul=replace(portable.matmul, quantizations=formats))
     if dtype != np.float32:
-        matmul = GpuMatmul(dtype, formats, w8a8_formats=formats, experts=experts)
+        kind = InvariantGpuMatmul if config.batch_invariant else GpuMatmul
+        matmul = kind(dtype, formats, w8a8_formats=formats, experts=experts)
         backends = replace(backends, matmul=matmul, experts=experts)
     return replace(
         backends,
         attention=dict.fromkeys(portable.attention, attention),
-        recurrence=dict.fromkeys(portable.recurrence, GpuRecurrence()),
+        recurrence=dict.fromkeys(portable.recurrence, recurrence),
         # That pass counts each in-place update of a shared KV pool as a new copy of it, and would
         # recompute parts of the step to save memory that is never taken.
-        compiler_options={"xla_disable_hlo_passes": "rematerialization"},
+        compiler_options=portable.compiler_options
+        | {"xla_disable_hlo_passes": "rematerialization"},
     )
 
 
 _TUNED = {"cpu": _cpu_backends, "tpu": _tpu_backends, "gpu": _gpu_backends}
+
+
+def _attention_options(config: KernelConfig) -> dict[str, Any]:
+    return {"fp8_cache": config.fp8_cache, "batch_invariant": config.batch_invariant}
 
 
 def _recurrence_precision(dtype: np.dtype) -> str:
@@ -223,6 +242,11 @@ def _give_way(config: KernelConfig, device: Any, reason: str) -> None:
         raise StartupError(
             f"--attention-backend {config.backend} cannot serve this model: {reason}. "
             "Use --attention-backend xla."
+        ) from None
+    if config.batch_invariant and device.platform == "cpu":  # whose steps have several buckets
+        raise StartupError(
+            f"--batch-invariant cannot be kept, because the cpu backend cannot serve this model: "
+            f"{reason}. Add --attention-backend xla."
         ) from None
     logger.warning(
         "The portable XLA path serves, and is slower, where the %s backend cannot: %s",

@@ -65,6 +65,8 @@ class GpuAttention(XlaAttention):
         context = metadata.page_table.shape[1] * self.page_size
         thread_blocks = THREAD_BLOCKS // 2 if config.is_wide else THREAD_BLOCKS
         aim = -(-thread_blocks // (shape.kv_heads * config.slabs))
+        if self.batch_invariant:  # no context is split, since the cuts would depend on the batch
+            aim = 1
         page_runs = len(config.widths) * shape.kv_heads
         runs = metadata.pages[:, None] * page_runs + jnp.arange(page_runs)
         rows = runs * self.page_size + metadata.positions[:, None] % self.page_size

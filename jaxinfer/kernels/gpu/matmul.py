@@ -1,13 +1,13 @@
-"""Dense products on a GPU. They are XLA's, except for block formats and block FP8."""
+"""Dense products on a GPU. By default they are XLA's, except for block formats and block FP8."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import jax
 
 from jaxinfer.kernels.block_words import Layout, Words
 from jaxinfer.kernels.gpu.experts import SMALLEST_SCALE_BLOCK, GpuExperts
 from jaxinfer.kernels.gpu.experts_config import NARROW_PANEL
-from jaxinfer.kernels.weight import Weight
+from jaxinfer.kernels.weight import Weight, WeightFormat
 from jaxinfer.kernels.xla.matmul import XlaMatmul
 from jaxinfer_convert.blocks import Blocks
 from jaxinfer_convert.spec import BlockFormat
@@ -37,3 +37,35 @@ class GpuMatmul(XlaMatmul):
         if not self.has_kernel_for(weight):
             return super().matmul(x, weight, num_tokens)
         return self.experts.dense_matmul(x, weight, num_tokens)
+
+
+@dataclass(frozen=True)
+class InvariantGpuMatmul(GpuMatmul):
+    """Our kernel takes every weight that it can read, so all are padded as the experts' are.
+
+    It sums every row in the same order, and skips the tiles of padding, which are much of a
+    decode's step when there is only one bucket.
+    """
+
+    def has_kernel_for(self, weight: Weight) -> bool:
+        return weight.format != "float32" and not weight.scale_block % SMALLEST_SCALE_BLOCK
+
+    def packed_shape(self, inputs: int, outputs: int, fmt: WeightFormat) -> jax.ShapeDtypeStruct:
+        return self.experts.packed_shape(inputs, outputs, fmt)
+
+    def pack(self, matrix: jax.Array, fmt: WeightFormat) -> jax.Array:
+        return self.experts.pack(matrix, fmt)
+
+    def columns(self, weight: Weight, indices: jax.Array) -> jax.Array:
+        return super().columns(weight, indices)[:, : weight.inputs]
+
+    def matmul(self, x: jax.Array, weight: Weight, num_tokens: jax.Array) -> jax.Array:
+        weight = weight if self.has_kernel_for(weight) else _unpadded(weight)
+        return super().matmul(x, weight, num_tokens)
+
+    def head_matmul(self, x: jax.Array, weight: Weight) -> jax.Array:
+        return super().head_matmul(x, _unpadded(weight))
+
+
+def _unpadded(weight: Weight) -> Weight:
+    return replace(weight, data=weight.data[..., : weight.outputs, : weight.inputs])

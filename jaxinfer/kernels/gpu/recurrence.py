@@ -12,6 +12,7 @@ from jaxinfer.kernels.gpu.recurrence_kernel import (
     Spans,
     Tokens,
     run_sequences,
+    run_token_by_token,
 )
 from jaxinfer.kernels.interfaces import StateMetadata
 from jaxinfer.kernels.recurrence import DeltaShape, RecurrenceShape
@@ -50,6 +51,5 @@ class GpuRecurrence(XlaRecurrence):
         counts = metadata.query_lens
         resumes = (metadata.seq_lens > counts).astype(jnp.int32)
         spans = Spans(metadata.rows, jnp.cumsum(counts) - counts, counts, resumes)
-        return run_sequences(
-            matrices, spans, Tokens(queries, keys, values, jnp.exp(log_decay), beta)
-        )
+        run = run_token_by_token if self.batch_invariant else run_sequences
+        return run(matrices, spans, Tokens(queries, keys, values, jnp.exp(log_decay), beta))

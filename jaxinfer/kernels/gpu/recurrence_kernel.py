@@ -64,10 +64,7 @@ def run_sequences(state: jax.Array, spans: Spans, tokens: Tokens) -> tuple[jax.A
 
     The state is [rows, heads, value, key]. Sequences of one token come first, and unused ones last.
     """
-    _, heads, value_dim, key_dim = state.shape
-    # Two lines for each thread halve the reads of keys. More would leave SMs idle in a prefill.
-    height = math.gcd(value_dim, 2 * LINE_ALIGNMENT if key_dim <= 128 else LINE_ALIGNMENT)
-    tiles, sequences = heads * value_dim // height, len(spans.rows)
+    (height, tiles), key_dim, sequences = _tiling(state), state.shape[3], len(spans.rows)
     lanes = min(sequences, -(-PREFILL_WARPGROUPS // tiles))
     prefill_bounds = jnp.stack([jnp.sum(spans.counts == 1), jnp.sum(spans.counts > 0)])
     leaves, structure = jax.tree.flatten((spans, tokens, prefill_bounds))
@@ -107,6 +104,46 @@ def run_sequences(state: jax.Array, spans: Spans, tokens: Tokens) -> tuple[jax.A
         staged = [plgpu.SMEM((BLOCK, size), jnp.float32) for size in (key_dim, key_dim, height)]
         launch(recurrent_prefills, grid=(lanes, tiles), scratch_types=staged)(*leaves)
     return jax.freeze(results), jax.freeze(pool)
+
+
+@jax.jit
+def run_token_by_token(
+    state: jax.Array, spans: Spans, tokens: Tokens
+) -> tuple[jax.Array, jax.Array]:
+    """As `run_sequences`, with one copy of a token's arithmetic.
+
+    That has three, and the compiler may fuse other products into the sums of each.
+    """
+    height, tiles = _tiling(state)
+    leaves, structure = jax.tree.flatten((spans, tokens))
+    pool = jax.new_ref(state)
+
+    def recurrent_tokens(*refs: Ref) -> None:
+        spans, tokens = jax.tree.unflatten(structure, refs[:-1])
+        row, start, count, resumes = (field[jax.lax.axis_index("lane")] for field in spans)
+
+        @pl.when(count > 0)
+        def _() -> None:
+            tile = _Tile.of(pool.at[row], tokens, refs[-1], height)
+            held = jax.lax.fori_loop(start, start + count, tile.token, tile.load(resumes))
+            store(tile.stored, held)
+
+    results = plgpu.kernel(
+        recurrent_tokens,
+        out_type=jax.ShapeDtypeStruct(tokens.values.shape, jnp.float32),
+        grid=(len(spans.rows), tiles),
+        grid_names=("lane", "tile"),
+        compiler_params=COMPILER_PARAMS,
+    )(*leaves)
+    return results, jax.freeze(pool)
+
+
+def _tiling(state: jax.Array) -> tuple[int, int]:
+    """The lines in a tile, and the tiles of one sequence."""
+    _, heads, value_dim, key_dim = state.shape
+    # Two lines for each thread halve the reads of keys. More would leave SMs idle in a prefill.
+    height = math.gcd(value_dim, 2 * LINE_ALIGNMENT if key_dim <= 128 else LINE_ALIGNMENT)
+    return height, heads * value_dim // height
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ LANES = 128
 PAGE_SIZES = 16, 32, 64, 128, 256, 512
 BLOCK_BYTES = 2 << 20  # of a decode's keys and values in one fetch
 MAX_BLOCK_PAGES = 32  # each takes room in the schedule, which is in the small scalar memory
+LEAST_TILE = 16  # tokens of a prefill that attend together
 POSITION_DIGITS = 6  # in base 16, which even fp8 holds exactly
 SLOPE_PARTS = 3  # bfloat16 numbers that sum to a float32
 
@@ -66,6 +67,9 @@ class TpuAttention(XlaAttention):
         width = self._width(head_dim)
         queries, keys, values = (pad_to(a, (*a.shape[:2], width)) for a in (queries, keys, values))
         decodes, rows = jnp.sum(metadata.query_lens == 1), jnp.sum(metadata.query_lens > 0)
+        tallest = tokens
+        if self.batch_invariant:  # the prefills' kernel takes the decodes too, in short tiles
+            decodes, tallest = jnp.zeros_like(decodes), LEAST_TILE
         # With a sink, even one of no weight, the kernel clears its sums between prefills. It would
         # otherwise multiply them by zero, and pass a NaN on.
         sinks = jnp.full(heads, -jnp.inf, jnp.float32) if params.sinks is None else params.sinks
@@ -86,7 +90,7 @@ class TpuAttention(XlaAttention):
                 sliding_window=params.window or None,
                 soft_cap=params.soft_cap or None,
                 decode_block_sizes=self._decode_blocks(token_bytes, params.window),
-                prefill_block_sizes=self._prefill_blocks(token_bytes, tokens, heads, width),
+                prefill_block_sizes=self._prefill_blocks(token_bytes, tallest, heads, width),
                 implementation="mosaic_tpu",
             )
         return out[..., :head_dim], cache
@@ -107,8 +111,8 @@ class TpuAttention(XlaAttention):
         # For each head: three buffers of queries, two of results, and the running sums.
         query_bytes = heads * 4 * (8 * width + 4 * LANES + keys)
         fitting = (self._room - _kv_bytes(keys, token_bytes)) // query_bytes
-        queries = max(_power_of_two_up_to(min(fitting, tokens, 4096 // heads, 256)), 16)
-        chunk = min(queries, max(_power_of_two_up_to(2048 // heads), 16))
+        queries = max(_power_of_two_up_to(min(fitting, tokens, 4096 // heads, 256)), LEAST_TILE)
+        chunk = min(queries, max(_power_of_two_up_to(2048 // heads), LEAST_TILE))
         return private.tpu_attention_blocks(bq_sz=queries, bq_c_sz=chunk, bkv_sz=keys, batch_size=1)
 
     @property

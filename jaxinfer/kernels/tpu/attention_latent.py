@@ -19,6 +19,7 @@ LANES = 128
 SUBLANE_BYTES = 32  # of a column in a vector register
 DECODE_BLOCK, PREFILL_BLOCK = 1024, 512  # tokens in one fetch
 PREFILL_LINES = 512  # in a tile: enough arithmetic for each row that is fetched
+INVARIANT_LINES = 128  # in a tile, where decodes take the prefills' path
 
 
 class Plan(NamedTuple):
@@ -49,9 +50,10 @@ class TpuLatentAttention(XlaAttention):
         table = metadata.page_table[metadata.slots]
         rows = metadata.pages * self.page_size + metadata.positions % self.page_size
         is_real = jnp.arange(len(rows)) < metadata.num_tokens
+        is_prefill = metadata.query_lens > (0 if self.batch_invariant else 1)
         plan = Plan(
             decodes=_tiles(metadata, metadata.query_lens == 1, 1),
-            prefills=_tiles(metadata, metadata.query_lens > 1, self._prefill_tile(shape.heads)),
+            prefills=_tiles(metadata, is_prefill, self._prefill_tile(shape.heads)),
             page_table=pad_to(table, (len(table), _round_up(table.shape[1], LANES)))[:, None],
             pool_rows=jnp.where(is_real, rows, jnp.iinfo(jnp.int32).max),
         )
@@ -79,8 +81,10 @@ class TpuLatentAttention(XlaAttention):
         lines = tokens + tile, self._padded_heads(heads)
         padded = pad_to(queries.astype(self.dtype), (*lines, width))
         out = jnp.zeros((*lines, _round_up(latent_dim, LANES)), self.dtype)
-        passes = [(plan.decodes, 1, DECODE_BLOCK), (plan.prefills, tile, PREFILL_BLOCK)]
-        for tiles, size, block in passes if tokens > 1 else passes[:1]:
+        passes = [] if self.batch_invariant else [(plan.decodes, 1, DECODE_BLOCK)]
+        if self.batch_invariant or tokens > 1:
+            passes.append((plan.prefills, tile, PREFILL_BLOCK))
+        for tiles, size, block in passes:
             config = Config(size, -(-block // self.page_size), params.scale)
             out = attend_tiles(config, tiles, plan.page_table, cache, padded, out)
         return out[:tokens, :heads, :latent_dim].astype(queries.dtype), cache
@@ -90,7 +94,8 @@ class TpuLatentAttention(XlaAttention):
         return _round_up(heads, SUBLANE_BYTES // self.dtype.itemsize)
 
     def _prefill_tile(self, heads: int) -> int:
-        return max(PREFILL_LINES // self._padded_heads(heads), 1)
+        lines = INVARIANT_LINES if self.batch_invariant else PREFILL_LINES
+        return max(lines // self._padded_heads(heads), 1)
 
 
 def _tiles(metadata: AttentionMetadata, is_chosen: jax.Array, size: int) -> Tiles:

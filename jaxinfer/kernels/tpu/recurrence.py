@@ -1,6 +1,7 @@
 """Recurrences on a TPU: tokamax's kernels where it has them, and ours for the other decodes.
 
-The other prefills are the portable path's matmuls.
+The other prefills are the portable path's matmuls. For batch invariance ours takes every token,
+after the portable path's convolution.
 """
 
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ from jaxinfer.kernels.recurrence import (
     State,
 )
 from jaxinfer.kernels.tpu.attention import LANES
-from jaxinfer.kernels.tpu.recurrence_kernel import run_decodes
+from jaxinfer.kernels.tpu.recurrence_kernel import run_decodes, run_tokens
 from jaxinfer.kernels.weight import pad_to
 from jaxinfer.kernels.xla.recurrence import Carry, Operands, XlaRecurrence
 from jaxinfer.platform import private
@@ -33,7 +34,7 @@ class TpuRecurrence(XlaRecurrence):
     generation: int = FUSED_DELTA_GENERATION
 
     def unsupported(self, shape: RecurrenceShape) -> str | None:
-        if not 2 <= shape.width <= SUBLANES + 1:
+        if not (self.batch_invariant or 2 <= shape.width <= SUBLANES + 1):
             return f"it needs a convolution of 2 to {SUBLANES + 1} tokens, not {shape.width}"
         for _, height, width in self.state_shapes(shape)[1:]:
             if height % SUBLANES or width % LANES:
@@ -45,6 +46,8 @@ class TpuRecurrence(XlaRecurrence):
 
     def state_shapes(self, shape: RecurrenceShape) -> tuple[tuple[int, ...], ...]:
         """The tail is as the kernels take it, or XLA would copy the pool to change its layout."""
+        if self.batch_invariant:
+            return super().state_shapes(shape)
         tail = shape.width - 1, 1, -(-shape.channels // LANES) * LANES
         return tail, *super().state_shapes(shape)[1:]
 
@@ -58,7 +61,11 @@ class TpuRecurrence(XlaRecurrence):
         metadata: StateMetadata,
         shape: DeltaShape,
     ) -> tuple[jax.Array, State]:
-        if self.generation < FUSED_DELTA_GENERATION or shape.key_dim % LANES:
+        if (
+            self.batch_invariant
+            or self.generation < FUSED_DELTA_GENERATION
+            or shape.key_dim % LANES
+        ):
             return super().gated_delta(qkv, b, a, weights, state, metadata, shape)
         (taps, bias), (starts, distribution) = weights.convolution, _ragged(metadata)
         # Mosaic has no "high", so only a float32 model gets more than the default.
@@ -88,6 +95,8 @@ class TpuRecurrence(XlaRecurrence):
     def convolve(
         self, x: jax.Array, weights: Convolution, tails: jax.Array, metadata: StateMetadata
     ) -> tuple[jax.Array, jax.Array]:
+        if self.batch_invariant:
+            return super().convolve(x, weights, tails, metadata)
         wide, (taps, bias) = jax.tree.map(
             lambda a: pad_to(a, (*a.shape[:-1], tails.shape[-1])), (x, weights)
         )
@@ -104,6 +113,11 @@ class TpuRecurrence(XlaRecurrence):
             interpret=False,
         )
         return y[:, : x.shape[1]], tails
+
+    def token_by_token(
+        self, operands: Operands, matrices: jax.Array, metadata: StateMetadata, transposed: bool
+    ) -> Carry:
+        return run_tokens(operands, matrices, metadata, transposed)
 
     def decode(
         self, operands: Operands, matrices: jax.Array, metadata: StateMetadata, transposed: bool

@@ -11,6 +11,7 @@ from jaxinfer.kernels.xla.common import for_each_tile, product, storage_dtype
 KV_BLOCK = 256  # about this many tokens of context in one iteration
 PREFILL_TILE = 128  # tokens of one sequence that attend together
 DECODE_GROUP = 8  # sequences of one token that attend together
+INVARIANT_TILE = 16  # tokens that attend together, where decodes take the prefills' path
 NO_SCORE = -1e30  # finite, so that a block with nothing to see yields no NaN
 
 
@@ -78,6 +79,8 @@ class XlaAttention(AttentionBackend):
             return attend_rows(out, row[None], offsets)
 
         out = jnp.zeros_like(queries[..., : latent_dim or None])
+        if self.batch_invariant:
+            return for_each_tile(metadata.query_lens, INVARIANT_TILE, prefill, out), cache
         out = jax.lax.fori_loop(0, -(-decodes // group), decode, out)
         if tokens > 1:
             chunks = jnp.where(metadata.query_lens > 1, metadata.query_lens, 0)

@@ -1,7 +1,7 @@
 """Recurrences in plain XLA: one step for each decode, and matmuls over the chunks of a prefill."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
@@ -53,6 +53,8 @@ class XlaRecurrence(RecurrenceBackend):
     rows = RowBackend()
     precision: str = "highest"  # of a prefill's float32 matmuls
     on_cpu: bool = False
+    # Within one bucket, a token's result has the same bits in any step, as a decode or in a chunk.
+    batch_invariant: bool = field(default=False, kw_only=True)
 
     def state_shapes(self, shape: RecurrenceShape) -> tuple[tuple[int, ...], ...]:
         """The convolution's latest inputs, oldest first, and then the matrix of each head."""
@@ -123,6 +125,8 @@ class XlaRecurrence(RecurrenceBackend):
         self, x: jax.Array, weights: Convolution, tails: jax.Array, metadata: StateMetadata
     ) -> tuple[jax.Array, jax.Array]:
         """The convolution of x, and the updated pool of tails [rows, width - 1, ..., channels]."""
+        if self.batch_invariant:  # or x is computed twice, and the tails may round differently
+            x = jax.lax.optimization_barrier(x)
         tokens, kept, counts = len(x), tails.shape[1], metadata.query_lens
         ends = jnp.cumsum(counts)
         starts = ends - counts
@@ -150,10 +154,29 @@ class XlaRecurrence(RecurrenceBackend):
         self, operands: Operands, matrices: jax.Array, metadata: StateMetadata, transposed: bool
     ) -> tuple[jax.Array, jax.Array]:
         """[tokens, heads, value_dim], and the updated pool of S, or if `transposed` of S.T."""
+        if self.batch_invariant:
+            return self.token_by_token(operands, matrices, metadata, transposed)
         out, matrices = self.decode(operands, matrices, metadata, transposed)
         if len(out) == 1:
             return out, matrices
         return self.prefill(operands, out, matrices, metadata, transposed)
+
+    def token_by_token(
+        self, operands: Operands, matrices: jax.Array, metadata: StateMetadata, transposed: bool
+    ) -> tuple[jax.Array, jax.Array]:
+        """All of `scan`, with no chunks: their rounding depends on where they begin."""
+        starts = jnp.cumsum(metadata.query_lens) - metadata.query_lens
+        cached = metadata.seq_lens - metadata.query_lens
+        step = partial(_step, "vk" if transposed else "kv")
+
+        def advance(carry: Carry, sequence: jax.Array, offsets: jax.Array) -> Carry:
+            places, rows = starts[sequence] + offsets, metadata.rows[sequence][None]
+            return self._advance(
+                step, operands, carry, places, rows, cached[sequence] + offsets > 0
+            )
+
+        start = jnp.zeros_like(operands.values), matrices
+        return for_each_tile(metadata.query_lens, 1, advance, start)
 
     def decode(
         self, operands: Operands, matrices: jax.Array, metadata: StateMetadata, transposed: bool
