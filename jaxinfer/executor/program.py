@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.sharding import Mesh, NamedSharding
 
-from jaxinfer.model.sharding import REPLICATED
+from jaxinfer.model.sharding import REPLICATED, ordered_sums
 from jaxinfer.platform.compile_cache import compiled
 
 State = dict[str, Any]  # the arrays that stay on the device, by name
@@ -39,10 +39,13 @@ class Program(NamedTuple):
 class Compiler:
     """Compiles each program once, from shapes alone, whichever threads ask for it."""
 
-    def __init__(self, mesh: Mesh, shapes: State, options: dict[str, Any]) -> None:
+    def __init__(
+        self, mesh: Mesh, shapes: State, options: dict[str, Any], orders_sums: bool
+    ) -> None:
         self._mesh = mesh
         self._shapes = shapes
         self._options = options
+        self._orders_sums = orders_sums
         self._programs: dict[tuple[Any, ...], Program] = {}
         self._locks: dict[tuple[Any, ...], threading.Lock] = {}
 
@@ -87,12 +90,13 @@ class Compiler:
             check_vma=False,
         )
         sharded.__name__ = function.__name__
-        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):  # tells kernels which chip it is
+        # The abstract mesh tells kernels which chip it is.
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), ordered_sums(self._orders_sums):
             return compiled(
                 sharded,
                 (donated, others),
                 list(mesh.devices.flat),
-                identity,
+                (identity, self._orders_sums),
                 self._options,
                 donate_argnums=0,
             )

@@ -40,7 +40,9 @@ class Programs:
         self.tower = _tower_programs(model, config, plan)
         self.buffers = self._buffer_shapes()  # the State, without the weights
         shapes = self.buffers | model.by_child(model.store.shapes)
-        self.compiler = Compiler(model.mesh, shapes, model.backends.compiler_options)
+        self.compiler = Compiler(
+            model.mesh, shapes, model.backends.compiler_options, model.backends.orders_device_sums
+        )
         self._compile = self.compiler.compile
         self.sampler = SamplerPrograms(self.compiler, model, usable_vocab)
 

@@ -26,6 +26,8 @@ REPLICATED = PartitionSpec()
 VOCAB_BLOCK = 128  # the sampler works on blocks of this many logits
 MLP_BLOCK = 32  # shards of an MLP are whole blocks, which suits matrix units and scale blocks
 SHARDED_AXES = "vocab", "heads", "kv_heads", "mlp", "experts"
+# While a program is traced in `ordered_sums(True)`, its sums over devices use `_ordered_sum`.
+ordered_sums = jax.make_user_context(default_value=False)
 
 
 def build_meshes(config: ParallelConfig, devices: Sequence[Any]) -> list[Mesh]:
@@ -134,11 +136,25 @@ def all_reduce(x: jax.Array, dtype: np.dtype) -> jax.Array:
     """The float32 sum of the devices' partial results, which they exchange as `dtype`."""
     if jax.lax.axis_size(AXIS) == 1:
         return x
-    return jax.lax.psum(x.astype(dtype), AXIS).astype(jnp.float32)
+    return sum_over_devices(x.astype(dtype)).astype(jnp.float32)
 
 
 def sum_over_devices(x: jax.Array) -> jax.Array:
-    return jax.lax.psum(x, AXIS) if jax.lax.axis_size(AXIS) > 1 else x
+    if (devices := jax.lax.axis_size(AXIS)) == 1:
+        return x
+    # Two terms, or integers, have the same sum in any order.
+    if ordered_sums.value and devices > 2 and jnp.issubdtype(x.dtype, jnp.floating):
+        return _ordered_sum(x, devices)
+    return jax.lax.psum(x, AXIS)
+
+
+def _ordered_sum(x: jax.Array, devices: int) -> jax.Array:
+    """An all-reduce's ring starts each part of an array at another device, so a row's sum would
+    depend on its place. Here each device adds up one part, always in the same order."""
+    parts = pad_to(x.ravel(), [-(-x.size // devices) * devices]).reshape(devices, -1)
+    terms = jax.lax.all_to_all(parts, AXIS, 0, 0).astype(jnp.float32)
+    own = functools.reduce(jnp.add, jnp.unstack(terms)).astype(x.dtype)
+    return all_gather(own)[: x.size].reshape(x.shape)
 
 
 def row_sums(x: jax.Array) -> jax.Array:
