@@ -1,7 +1,7 @@
 """What runs between the products: sums, norms, activations and rotation, in float32.
 
 These are XLA's, which an accelerator fuses well. The CPU has its own, because there XLA would run
-them on one thread, and sum in an order that depends on the number of rows.
+them on one thread, and round its sums and elementary functions by the number of rows.
 """
 
 from collections.abc import Callable
@@ -23,11 +23,24 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "quick_gelu": lambda x: x * jax.nn.sigmoid(1.702 * x),
     "relu2": lambda x: jnp.square(jax.nn.relu(x)),
 }
+FUNCTIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "exp": jnp.exp,
+    "log": jnp.log,
+    "log1p": jnp.log1p,
+    "rsqrt": jax.lax.rsqrt,
+    "sigmoid": jax.nn.sigmoid,
+    "softplus": jax.nn.softplus,
+    "tanh": jnp.tanh,
+}
 
 
 @dataclass(frozen=True)
 class RowBackend:
     """A row is the last axis."""
+
+    def apply(self, function: str, x: jax.Array) -> jax.Array:
+        """One of FUNCTIONS, of each element."""
+        return FUNCTIONS[function](x)
 
     def sums(self, x: jax.Array) -> jax.Array:
         """[..., 1]"""

@@ -131,7 +131,7 @@ class Head(nnx.Module):
 
     def __init__(self, scope: Scope, spec: ModelSpec, embed: Embedding) -> None:
         self.norm = Norm(scope.enter("final_norm"), "", spec.final_norm)
-        self.backend = scope.backends.matmul
+        self.backend, self.rows = scope.backends.matmul, scope.backends.rows
         self.weight = (
             embed.weight
             if spec.tied_head
@@ -143,7 +143,9 @@ class Head(nnx.Module):
         """[rows, this device's slice of the padded vocabulary] float32."""
         x = in_order(self.norm(hidden), self.weight)
         logits = self.backend.matmul(x, self.weight.get_value(), num_rows) * self.scale
-        return self.soft_cap * jnp.tanh(logits / self.soft_cap) if self.soft_cap else logits
+        if not self.soft_cap:
+            return logits
+        return self.soft_cap * self.rows.apply("tanh", logits / self.soft_cap)
 
 
 def _vocabulary_scope(scope: Scope, unit: str) -> Scope:

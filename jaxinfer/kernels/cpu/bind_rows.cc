@@ -1,4 +1,5 @@
 #include "bind.h"
+#include "elementary.h"
 #include "rows.h"
 #include "sampler.h"
 
@@ -16,6 +17,13 @@ ffi::Error for_rows(int32_t device, F32 x, F32 out, Body body) {
     body(row, x.typed_data() + row * width, out.typed_data() + row * size);
   });
   return ffi::Error::Success();
+}
+
+ffi::Error run_apply(int32_t device, F32 x, ffi::Result<F32> out, std::string_view function) {
+  const Elementwise apply = elementwise(function);
+  if (!apply) return ffi::Error::InvalidArgument("no function is named " + std::string(function));
+  const int64_t size = x.dimensions().back();
+  return for_rows(device, x, *out, [&](int64_t, auto from, auto to) { apply(from, size, to); });
 }
 
 ffi::Error run_sums(int32_t device, F32 x, ffi::Result<F32> out) {
@@ -80,6 +88,9 @@ ffi::Error run_split_heads(int32_t device, F32 x, F32 turns, ffi::RemainingRets 
 #pragma GCC visibility push(default)
 
 static auto bind_rows() { return bind_device().Arg<F32>(); }
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxinfer_apply, run_apply,
+                              bind_rows().Ret<F32>().Attr<std::string_view>("function"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxinfer_sums, run_sums, bind_rows().Ret<F32>());
 

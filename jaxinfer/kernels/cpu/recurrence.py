@@ -1,4 +1,4 @@
-"""Recurrences in the C++ kernels. XLA computes the gates around them."""
+"""Recurrences in the C++ kernels."""
 
 from dataclasses import dataclass
 
@@ -39,7 +39,7 @@ class CpuRecurrence(XlaRecurrence):
         queries, keys, values, log_decay, beta = operands
         tokens, heads, value_dim = values.shape
         padded = pad_to(values, (tokens, heads, matrices.shape[2] * STRIP))
-        inputs = padded, queries, keys, jnp.exp(log_decay), beta
+        inputs = padded, queries, keys, self.rows.apply("exp", log_decay), beta
         y, matrices = _call("jaxinfer_scan", matrices, metadata, *inputs)
         return y[..., :value_dim], matrices
 

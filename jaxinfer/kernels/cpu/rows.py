@@ -1,4 +1,4 @@
-"""Sums, norms, activations and rotation in the C++ kernels."""
+"""Sums, norms, elementary functions, activations and rotation in the C++ kernels."""
 
 import math
 from dataclasses import dataclass
@@ -20,6 +20,9 @@ SIGMOID_GATES = {"silu": (1, 0), "quick_gelu": (1.702, 0), "gelu_tanh": (_GELU, 
 
 @dataclass(frozen=True)
 class CpuRows(RowBackend):
+    def apply(self, function: str, x: jax.Array) -> jax.Array:
+        return _call("apply", x.shape, x, function=function)
+
     def sums(self, x: jax.Array) -> jax.Array:
         return _call("sums", (*x.shape[:-1], 1), x)
 
@@ -39,6 +42,9 @@ class CpuRows(RowBackend):
         return _call("normalize", x.shape, x, *as_region(scale.values), bias, **options)
 
     def activate(self, x: jax.Array, activation: Activation, gated: bool = False) -> jax.Array:
+        if activation == "gelu":
+            gates, up = jnp.split(x, 2, axis=-1) if gated else (x, 1)
+            return self.apply("gelu", gates) * up
         if activation not in SIGMOID_GATES:
             return super().activate(x, activation, gated)
         a, b = map(np.float32, SIGMOID_GATES[activation])

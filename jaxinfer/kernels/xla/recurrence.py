@@ -91,13 +91,14 @@ class XlaRecurrence(RecurrenceBackend):
             self.rows.activate(qkv, "silu"), [2 * shape.key_heads * shape.key_dim], axis=1
         )
         qk = qk.reshape(len(qk), 2, shape.key_heads, shape.key_dim)
-        qk *= jax.lax.rsqrt(self.rows.sums(qk * qk) + L2_EPS)
+        qk *= self.rows.apply("rsqrt", self.rows.sums(qk * qk) + L2_EPS)
         operands = Operands(
             queries=qk[:, 0] * shape.key_dim**-0.5,
             keys=qk[:, 1],
             values=values.reshape(len(values), shape.value_heads, shape.value_dim),
-            log_decay=-jnp.exp(weights.a_log) * jax.nn.softplus(a + weights.dt_bias),
-            beta=jax.nn.sigmoid(b),
+            log_decay=-self.rows.apply("exp", weights.a_log)
+            * self.rows.apply("softplus", a + weights.dt_bias),
+            beta=self.rows.apply("sigmoid", b),
         )
         y, matrices = self.scan(operands, state[1], metadata, transposed=False)
         return y, [tails, matrices]
@@ -115,8 +116,8 @@ class XlaRecurrence(RecurrenceBackend):
         x, bc = jnp.split(self.rows.activate(xbc, "silu"), [shape.heads * shape.head_dim], axis=1)
         x = x.reshape(len(x), shape.heads, shape.head_dim)
         bc = bc.reshape(len(x), 2, shape.groups, shape.state_size)
-        dt = jnp.clip(jax.nn.softplus(dt + weights.dt_bias), *shape.dt_limit)
-        log_decay = -jnp.exp(weights.a_log) * dt
+        dt = jnp.clip(self.rows.apply("softplus", dt + weights.dt_bias), *shape.dt_limit)
+        log_decay = -self.rows.apply("exp", weights.a_log) * dt
         operands = Operands(bc[:, 1], bc[:, 0], x * dt[..., None], log_decay, beta=None)
         y, matrices = self.scan(operands, state[1], metadata, transposed=True)
         return y + weights.skip[:, None] * x, [tails, matrices]

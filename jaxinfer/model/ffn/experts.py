@@ -21,6 +21,7 @@ class Experts(nnx.Module):
     def __init__(self, scope: Scope, spec: ExpertsSpec) -> None:
         self.spec = spec
         self.exchanged_dtype = scope.backends.matmul.activation_dtype
+        self.rows = scope.backends.rows
         self.router = Router(scope, spec)
         self.routed = RoutedExperts(scope, spec)
         self.input_norm = Norm(scope, "experts_norm", spec.branch_norm)
@@ -55,7 +56,7 @@ class Experts(nnx.Module):
         y = self.shared_norm(self.shared(x, num_tokens))
         if self.shared_gate is None:
             return y
-        return y * jax.nn.sigmoid(self.shared_gate(x, num_tokens))
+        return y * self.rows.apply("sigmoid", self.shared_gate(x, num_tokens))
 
 
 class RoutedExperts(nnx.Module):
@@ -95,7 +96,8 @@ class RoutedExperts(nnx.Module):
         if not (clamped := self.spec.clamped):
             return self.rows.activate(inner, self.spec.activation, self.spec.gated)
         gates, up = jnp.split(jnp.minimum(inner, clamped.limit), 2, axis=-1)
-        return (jnp.maximum(up, -clamped.limit) + 1) * gates * jax.nn.sigmoid(clamped.alpha * gates)
+        openings = self.rows.apply("sigmoid", clamped.alpha * gates)
+        return (jnp.maximum(up, -clamped.limit) + 1) * gates * openings
 
 
 class GroupedLinear(nnx.Module):

@@ -37,8 +37,8 @@ class Router(nnx.Module):
 
     def _scores(self, logits: jax.Array) -> jax.Array:
         if self.spec.scores == "sigmoid":
-            return jax.nn.sigmoid(logits)
-        weights = jnp.exp(logits - logits.max(-1, keepdims=True))
+            return self.rows.apply("sigmoid", logits)
+        weights = self.rows.apply("exp", logits - logits.max(-1, keepdims=True))
         return weights / self.rows.sums(weights)
 
 

@@ -54,7 +54,8 @@ class WholeNorm(nnx.Module):
         """[tokens, heads on this device, head_dim]"""
         squares = self.rows.sums((x * x).reshape(len(x), 1, -1))
         mean = sum_over_devices(squares) / self.num_summed
-        return x * jax.lax.rsqrt(mean + self.eps) * self.scale[...].reshape(x.shape[1:])
+        gain = self.rows.apply("rsqrt", mean + self.eps)
+        return x * gain * self.scale[...].reshape(x.shape[1:])
 
 
 def _qk_norm(scope: Scope, path: str, spec: AttentionSpec, heads: Axis) -> Norm | WholeNorm:
@@ -97,7 +98,7 @@ class Attention(nnx.Module):
         keys, values = kv = kv or self._keys_and_values(projected, rotation)
         mixed, pages = self.backend.attend(queries, keys, values, pages, metadata, self._params())
         if self.spec.output_gate:
-            mixed *= jax.nn.sigmoid(projected["gate"])
+            mixed *= self.rows.apply("sigmoid", projected["gate"])
         result = self.out(mixed.reshape(len(x), -1), metadata.num_tokens)
         return result, SharedCache(pages, kv) if is_shared else pages
 
@@ -127,7 +128,7 @@ class Attention(nnx.Module):
         x = self.query_norm(x)
         if gain := self.spec.query_gain:
             periods = (positions // gain.period).astype(jnp.float32)
-            x *= 1 + gain.beta * jnp.log1p(periods)[:, None, None]
+            x *= 1 + gain.beta * self.rows.apply("log1p", periods)[:, None, None]
         return x if rotation is None else self.rows.rotate(x, rotation)
 
     def _keys_and_values(
@@ -136,7 +137,8 @@ class Attention(nnx.Module):
         keys = self.key_norm(projected["key"])
         values = projected["key" if self.spec.keys_as_values else "value"]
         if (eps := self.spec.value_norm_eps) is not None:
-            values *= jax.lax.rsqrt(self.rows.sums(values * values) / values.shape[-1] + eps)
+            mean = self.rows.sums(values * values) / values.shape[-1]
+            values *= self.rows.apply("rsqrt", mean + eps)
         return keys if rotation is None else self.rows.rotate(keys, rotation), values
 
     def _params(self) -> AttentionParams:

@@ -142,5 +142,5 @@ class Mamba(RecurrentMixer):
             is_peer = own == jnp.asarray(own)[jax.lax.axis_index(AXIS)]
             squares = self.rows.sums(jnp.where(is_peer, all_gather(squares), 0))
         mean = squares / (spec.heads // spec.groups * spec.head_dim)
-        normed = grouped * jax.lax.rsqrt(mean + spec.norm_eps)
+        normed = grouped * self.rows.apply("rsqrt", mean + spec.norm_eps)
         return normed.reshape(y.shape) * self.norm_scale[...]
