@@ -137,7 +137,8 @@ def logprobs(
     """A LOGPROBS for each row, as int32 words."""
     logits, usable = first_ids(logits, vocabulary.modelled), first_ids(logits, vocabulary.usable)
     largest = _row_maxima(logits)
-    normalizer = largest + jnp.log(sum_over_devices(backend.sums(jnp.exp(logits - largest))))
+    total = sum_over_devices(backend.sums(backend.apply("exp", logits - largest)))
+    normalizer = largest + backend.apply("log", total)
     own = _from_any_device(logits, tokens)[:, None]
     top, top_ids = truncation.largest(usable, MAX_TOP_LOGPROBS)
     fields = own - normalizer, 1 + row_sums(usable > own), top_ids, top - normalizer
