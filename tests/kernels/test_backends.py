@@ -69,6 +69,13 @@ def test_a_backend_gives_way_only_where_it_cannot_serve_unless_it_was_named(
         choose("cpu")
 
 
+@pytest.mark.parametrize("fault", [no_compiler, unsupported_shape])
+def test_a_cpu_that_must_be_batch_invariant_does_not_give_way(monkeypatch, fault):
+    config = KernelConfig("auto", "bfloat16", 16, batch_invariant=True)
+    with pytest.raises(StartupError, match=f"{fault(monkeypatch)[0]}.*Add --attention-backend xla"):
+        select_backends(config, jax.devices()[0], SHAPES)
+
+
 @pytest.mark.parametrize("fault", [wrong_products, ignored_window, compile_error])
 def test_a_faulty_kernel_ends_the_start(monkeypatch, fault):
     monkeypatch.setattr(compile_cache, "_installation", lambda: fault.__name__)  # as an edit would
