@@ -30,9 +30,14 @@ logger = logging.getLogger(__name__)
 
 FP8_CAPABILITY = 8.9  # the first GPUs that convert fp8 in hardware
 OLDEST_GPU_JAX = 0, 11, 2
-# XLA's products stay in Triton, since cuBLAS may cut the sums of some tiles and not of others. And
-# nothing is timed, so that every start picks the same kernels.
-INVARIANT_GPU_OPTIONS = {"xla_gpu_cublas_fallback": False, "xla_gpu_autotune_level": 0}
+# What XLA's own operations need, by platform, to treat every row of an array alike.
+INVARIANT_OPTIONS: dict[str, dict[str, Any]] = {
+    # Products stay in Triton, since cuBLAS may cut the sums of some tiles and not of others. And
+    # nothing is timed, so that every start picks the same kernels.
+    "gpu": {"xla_gpu_cublas_fallback": False, "xla_gpu_autotune_level": 0},
+    # LLVM would unroll a loop over rows, and fuse and reorder the arithmetic of each copy apart.
+    "cpu": {"xla_backend_optimization_level": 0},
+}
 
 
 @dataclass(frozen=True)
@@ -68,7 +73,7 @@ def select_backends(
     """
     dtype, on_cpu = np.dtype(config.dtype), device.platform == "cpu"
     matmul = XlaMatmul(np.dtype(np.float32) if on_cpu else dtype, ("int8", "fp8"), on_cpu=on_cpu)
-    on_gpu, invariant = device.platform == "gpu", config.batch_invariant
+    invariant = config.batch_invariant
     attention = XlaAttention(dtype, config.block_size, on_cpu=on_cpu, **_attention_options(config))
     recurrence = XlaRecurrence(_recurrence_precision(dtype), on_cpu, batch_invariant=invariant)
     portable = Backends(
@@ -77,8 +82,8 @@ def select_backends(
         vision_attention=attention,
         attention={shape: attention for shape in shapes if isinstance(shape, AttentionShape)},
         recurrence={shape: recurrence for shape in shapes if isinstance(shape, RecurrenceShape)},
-        compiler_options=INVARIANT_GPU_OPTIONS if invariant and on_gpu else {},
-        loops_wait_for_host=on_gpu,
+        compiler_options=INVARIANT_OPTIONS.get(device.platform, {}) if invariant else {},
+        loops_wait_for_host=device.platform == "gpu",
         orders_device_sums=invariant,
     )
     if config.backend == "xla":
