@@ -35,12 +35,12 @@ def reference_attention(monkeypatch):
     monkeypatch.setattr(tokamax.ops, "ragged_paged_attention", reference)
 
 
-def reference_kernels(dtype, page_size, has_alibi):
+def reference_kernels(dtype, page_size, has_alibi, **options):
     from jaxinfer.kernels.tpu.attention import TpuAttention
 
     is_fp8 = dtype.startswith("float8")
     wide = np.dtype("bfloat16" if is_fp8 else dtype)
-    kernels = TpuAttention(wide, page_size, has_alibi=has_alibi, fp8_cache=is_fp8)
+    kernels = TpuAttention(wide, page_size, has_alibi=has_alibi, fp8_cache=is_fp8, **options)
 
     def attend(queries, keys, values, cache, batch, *scoring):
         """The driver fills the pool with NaN. The adapter never lets one into the values."""

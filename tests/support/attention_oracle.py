@@ -42,7 +42,7 @@ def attending(backend, params, latent_dim):
     return attend
 
 
-def paged_attention(backend, sequences, seed, params, bucket=96):
+def paged_attention(backend, sequences, seed, params, bucket=96, **jit_options):
     """Feeds the sequences in random chunks, through shuffled pages of a pool full of NaN.
 
     A page that has left its window points at NaN again, as when another sequence has taken it.
@@ -54,7 +54,7 @@ def paged_attention(backend, sequences, seed, params, bucket=96):
     shape = backend.cache_shape(table.size + 1, *sequences[0][1].shape[1:], latent_dim)
     nan = np.iinfo(shape.dtype).max if shape.dtype.kind == "u" else np.nan  # some store raw bits
     cache = backend.layer_cache([jnp.full(shape.shape, nan, shape.dtype)], level=0, depth=1)
-    attend = jax.jit(attending(backend, params, latent_dim), donate_argnums=3)
+    attend = jax.jit(attending(backend, params, latent_dim), donate_argnums=3, **jit_options)
     done, results = [0] * len(sequences), [[] for _ in sequences]
 
     def padded(parts, length):

@@ -56,7 +56,9 @@ def plain_recurrence(shape, weights, inputs):
     return (plain_delta if isinstance(shape, DeltaShape) else plain_mamba)(shape, weights, *inputs)
 
 
-def ragged_recurrence(backend, shape, weights, sequences, seed, bucket=160, max_sequences=8):
+def ragged_recurrence(
+    backend, shape, weights, sequences, seed, bucket=160, max_sequences=8, **jit_options
+):
     """Feeds the sequences in random chunks, through shuffled rows of a pool full of NaN.
 
     The tokens of padding are NaN too, and unused sequences point at the rows of live ones. After
@@ -66,7 +68,7 @@ def ragged_recurrence(backend, shape, weights, sequences, seed, bucket=160, max_
     pool_rows = len(sequences) + 3
     own_rows = draw.permutation(pool_rows)[: len(sequences)]
     state = [jnp.full((pool_rows, *each), np.nan) for each in backend.state_shapes(shape)]
-    recur = jax.jit(operation(backend, shape), donate_argnums=len(sequences[0]) + 1)
+    recur = jax.jit(operation(backend, shape), donate_argnums=len(sequences[0]) + 1, **jit_options)
     done, results = np.zeros(len(sequences), int), [[] for _ in sequences]
 
     def padded(values, length, filler):
