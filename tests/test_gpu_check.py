@@ -19,7 +19,7 @@ def gpu_check(*arguments, **env):
 
 
 @pytest.mark.parametrize(
-    ("parts", "rows"), [(["qwen-8"], 4), pytest.param([], 20, marks=pytest.mark.slow)]
+    ("parts", "rows"), [(["qwen-8"], 4), pytest.param([], 25, marks=pytest.mark.slow)]
 )
 def test_it_runs_from_a_bare_checkout(parts, rows):
     result = gpu_check(*parts)

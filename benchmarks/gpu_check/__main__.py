@@ -38,6 +38,7 @@ PARTS = {
         "models check_sampling",
     ],
     "widths": [f"widths compare {name}" for name in WIDE_MODELS],
+    "invariance": [f"invariance check {name}" for name in WIDE_MODELS],
     "layers": [
         "kernels time_attention",
         "kernels time_experts",
@@ -47,10 +48,11 @@ PARTS = {
     "llama-16": ["server measure llama 16", "peer measure llama"],
     "llama-8": ["server measure llama 8"],
     "llama-4": ["server measure llama 4"],
+    "llama-invariant": ["invariance measure llama"],
     "qwen-16": ["server measure qwen 16", "peer measure qwen"],
     "qwen-8": ["server measure qwen 8"],
 }
-UNTIMED = "kernels", "models", "widths"
+UNTIMED = "kernels", "models", "widths", "invariance"
 
 
 def main():
