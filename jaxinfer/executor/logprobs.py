@@ -1,6 +1,6 @@
 """A token's logprob, its rank and its likeliest alternatives, on the device.
 
-Every sum goes through the RowBackend, so a row's bits do not depend on the rows beside it.
+Sums and exponentials go through the RowBackend, so that no row's bits depend on the others.
 """
 
 from typing import NamedTuple
@@ -46,7 +46,8 @@ def records(
     rank = 1 + row_sums(usable > own)
     if is_normalized:
         largest = row_maxima(logits)
-        normalizer = largest + jnp.log(_sums(jnp.exp(logits - largest), backend))
+        total = _sums(backend.apply("exp", logits - largest), backend)
+        normalizer = largest + backend.apply("log", total)
         own, top = own - normalizer, top - normalizer
     fields = own, rank, top_ids, top
     return jnp.concatenate([jax.lax.bitcast_convert_type(f, jnp.int32) for f in fields], -1)
@@ -70,7 +71,7 @@ def processed(
     logits = jnp.where(is_prompt, logits, first_ids(logits, vocabulary.usable))
     # The barrier keeps XLA from fusing the division into a later sum, by bucket.
     logits = jax.lax.optimization_barrier(logits / jnp.where(is_random, rows["temperature"], 1))
-    weights = jax.lax.optimization_barrier(jnp.exp(logits - row_maxima(logits)))
+    weights = jax.lax.optimization_barrier(backend.apply("exp", logits - row_maxima(logits)))
     floor = rows["min_p"]
     if truncates:
         top_k = truncation.top_k_floor(weights, rows["top_k"], unroll)

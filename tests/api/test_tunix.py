@@ -65,6 +65,8 @@ def with_lora(actor, mesh):
 
 @pytest.mark.parametrize("name", tunix_models.CONFIGS)
 def test_what_tunix_has_loaded_gives_the_bits_of_the_files(tmp_path, name):
+    if "gemma4" in name:
+        pytest.importorskip("tunix.models.hf_mapping", reason="0.1.7 cannot load these shapes")
     folder, mesh = tunix_models.write_case(tmp_path, name), tunix_models.mesh(1, 1)
     actor = tunix_models.load(folder, name, mesh)
     rollout = rollout_for(folder, actor, mesh, dtype="float32", logprobs_mode="raw_logprobs")
