@@ -1,6 +1,7 @@
 """The operations that a model needs from a platform. Shapes are those of one device."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
@@ -37,9 +38,9 @@ class WeightBackend(ABC):
     def pack(self, matrix: jax.Array, fmt: WeightFormat) -> jax.Array:
         """An [in, out] matrix as the `data` of a Weight. An 8-bit one is already quantized."""
 
-    def pack_transposed(self, matrix: jax.Array, fmt: WeightFormat) -> jax.Array:
-        """As `pack`, on one device, from a matrix that lies in memory as [out, in]."""
-        return self.pack(matrix.T, fmt)
+    def pack_transposed(self, parts: Sequence[jax.Array], fmt: WeightFormat) -> jax.Array:
+        """As `pack`, on one device, from runs of outputs that each lie in memory as [out, in]."""
+        return self.pack(jnp.concatenate(parts).T, fmt)
 
     def pack_blocks(self, blocks: Blocks, fmt: BlockFormat) -> Any:
         """One block-quantized matrix as the `data` of a Weight. By default, as it is stored.

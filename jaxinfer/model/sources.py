@@ -108,21 +108,24 @@ class MatrixSource(Source):
         for path, parameter in self.parameters:
             (matrix, scales), axes = self._in_format(stored, path, parameter), _axes(parameter)
             scales = None if scales is None else self._sharded_scales(scales, axes)
-            parts.append((shard(matrix, axes, self.tp_size), scales))
+            if self.is_transposed:  # so that XLA cancels each transpose with the next
+                parts.append((shard(matrix.mT, parameter.outputs_first, self.tp_size).mT, scales))
+            else:
+                parts.append((shard(matrix, axes, self.tp_size), scales))
         return parts
 
     def fuse(self, parts: list[Any]) -> Weight:
         matrices, scales = zip(*parts, strict=True)
         pack: Any = partial(self.backend.pack, fmt=self.format)
-        fused = jnp.concatenate(matrices, -1)
+        whole: Any = jnp.concatenate(matrices, -1)
         if self.is_transposed:
             pack = partial(self.backend.pack_transposed, fmt=self.format)
-            fused = jnp.concatenate([matrix.mT for matrix in matrices], -2)
-        for _ in range(fused.ndim - 2):  # over devices, and experts
+            whole = [matrix.mT for matrix in matrices]
+        for _ in range(matrices[0].ndim - 2):  # over devices, and experts
             pack = jax.vmap(pack)
         return replace(
             self.abstract(),
-            data=pack(fused),
+            data=pack(whole),
             scales=jnp.concatenate(scales, -1) if self._is_8_bit else None,
         )
 

@@ -97,14 +97,14 @@ class WeightUpdater:
                 own := [s for s in sources if any(f"{unit}/{p}" in pieces for p, _ in s.parameters)]
             )
         }
-        # On a thread, because a CPU runs these programs before their launch returns.
+        # On a thread, because a CPU may run these programs before their launch returns.
         with ThreadPoolExecutor(1) as background:
             arranged: dict[str, Any] = {}
             for unit, sources in changed.items():
                 arranging = background.submit(self._arrange, unit, sources, pieces, update, current)
-                yield from arranged.items()
-                arranged = jax.block_until_ready(arranging.result())
-        yield from arranged.items()
+                yield from jax.block_until_ready(arranged).items()
+                arranged = arranging.result()
+        yield from jax.block_until_ready(arranged).items()
 
     @own_settings()
     def _arrange(

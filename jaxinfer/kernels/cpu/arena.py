@@ -11,6 +11,7 @@ import itertools
 import mmap
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -48,15 +49,14 @@ class Arena(WeightStore):
 
     def fill(self, stored: dict[str, Any], weights: Iterable[tuple[str, Any]]) -> None:
         if ARENA not in stored:
-            like = self.shapes[ARENA]
-            stored[ARENA] = jax.device_put(_in_huge_pages(like), like.sharding).block_until_ready()
+            stored[ARENA] = _in_huge_pages(self.shapes[ARENA])
         for name, weight in weights:
             if name in self._members:
                 jax.tree.map(np.copyto, self._views(stored, name), weight)
             elif isinstance(weight, Weight):
-                data = _in_huge_pages(weight.data)
-                data[...] = weight.data
-                stored[name] = replace(weight, data=jax.device_put(data, weight.data.sharding))
+                data = stored[name].data if name in stored else _in_huge_pages(weight.data)
+                np.copyto(_view(data, weight.data), weight.data)
+                stored[name] = replace(weight, data=data)
             else:
                 stored[name] = weight
 
@@ -72,16 +72,7 @@ class Arena(WeightStore):
         """They are on the host already."""
 
     def _views(self, stored: dict[str, Any], name: str) -> Any:
-        """Writable, because donating the array would copy it, into small pages."""
-        start = stored[ARENA].unsafe_buffer_pointer()
-
-        def view(like: Any, line: int) -> np.ndarray:
-            kind = ctypes.c_byte * (like.size * like.dtype.itemsize)
-            return np.frombuffer(kind.from_address(start + line * LINE), like.dtype).reshape(
-                like.shape
-            )
-
-        return jax.tree.map(view, self._members[name], self._starts[name])
+        return jax.tree.map(partial(_view, stored[ARENA]), self._members[name], self._starts[name])
 
     def select(self, stored: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
         return super().select(stored, (ARENA if name in self._members else name for name in names))
@@ -102,11 +93,19 @@ class Arena(WeightStore):
         return regions
 
 
-def _in_huge_pages(like: Any) -> np.ndarray:
-    """An empty array that JAX can use with no copy."""
+def _view(array: jax.Array, like: Any, line: int = 0) -> np.ndarray:
+    """A writable part of it. Donating the array to a program would copy it, into small pages."""
+    kind = ctypes.c_byte * (like.size * like.dtype.itemsize)
+    memory = kind.from_address(array.unsafe_buffer_pointer() + line * LINE)
+    return np.frombuffer(memory, like.dtype).reshape(like.shape)
+
+
+def _in_huge_pages(like: Any) -> jax.Array:
+    """Zeros. JAX uses this memory with no copy."""
     memory = mmap.mmap(
         -1, like.size * like.dtype.itemsize, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
     )
     with contextlib.suppress(AttributeError, OSError):  # a system without them is only slower
         memory.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(memory, like.dtype).reshape(like.shape)
+    zeros = np.frombuffer(memory, like.dtype).reshape(like.shape)
+    return jax.device_put(zeros, like.sharding).block_until_ready()

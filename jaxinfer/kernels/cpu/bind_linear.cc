@@ -17,12 +17,25 @@ ffi::Error run_linear(int32_t device, F32 x, ffi::AnyBuffer weights, S32 line, S
   return ffi::Error::Success();
 }
 
-// On one thread, because meanwhile another stores the weights that were packed before.
-ffi::Error run_pack(ffi::AnyBuffer columns, ffi::Result<U32> panels) {
-  const int64_t words = panels->dimensions().end()[-2], size = words * kPanel;
-  const auto* from = static_cast<const Word*>(columns.untyped_data());
-  for (int64_t at = 0; at < int64_t(panels->element_count()); at += size)
-    pack_panel(from + at, panels->typed_data() + at, words);
+// Each part is [matrices..., columns, inputs], and their columns are joined. It runs on one thread,
+// because meanwhile another stores the weights that were packed before.
+ffi::Error run_pack(ffi::RemainingArgs parts, ffi::Result<U32> out) {
+  const int64_t panels = out->dimensions().end()[-3], words = out->dimensions().end()[-2];
+  const int64_t size = panels * words * kPanel;
+  const std::vector<Word> zeros(words);
+  for (int64_t matrix = 0; matrix * size < int64_t(out->element_count()); ++matrix) {
+    std::vector<const Word*> columns;
+    for (size_t i = 0; i < parts.size(); ++i) {
+      const ffi::AnyBuffer part = *parts.get<ffi::AnyBuffer>(i);
+      const auto* first = static_cast<const Word*>(part.untyped_data());
+      for (int64_t column = 0, count = part.dimensions().end()[-2]; column < count; ++column)
+        columns.push_back(first + (matrix * count + column) * words);
+    }
+    columns.resize(panels * kPanel, zeros.data());
+    Word* const to = out->typed_data() + matrix * size;
+    for (int64_t panel = 0; panel < panels; ++panel)
+      pack_panel(&columns[panel * kPanel], to + panel * words * kPanel, words);
+  }
   return ffi::Error::Success();
 }
 
@@ -38,6 +51,6 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxinfer_linear, run_linear,
                               bind_linear().Attr<std::string_view>("format"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxinfer_pack, run_pack,
-                              ffi::Ffi::Bind().Arg<ffi::AnyBuffer>().Ret<U32>());
+                              ffi::Ffi::Bind().RemainingArgs().Ret<U32>());
 
 #pragma GCC visibility pop

@@ -1,5 +1,6 @@
 """Matrix products in the C++ kernels. Activations are float32, and weights 32-bit words."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -57,14 +58,14 @@ class CpuMatmul(MatmulBackend, ExpertsBackend):
             return lines[..., 0] | lines[..., 1] << 16
         return (halves[:, 0] | halves[:, 1] << 16).swapaxes(0, 1)
 
-    def pack_transposed(self, matrix: jax.Array, fmt: WeightFormat) -> jax.Array:
+    def pack_transposed(self, parts: Sequence[jax.Array], fmt: WeightFormat) -> jax.Array:
         """XLA takes six times as long as a copy for this."""
         if fmt not in ("bfloat16", "float32"):
-            return super().pack_transposed(matrix, fmt)
-        packed = self.packed_shape(matrix.shape[1], len(matrix), fmt)
-        shape = packed.shape[0] * PANEL, packed.shape[1] * _in_a_word(fmt)
+            return super().pack_transposed(parts, fmt)
+        packed = self.packed_shape(parts[0].shape[1], sum(map(len, parts)), fmt)
+        inputs, dtype = packed.shape[1] * _in_a_word(fmt), FORMAT_DTYPES[fmt]
         pack = jax.ffi.ffi_call("jaxinfer_pack", packed, vmap_method="broadcast_all")
-        return pack(pad_to(matrix.astype(FORMAT_DTYPES[fmt]), shape))
+        return pack(*(pad_to(part.astype(dtype), (len(part), inputs)) for part in parts))
 
     def pack_4_bit(self, codes: jax.Array, scales: jax.Array) -> tuple[jax.Array, None]:
         """As mxfp4.h gives it, with the scales among the values."""

@@ -42,19 +42,19 @@ void transpose_panel(const Word* from, Word* to, int64_t rows) {
     }
 }
 
-// From [kPanel][words] to [words][kPanel]: a panel from its columns, where each lies in one run.
-inline void pack_panel(const Word* from, Word* to, int64_t words) {
+// A panel of [words][kPanel], from its columns, each of which is a run of words.
+inline void pack_panel(const Word* const* columns, Word* to, int64_t words) {
   int64_t word = 0;
   for (; word + 4 <= words; word += 4)
     for (int column = 0; column < kPanel; column += 4) {
       Quad square[4];
-      for (int i = 0; i < 4; ++i) square[i] = load<Quad>(from + (column + i) * words + word);
+      for (int i = 0; i < 4; ++i) square[i] = load<Quad>(columns[column + i] + word);
       transpose_square(square);
       for (int i = 0; i < 4; ++i) store(to + (word + i) * kPanel + column, square[i]);
     }
   for (; word < words; ++word)
     for (int column = 0; column < kPanel; ++column)
-      to[word * kPanel + column] = from[column * words + word];
+      to[word * kPanel + column] = columns[column][word];
 }
 
 }  // namespace jaxinfer
