@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -79,6 +79,9 @@ class WeightUpdater:
         for source in sources:
             self._sources[source.unit].append(source)
         self._programs: dict[str, Any] = {}
+        # A CPU may run these programs before their launch returns, so they have a thread. It is
+        # kept, because each new one would get a heap of its own, and leave freed memory there.
+        self._thread = ThreadPoolExecutor(1, "weight-updater")
 
     def weights(
         self, update: WeightUpdate, current: Callable[[str], Any]
@@ -90,20 +93,23 @@ class WeightUpdater:
         pieces: dict[str, list[Piece]] = defaultdict(list)
         for piece in update.pieces:
             pieces[piece.path].append(piece)
+
+        def is_changed(source: Any) -> bool:
+            return any(f"{source.unit}/{path}" in pieces for path, _ in source.parameters)
+
         changed = {
             unit: own
             for unit, sources in self._sources.items()
-            if (
-                own := [s for s in sources if any(f"{unit}/{p}" in pieces for p, _ in s.parameters)]
-            )
+            if (own := list(filter(is_changed, sources)))
         }
-        # On a thread, because a CPU may run these programs before their launch returns.
-        with ThreadPoolExecutor(1) as background:
-            arranged: dict[str, Any] = {}
-            for unit, sources in changed.items():
-                arranging = background.submit(self._arrange, unit, sources, pieces, update, current)
+        arranged: dict[str, Any] = {}
+        for unit, sources in changed.items():
+            arranging = self._thread.submit(self._arrange, unit, sources, pieces, update, current)
+            try:
                 yield from jax.block_until_ready(arranged).items()
-                arranged = arranging.result()
+            finally:  # it reads the served weights, which the caller may free next
+                wait([arranging])
+            arranged = arranging.result()
         yield from jax.block_until_ready(arranged).items()
 
     @own_settings()

@@ -283,7 +283,8 @@ def test_fifty_updates_compile_nothing_and_keep_nothing(tmp_path):
     assert (events, after[1]) == ([], before[1])
     if "PYTEST_XDIST_WORKER" not in os.environ:  # other workers write to the same cache
         assert after[0] == before[0]
-    assert host.resident_memory() - resident < 3 * sum(t.nbytes for t in tensors.values())
+    # A leak in each sleep would be 10 times the weights, and one in each update 50 times.
+    assert host.resident_memory() - resident < 8 * sum(t.nbytes for t in tensors.values())
 
 
 def test_sleep(llm, new):

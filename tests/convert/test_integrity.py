@@ -61,7 +61,7 @@ def verify(path, devices=1):
         for name, parameter in checkpoint.spec.parameters().items()
     }
     with ThreadPoolExecutor(1) as threads:
-        check = DigestCheck(checkpoint, threads)
+        check = DigestCheck(checkpoint, threads, list(mesh.devices.flat))
         check.add(checkpoint.restore(shardings))
         check.finish()
 

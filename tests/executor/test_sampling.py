@@ -9,6 +9,7 @@ from safetensors.numpy import load_file
 import cases
 import tiny
 from jaxinfer import RequestError, SamplingParams
+from jaxinfer.executor.logprobs import LogprobsStage
 from jaxinfer.executor.sampler_launcher import SamplerLauncher
 from jaxinfer.executor.sampling_inputs import Variant
 
@@ -223,4 +224,10 @@ def test_a_mixed_batch_gives_each_its_own_reply_and_launches_only_its_rows(tiny_
             expected.cumulative_logprob, abs=1e-4
         )
     draws = dict(zip(Variant, [2, 2, 1, 1], strict=True))
-    assert most_rows == {"head": 6, "penalize": 2, "mask": 2, "logprobs": 2, **draws}
+    assert most_rows == {
+        "head": 6,
+        "penalize": 2,
+        "mask": 2,
+        LogprobsStage(20, truncates=False): 2,
+        **draws,
+    }

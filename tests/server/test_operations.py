@@ -104,7 +104,7 @@ def test_vllm_flags_that_work():
 
 @pytest.mark.parametrize(
     "line",
-    ["--trust-remote-code", "--enforce-eager", "--enable-chunked-prefill", "--load-format auto"],
+    ["--trust-remote-code", "--enforce-eager", "--enable-chunked-prefill", "--tokenizer-mode auto"],
 )
 def test_vllm_flags_with_nothing_to_do_are_logged(caplog, line):
     with caplog.at_level(logging.INFO):
