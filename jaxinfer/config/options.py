@@ -197,6 +197,8 @@ class EngineOptions:
     )
 
     def __post_init__(self) -> None:
+        # As vLLM reads it.
+        object.__setattr__(self, "load_format", str(self.load_format or "auto").lower())
         for option in fields(self):
             value, choices = getattr(self, option.name), option.metadata.get("choices")
             if choices and value not in (*choices, option.default):

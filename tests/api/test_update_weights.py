@@ -15,6 +15,7 @@ from flax import nnx, traverse_util
 from safetensors.numpy import load_file
 
 import cases
+import drawing
 import families
 import gguf_files
 import tiny
@@ -23,7 +24,7 @@ from jaxinfer.model import updater
 from jaxinfer.platform import host
 from jaxinfer_convert.blocks import E2M1, unpack_bits
 from jaxinfer_convert.locate import convert_model, open_model
-from updating import bits, start, trained
+from updating import PARAMS, bits, start, trained
 
 SLOW = pytest.mark.slow
 QUERY = "model.layers.1.self_attn.q_proj.weight"
@@ -62,6 +63,7 @@ def slow(name, **options):
         ("qwen3_moe", {"quantization": "int8", "dtype": "bfloat16"}),
         slow("llama", quantization="int4"),
         slow("tied-with-biases", tensor_parallel_size=2, quantization="int4"),
+        slow("odd-sizes", dtype="bfloat16"),
         slow("odd-sizes", tensor_parallel_size=3, dtype="bfloat16"),
         slow("llama", attention_backend="xla", quantization="fp8"),
         slow("mixtral", tensor_parallel_size=2, enable_expert_parallel=True),
@@ -109,6 +111,30 @@ def test_a_gguf_model_takes_hugging_faces_names(tmp_path, case):
     llm = start(file, load_format="dummy", dtype="float32")
     llm.update_weights(load_file(source / "model.safetensors"))
     np.testing.assert_allclose(bits(llm)[1][1], bits(start(source))[1][1], atol=1e-4)
+
+
+@SLOW
+@pytest.mark.parametrize("name", ["qwen3_vl", "llava"])
+def test_a_tower_survives_sleep_and_its_cached_images_do_not_survive_an_update(tmp_path, name):
+    if name == "llava":
+        old = drawing.write_model(tmp_path / "old", name, cases.expected("vision")[name]["shapes"])
+    else:
+        old = drawing.write_qwen(tmp_path / "old", name)
+
+    def seen(llm):
+        return cases.logprobs_of(llm.chat(drawing.ask(drawing.noise(30, 30)), PARAMS)[0])
+
+    llm = tiny.start(old, enable_sleep_mode=True)
+    before = seen(llm)
+    tower = trained(old, tmp_path / "new", lambda name: "vis" in name or "projector" in name)
+    llm.sleep(2)
+    llm.update_weights(
+        {n: t for n, t in load_file(old / "model.safetensors").items() if n not in tower}
+    )
+    llm.wake_up()
+    assert seen(llm) == before
+    llm.update_weights(tower)
+    assert before != seen(llm) == seen(tiny.start(tmp_path / "new"))
 
 
 @SLOW

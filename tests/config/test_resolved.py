@@ -66,3 +66,8 @@ def test_each_lookup_bound_defaults_from_the_other(given, expected):
     config = SpeculativeConfig.parse({"model": "[ngram]", "revision": None, **given})
     assert (config.method, config.model) == ("ngram", None)
     assert (config.prompt_lookup_min, config.prompt_lookup_max) == expected
+
+
+@pytest.mark.parametrize(("given", "read"), [(None, "auto"), ("SafeTensors", "safetensors")])
+def test_load_format_is_read_as_vllm_reads_it(given, read):
+    assert EngineOptions(load_format=given).load_format == read
