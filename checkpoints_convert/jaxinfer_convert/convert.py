@@ -33,7 +33,7 @@ def convert_folder(
     """Check everything that can be checked, then write `out`. The caller holds its lock."""
     folder = folders.weights
     config = source.read_config(folder)
-    find_family(config).read_spec(config)  # a model that cannot be served is refused for that
+    find_family(config).read_spec(config)  # refuse a bad config before a missing tokenizer
     source.require_tokenizer(folders)
     assets = folders.assets()
     for file in assets.values():

@@ -50,9 +50,7 @@ def open_dummy(
         found = finding.find_model(model, revision, download_dir)
         assert isinstance(found, finding.Model)
         source.require_tokenizer(found.folders)
-        for asset, file in found.assets().items():
-            (assets / asset).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(file, assets / asset)
+        store.copy_assets(found.assets(), assets)
     spec = int4.with_int4(spec) if as_int4 else spec
     manifest = store.Manifest(
         source=model,

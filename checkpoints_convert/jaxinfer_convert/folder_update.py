@@ -1,22 +1,20 @@
 """New weights from a folder. They are read as they are needed, and nothing is written."""
 
-import zlib
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 from msgspec.structs import asdict, replace
 
 from jaxinfer_convert import source, store
 from jaxinfer_convert.convert import open_weights
-from jaxinfer_convert.digest import digest_order, format_digest
-from jaxinfer_convert.errors import CheckpointError, DamagedCheckpoint
+from jaxinfer_convert.errors import CheckpointError
 from jaxinfer_convert.reader import Leaves
 from jaxinfer_convert.spec import ModelSpec, leaves_of
 from jaxinfer_convert.update import WeightNames, WeightUpdate
+from jaxinfer_convert.verified import verified_reader
 
 Read = Callable[[list[str]], Mapping[str, Any]]
 
@@ -69,16 +67,6 @@ def _check_fit(folder: Path, new: ModelSpec, served: ModelSpec) -> None:
 
 def _check_digest(checkpoint: store.Checkpoint) -> None:
     """A pass of its own, so that damage is found before any served weight has changed."""
-    checksum, stored = 0, checkpoint.spec.parameters()
-    batch: list[str] = []
-    size, paths = 0, digest_order(stored)
-    for path in paths if checkpoint.manifest.digest else ():
-        batch.append(path)
-        size += stored[path].size * np.dtype(stored[path].dtype).itemsize
-        if size >= store.BATCH_BYTES or path == paths[-1]:
-            arrays = checkpoint.read(batch)
-            for leaf in batch:
-                checksum = zlib.crc32(arrays[leaf].view(np.uint8).data, checksum)
-            batch, size = [], 0
-    if checkpoint.manifest.digest not in ("", format_digest(checksum)):
-        raise DamagedCheckpoint(checkpoint.path, "its weights do not match its digest")
+    read = verified_reader(checkpoint)
+    for path in checkpoint.spec.declared_parameters() if checkpoint.manifest.digest else ():
+        read(path)

@@ -189,9 +189,7 @@ def write(
     staging = _beside(checkpoint.path, "partial")
     shutil.rmtree(staging, ignore_errors=True)  # left by a conversion that was killed
     try:
-        for name, file in assets.items():
-            (staging / "assets" / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(file, staging / "assets" / name)
+        copy_assets(assets, staging / "assets")
         digest = _write_parameters(staging / "params", parameters)
         # Through JSON, so that the checksum is of the values that a reader will find.
         fields = json.loads(msgspec.json.encode(checkpoint.manifest)) | {"digest": digest}
@@ -202,6 +200,12 @@ def write(
         staging.rename(checkpoint.path)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+
+
+def copy_assets(assets: dict[Path, Path], folder: Path) -> None:
+    for name, file in assets.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, folder / name)
 
 
 @contextmanager

@@ -197,7 +197,7 @@ class EngineOptions:
     )
 
     def __post_init__(self) -> None:
-        # As vLLM reads it.
+        # vLLM takes None for auto, and any letter case.
         object.__setattr__(self, "load_format", str(self.load_format or "auto").lower())
         for option in fields(self):
             value, choices = getattr(self, option.name), option.metadata.get("choices")

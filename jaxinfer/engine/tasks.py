@@ -90,7 +90,7 @@ class Task(ABC):
         self._factory = factory
         self._admitted_at = 0.0
         self._prompt_logprobs = prompt_logprobs
-        self._versions: dict[int, str] = {}  # by the first token of the reply that each writes
+        self._versions: dict[int, str] = {}  # by the place in the reply at which each starts
 
     def use_weights(self, version: str) -> None:
         """Its next tokens come from these."""

@@ -149,8 +149,9 @@ class DeviceExecutor:
             rows = np.ones(size, ROW)
             rows["slot"] = rows["offset"] = 0
             rows["target"], rows["variant"] = SAMPLE, variant
-            # There are no more stages than variants.
-            rows["alternatives"], rows["top_k"] = stages[variant % len(stages)]
+            # Each variant also runs one stage of logprobs. That covers them all: there are no more.
+            stage = stages[variant % len(stages)]
+            rows["alternatives"], rows["top_k"] = stage.alternatives, int(stage.truncates)
             self.submit(Sample(rows, dict.fromkeys(range(size), no_mask))).result()
 
     def _run_forward(self, plan: StepPlan) -> None:

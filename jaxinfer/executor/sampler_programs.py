@@ -38,7 +38,7 @@ class SamplerPrograms:
         modelled = model.spec.vocab_size
         self._vocabulary = sampler.Vocabulary(min(usable_vocab, modelled), modelled)
         self._config = config
-        # A long list has programs of its own, so that only the rows that ask for it pay.
+        # Over 20 alternatives have programs of their own, so that other rows do not pay for them.
         most = min(config.most, self._vocabulary.usable)
         self.logprobs_stages = [
             LogprobsStage(alternatives, truncates)

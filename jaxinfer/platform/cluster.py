@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jaxinfer.errors import RequestError, StartupError
-from jaxinfer.platform import host, private
+from jaxinfer.platform import host, placement, private
 
 logger = logging.getLogger(__name__)
 
@@ -95,12 +95,8 @@ def gather(value: Any, devices: Sequence[Any]) -> list[Any]:
     rows = jax.make_array_from_callback(
         (mesh.size, MESSAGE_BYTES), jax.NamedSharding(mesh, jax.P("hosts")), lambda _: message[None]
     )
-    everyone = jax.jit(_same, out_shardings=jax.NamedSharding(mesh, jax.P()))(rows)
+    everyone = placement.resharded(rows, mesh, jax.P())
     return [json.loads(row.tobytes()) for row in np.asarray(everyone)]
-
-
-def _same(rows: jax.Array) -> jax.Array:
-    return rows
 
 
 def require_same(settings: dict[str, Any], devices: Sequence[Any]) -> None:

@@ -19,13 +19,12 @@ def placed(array: Any, mesh: Mesh) -> jax.Array:
         return jax.make_array_from_callback(array.shape, target, array.__getitem__)
     array = in_device_memory(array)
     if array.sharding.is_equivalent_to(target, array.ndim):
-        shards = [shard.data for shard in array.addressable_shards]
-        return jax.make_array_from_single_device_arrays(array.shape, target, shards)
+        return _relabelled(array, target)
     if not array.is_fully_replicated:
         if array.sharding.device_set == target.device_set:
             source = Mesh(np.array(_devices_of(array)), mesh.axis_names)
-            return jax.device_put(_resharded(array, source, target.spec), target)
-        array = _resharded(array, Mesh(np.array(_devices_of(array)), "all"), PartitionSpec())
+            return jax.device_put(resharded(array, source, target.spec), target)
+        array = resharded(array, Mesh(np.array(_devices_of(array)), "all"), PartitionSpec())
     copies = {shard.device: shard.data for shard in array.addressable_shards}
     shards = []
     for device, index in target.addressable_devices_indices_map(array.shape).items():
@@ -42,14 +41,19 @@ def in_device_memory(array: jax.Array) -> jax.Array:
     return jax.device_put(array, array.sharding.with_memory_kind(kind))
 
 
-def _resharded(array: jax.Array, mesh: Mesh, spec: PartitionSpec) -> jax.Array:
+def resharded(array: jax.Array, mesh: Mesh, spec: PartitionSpec) -> jax.Array:
     """`mesh` has the array's devices, in their order."""
     if isinstance(given := array.sharding, NamedSharding):
-        # On a mesh with explicit axes, the sharding is part of the type. This sheds that.
+        # On a mesh with explicit axes, the sharding is part of the type, and jit would keep it.
         automatic = NamedSharding(Mesh(given.mesh.devices, given.mesh.axis_names), given.spec)
-        shards = [shard.data for shard in array.addressable_shards]
-        array = jax.make_array_from_single_device_arrays(array.shape, automatic, shards)
+        array = _relabelled(array, automatic)
     return jax.jit(_same, out_shardings=NamedSharding(mesh, spec))(array)
+
+
+def _relabelled(array: jax.Array, sharding: NamedSharding) -> jax.Array:
+    """The same buffers, under an equivalent sharding."""
+    shards = [shard.data for shard in array.addressable_shards]
+    return jax.make_array_from_single_device_arrays(array.shape, sharding, shards)
 
 
 def _alone(shard: jax.Array) -> jax.Array:
