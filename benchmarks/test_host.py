@@ -18,7 +18,7 @@ from jaxinfer.config.resolved import FrontendConfig, SchedulerConfig
 from jaxinfer.engine.client import EngineClient
 from jaxinfer.engine.core import SchedulerStats
 from jaxinfer.engine.factory import create_engine
-from jaxinfer.engine.tasks import TaskFactory
+from jaxinfer.engine.task_factory import TaskFactory
 from jaxinfer.executor.interface import ExecutorInfo, Forward
 from jaxinfer.executor.packing import InputPacker
 from jaxinfer.executor.sampler_launcher import DeviceResults, Launch

@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from jaxinfer.config.sampling_params import (
+    BeamSearchParams,
     RepetitionDetectionParams,
     RequestOutputKind,
     SamplingParams,
@@ -15,6 +16,7 @@ from jaxinfer_convert.errors import CheckpointError
 if TYPE_CHECKING:
     from jaxinfer.api.async_llm import AsyncLLM
     from jaxinfer.api.llm import LLM
+    from jaxinfer.api.lora import LoRARequest
     from jaxinfer.api.outputs import CompletionOutput, RequestOutput
     from jaxinfer.api.prompts import TextPrompt, TokensPrompt
     from jaxinfer.api.tunix.rollout import TunixRollout as TunixRollout
@@ -23,9 +25,11 @@ __version__ = "0.1.0"
 __all__ = [
     "LLM",
     "AsyncLLM",
+    "BeamSearchParams",
     "CheckpointError",
     "CompletionOutput",
     "EngineError",
+    "LoRARequest",
     "RepetitionDetectionParams",
     "RequestError",
     "RequestOutput",
@@ -40,6 +44,7 @@ __all__ = [
 _LAZY = {
     "LLM": "llm",
     "AsyncLLM": "async_llm",
+    "LoRARequest": "lora",
     "CompletionOutput": "outputs",
     "RequestOutput": "outputs",
     "TextPrompt": "prompts",

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxinfer import __version__
+from jaxinfer.config.lora import parse_modules
 from jaxinfer.config.options import EngineOptions, flag
 from jaxinfer.config.resolved import EngineConfig, FrontendConfig, resolve
 from jaxinfer.config.sampling_params import SamplingParams
@@ -25,11 +26,12 @@ from jaxinfer.engine.control import EngineControl
 from jaxinfer.engine.factory import create_engine
 from jaxinfer.engine.mask_gate import PATIENCE_SECONDS
 from jaxinfer.engine.router import DataParallelRouter
-from jaxinfer.engine.tasks import TaskFactory
+from jaxinfer.engine.task_factory import TaskFactory
 from jaxinfer.errors import RequestError, StartupError
 from jaxinfer.executor import multihost
 from jaxinfer.executor.interface import Executor
 from jaxinfer.executor.startup import start_executors
+from jaxinfer.frontend.adapters import AdapterReader, AdapterRegistry
 from jaxinfer.frontend.assets import load_tokenizer
 from jaxinfer.frontend.chat.renderer import load_renderer
 from jaxinfer.frontend.defaults import RequestDefaults
@@ -50,7 +52,7 @@ from jaxinfer_convert.update import WeightNames
 logger = logging.getLogger(__name__)
 
 # Hosts may find the same model in different places, and only the leader takes requests.
-_HOST_LOCAL_OPTIONS = "download_dir", "revision", "profile", "allowed_media_domains"
+_HOST_LOCAL_OPTIONS = "download_dir", "revision", "profile", "allowed_media_domains", "lora_modules"
 
 
 class LoadedModel(NamedTuple):
@@ -174,6 +176,8 @@ def load_checkpoints(
     profiler = Profiler(config.profile_dir) if config.profile_dir else None
     if draft:
         _check_same_tokens(tokenizer, load_tokenizer(draft.assets))
+    names = WeightNames(checkpoint.spec, checkpoint.assets)
+    adapters = _load_adapters(options, config, names)
 
     executors = start_executors(config, checkpoints, vocab_size, place)
     eos_ids = {*checkpoint.manifest.eos_token_ids}
@@ -189,9 +193,24 @@ def load_checkpoints(
         defaults=defaults,
         takes_priorities=config.frontend.takes_priorities,
         logprobs=config.scheduler.logprobs,
+        adapters=adapters,
     )
-    names = WeightNames(checkpoint.spec, checkpoint.assets)
     return LoadedModel(config, processor, executors, profiler, names, place.devices)
+
+
+def _load_adapters(
+    options: EngineOptions, config: EngineConfig, names: WeightNames
+) -> AdapterRegistry:
+    if not (lora := config.model.lora):
+        return AdapterRegistry()
+    reader = AdapterReader(names, config.model.kernels.dtype, lora.max_rank, options.download_path)
+    adapters = AdapterRegistry(reader, lora.slots, options.max_cpu_loras)
+    for name, path in parse_modules(options.lora_modules or ()).items():
+        try:
+            adapters.load(name, name, path, is_pinned=True)
+        except RequestError as error:
+            raise StartupError(str(error)) from None
+    return adapters
 
 
 def _usable_tower(checkpoint: Checkpoint, tokenizer: Tokenizer) -> VisionSpec | None:

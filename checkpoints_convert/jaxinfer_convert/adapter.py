@@ -1,10 +1,11 @@
-"""A PEFT LoRA adapter, merged into the weights of its base model as they are read."""
+"""A PEFT LoRA adapter's files, and its merging into a base model's weights as they are read."""
 
 import math
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Container
+from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -23,7 +24,8 @@ _UNDERSTOOD = """alpha_pattern auto_mapping base_model_name_or_path bias corda_c
 ensure_weight_tying eva_config exclude_modules fan_in_fan_out inference_mode init_lora_weights
 layers_pattern layers_to_transform loftq_config lora_alpha lora_dropout megatron_core
 modules_to_save modules_to_tie peft_type peft_version qalora_group_size r rank_pattern revision
-runtime_config target_modules target_modules_to_tie task_type use_dora use_rslora"""
+runtime_config target_modules target_modules_to_tie task_type
+trainable_token_indices use_dora use_rslora"""
 _PARTS = {
     "lora_A.weight": "down",
     "lora_B.weight": "up",
@@ -32,10 +34,12 @@ _PARTS = {
     "lora_magnitude_vector": "magnitude",
     "lora_magnitude_vector.weight": "magnitude",
 }
+_TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
+_TASKS = "CAUSAL_LM", "IMAGE_TEXT_TO_TEXT", "FEATURE_EXTRACTION", "SEQ_CLS"
 
 
 @dataclass(frozen=True)
-class _Update:
+class Update:
     """The weight, as [outputs, inputs], gains `scale * up @ down`."""
 
     down: StoredTensor
@@ -47,11 +51,12 @@ class _Update:
 
 @dataclass(frozen=True)
 class _MergedTensor(StoredTensor):
-    update: _Update
+    base: StoredTensor
+    update: Update
 
     def read(self) -> np.ndarray:
         """In float32, so that the sum is rounded only once, to the checkpoint's dtype."""
-        update, merged = self.update, np.array(super().read(), np.float32)
+        update, merged = self.update, np.array(self.base.read(), np.float32)
         weight = merged.T if update.is_transposed else merged
         weight += (update.scale * _floats(update.up)) @ _floats(update.down)
         if update.magnitude:
@@ -59,8 +64,35 @@ class _MergedTensor(StoredTensor):
         return merged
 
 
+@dataclass(frozen=True)
+class _TensorWithRows(StoredTensor):
+    """An embedding or a head, in which some tokens' rows have been trained."""
+
+    base: StoredTensor
+    tokens: tuple[int, ...]
+    rows: StoredTensor
+
+    def read(self) -> np.ndarray:
+        whole = np.array(self.base.read(), np.float32)
+        whole[list(self.tokens)] = self.rows.read()
+        return whole
+
+
+def _place(tensor: StoredTensor) -> dict[str, Any]:
+    return {field.name: getattr(tensor, field.name) for field in fields(StoredTensor)}
+
+
 def _floats(tensor: StoredTensor) -> np.ndarray:
     return np.asarray(tensor.read(), np.float32)
+
+
+def _refuse_quantized(base: StoredTensor, file: Path) -> None:
+    if base.stored_dtype == FP8 or isinstance(base, BlockTensor):
+        kind = "FP8" if base.stored_dtype == FP8 else "block-quantized"
+        raise CheckpointError(
+            f"{file} cannot be merged into {kind} weights. Use the unquantized base model, "
+            "or serve this one with --enable-lora."
+        )
 
 
 def read_config(folder: Path) -> Config:
@@ -68,7 +100,7 @@ def read_config(folder: Path) -> Config:
     config = Config(read_json(path), path)
     if config.get("peft_type") != "LORA":
         config.refuse("peft_type", f"jaxinfer reads only PEFT's LORA, so {MERGE_IT}")
-    config.require("task_type", "CAUSAL_LM", "IMAGE_TEXT_TO_TEXT")
+    config.require("task_type", *_TASKS)
     for key in config.names():
         if config.get(key) and key not in _UNDERSTOOD.split():
             config.refuse(key, f"jaxinfer does not follow it, so {MERGE_IT}")
@@ -80,58 +112,82 @@ def read_config(folder: Path) -> Config:
 
 class Adapter:
     def __init__(self, folder: Path, usual_name: Callable[[str], str]) -> None:
-        self._config = read_config(folder)
+        self.config = read_config(folder)
+        self.file = source.adapter_file(folder)
         self.base_weights: Tensors = {}  # saved again beside the adapter, as after a resize
-        self._trained: Tensors = {}  # whole tensors: `modules_to_save`
-        self._modules: dict[str, dict[str, StoredTensor]] = {}  # by PEFT's name, then by part
+        self.trained: Tensors = {}  # whole tensors: `modules_to_save`
+        self.modules: dict[str, dict[str, StoredTensor]] = {}  # by PEFT's name, then by part
+        self.token_rows: Tensors = {}  # `trainable_token_indices`, by PEFT's name of the module
         self._usual_name = usual_name
-        for tensor in source.read_header(source.adapter_file(folder)):
+        for tensor in source.read_header(self.file):
             name = tensor.name.removeprefix("base_model.model.")
             module, is_lora, part = name.partition(".lora_")
             if is_lora and f"lora_{part}" in _PARTS:
-                self._modules.setdefault(module, {})[_PARTS[f"lora_{part}"]] = tensor
+                self.modules.setdefault(module, {})[_PARTS[f"lora_{part}"]] = tensor
+            elif name.endswith(_TOKEN_ROWS):
+                self.token_rows[name.removesuffix(_TOKEN_ROWS)] = tensor
             elif ".base_layer." in name:
-                self.base_weights[usual_name(name.replace(".base_layer.", "."))] = tensor
+                plain = name.replace(".token_adapter.", ".").replace(".base_layer.", ".")
+                self.base_weights[usual_name(plain)] = tensor
             else:
-                self._trained[usual_name(name)] = tensor
-        if not (self._modules or self._trained):
-            raise CheckpointError(
-                f"{source.adapter_file(folder)} is empty. Save the adapter again."
-            )
+                self.trained[usual_name(name)] = tensor
+        if not (self.modules or self.trained or self.token_rows):
+            raise CheckpointError(f"{self.file} is empty. Save the adapter again.")
 
     def merged_into(self, tensors: Tensors, is_inputs_first: Callable[[str], bool]) -> Tensors:
         """As in peft, a layer's own type says how it is stored, and not `fan_in_fan_out`."""
-        tensors = tensors | self._trained
-        for module, parts in self._modules.items():
-            name, some = self._usual_name(f"{module}.weight"), next(iter(parts.values()))
-            if name not in tensors:
-                raise CheckpointError(
-                    f"{some.file} adapts {module}, which the base model lacks. "
-                    "Check that the adapter was trained on this model."
-                )
-            is_transposed = is_inputs_first(name) or "lora_embedding" in some.name
-            update = self._update(module, parts, tensors[name], is_transposed)
-            tensors[name] = _MergedTensor(**vars(tensors[name]), update=update)
+        tensors = tensors | self.trained
+        for module in self.modules:
+            name = self.weight_name(module, tensors)
+            _refuse_quantized(tensors[name], self.file)
+            update = self.update(module, tensors[name].shape, is_inputs_first(name))
+            tensors[name] = _MergedTensor(
+                **_place(tensors[name]), base=tensors[name], update=update
+            )
         return tensors
 
-    def _update(
-        self, module: str, parts: dict[str, StoredTensor], base: StoredTensor, is_transposed: bool
-    ) -> _Update:
-        config, file = self._config, next(iter(parts.values())).file
-        if base.stored_dtype == FP8 or isinstance(base, BlockTensor):
-            kind = "FP8" if base.stored_dtype == FP8 else "block-quantized"
-            raise CheckpointError(
-                f"{file} cannot be merged into {kind} weights. Use the unquantized base model."
+    def with_token_rows(self, tensors: Tensors) -> Tensors:
+        """Before a tied head is given the embedding, so that it has these rows too."""
+        tensors, listed = dict(tensors), self.config.get("trainable_token_indices")
+        for module, rows in self.token_rows.items():
+            base = tensors[name := self.weight_name(module, tensors)]
+            _refuse_quantized(base, self.file)
+            tokens = listed
+            if isinstance(listed, dict):
+                tokens = next((ids for key, ids in listed.items() if module.endswith(key)), None)
+            if not (
+                isinstance(tokens, list)
+                and all(type(token) is int and 0 <= token < base.shape[0] for token in tokens)
+                and rows.shape == (len(tokens), *base.shape[1:])
+            ):
+                cure = f"it must list {rows.shape[0]} of the {base.shape[0]} tokens of {module}"
+                self.config.refuse("trainable_token_indices", cure)
+            tensors[name] = _TensorWithRows(
+                **_place(base), base=base, tokens=tuple(tokens), rows=rows
             )
+        return tensors
+
+    def weight_name(self, module: str, known: Container[str]) -> str:
+        if (name := self._usual_name(f"{module}.weight")) not in known:
+            raise CheckpointError(
+                f"{self.file} adapts {module}, which the base model lacks. "
+                "Check that the adapter was trained on this model."
+            )
+        return name
+
+    def update(self, module: str, shape: Shape, is_inputs_first: bool) -> Update:
+        """For a module whose weight is stored in that shape."""
+        config, file, parts = self.config, self.file, self.modules[module]
+        is_transposed = is_inputs_first or "lora_embedding" in next(iter(parts.values())).name
         rank = config.count("r", 8)
         if key := self._pattern("rank_pattern", module):
             rank = config.section("rank_pattern").count(key)
         alpha = config.number("lora_alpha", 8)
         if key := self._pattern("alpha_pattern", module):
             alpha = config.section("alpha_pattern").number(key)
-        if len(base.shape) != 2:
+        if len(shape) != 2:
             raise CheckpointError(f"{file} adapts {module}, which is no matrix, so {MERGE_IT}.")
-        outputs, inputs = base.shape[::-1] if is_transposed else base.shape
+        outputs, inputs = shape[::-1] if is_transposed else shape
         expected: dict[str, Shape] = {"down": (rank, inputs), "up": (outputs, rank)}
         if config.flag("use_dora", False):
             expected["magnitude"] = (outputs,)
@@ -142,12 +198,12 @@ class Adapter:
                 f"and {source.ADAPTER_CONFIG} imply {expected}. Check that they belong together."
             )
         scale = alpha / (math.sqrt(rank) if config.flag("use_rslora", False) else rank)
-        return _Update(parts["down"], parts["up"], scale, is_transposed, parts.get("magnitude"))
+        return Update(parts["down"], parts["up"], scale, is_transposed, parts.get("magnitude"))
 
     def _pattern(self, key: str, module: str) -> str | None:
         """The first that matches whole names at the end of the module's path."""
-        patterns = self._config.section(key).names()
+        patterns = self.config.section(key).names()
         try:
             return next((p for p in patterns if re.fullmatch(rf"(.*\.)?({p})", module)), None)
         except re.error as error:
-            self._config.refuse(key, f"its keys must be regular expressions ({error})")
+            self.config.refuse(key, f"its keys must be regular expressions ({error})")

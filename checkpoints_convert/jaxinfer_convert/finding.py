@@ -138,6 +138,15 @@ def find_model(name: str, revision: str | None, download_dir: Path | None) -> Mo
     return Model(own, base)
 
 
+def find_adapter(name: str, download_dir: Path | None) -> Path:
+    """The folder of an adapter, which is downloaded if `name` is a hub id. Its base is not."""
+    if (path := Path(name).expanduser()).exists():
+        return path
+    from jaxinfer_convert import hub
+
+    return hub.download_adapter(name, download_dir)
+
+
 def find_config(name: str, revision: str | None, download_dir: Path | None) -> Path:
     """The folder with the model's config.json. Nothing else is downloaded."""
     folder = _find(name, revision, download_dir).path

@@ -65,6 +65,11 @@ def download(repo: str, commit: str, download_dir: Path | None) -> Path:
     return folder
 
 
+def download_adapter(repo: str, download_dir: Path | None) -> Path:
+    commit = fetch_config(repo, None, download_dir).name
+    return _fetch(repo, commit, download_dir, source.ADAPTER_CONFIG, source.ADAPTER_WEIGHTS)
+
+
 def list_files(
     repo: str, revision: str | None, download_dir: Path | None, last_commit: str | None
 ) -> tuple[str, list[str]]:

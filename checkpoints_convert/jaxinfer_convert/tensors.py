@@ -91,7 +91,7 @@ def _with_adapter(
     adapter = Adapter(folder, family.name_of)
     if embedding not in base:
         return spec, base  # which is refused, with the tensor's name
-    tensors = base | adapter.base_weights
+    tensors = adapter.with_token_rows(base | adapter.base_weights)
     if spec.tied_head:
         tensors.setdefault(head, tensors[embedding])
     tensors = adapter.merged_into(tensors, family.is_inputs_first)

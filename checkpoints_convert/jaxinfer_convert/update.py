@@ -111,7 +111,7 @@ class WeightNames:
             yield from (Piece(path, leaf.removeprefix(path), None, names[leaf]) for leaf in given)
 
     def _foreign_pieces(self, given: Mapping[str, Any]) -> Iterator[Piece]:
-        family, unused = self._family, self._family.unused_tensors(self.spec)
+        family, unused = self.family, self.family.unused_tensors(self.spec)
         tensors: Tensors = {}
 
         def add(name: str, tensor: StoredTensor) -> None:
@@ -126,9 +126,9 @@ class WeightNames:
         for name, part in take_stacked(tensors, family, self.spec, block=0, assembler=None):
             add(name, part)
         for name, tensor in tensors.items():
-            if name not in self._origins and not re.fullmatch(unused, name):
+            if name not in self.origins and not re.fullmatch(unused, name):
                 raise self._unknown(tensor.name)
-            for path, expert, origin in self._origins.get(name, ()):
+            for path, expert, origin in self.origins.get(name, ()):
                 array = given[tensor.name]
                 _check(tensor.name, array, tensor.whole or origin.shape)
                 yield Piece(path, "", expert, tensor.name, (tensor.cut, origin.transform))
@@ -144,22 +144,22 @@ class WeightNames:
         return [*pieces, Piece(EMBEDDING, "", None, head.tensor)], None
 
     @cached_property
-    def _family(self) -> Family:
+    def family(self) -> Family:
         """Not `find_family`, which names a GGUF model's tensors by their paths."""
         return source.read_config(self._assets).choice("model_type", FAMILIES)
 
     @cached_property
-    def _origins(self) -> dict[str, list[tuple[str, int | None, Origin]]]:
+    def origins(self) -> dict[str, list[tuple[str, int | None, Origin]]]:
         """By Hugging Face's name: the parameters, and their experts, that a tensor holds."""
         by_name: dict[str, list[tuple[str, int | None, Origin]]] = {}
-        for path, origin in self._family.origins(replace(self.spec, tied_head=False)).items():
+        for path, origin in self.family.origins(replace(self.spec, tied_head=False)).items():
             has_experts = path != HEAD and self._declared[path].num_experts
             for index, name in enumerate(origin.names):
                 by_name.setdefault(name, []).append((path, index if has_experts else None, origin))
         return by_name
 
     def _unknown(self, name: str) -> CheckpointError:
-        nearest = difflib.get_close_matches(name[:200], [*self._origins, *self._declared], 1, 0)
+        nearest = difflib.get_close_matches(name[:200], [*self.origins, *self._declared], 1, 0)
         return CheckpointError(
             f"This model has no tensor {name!r:.200}. The nearest name is {nearest[0]}. Use "
             "Hugging Face's names or a checkpoint's paths, with any adapter merged in."

@@ -4,11 +4,12 @@ import asyncio
 import os
 from collections.abc import AsyncIterator, Collection, Iterable
 from dataclasses import dataclass
-from functools import partial
 from numbers import Integral
 from typing import Any
 
+from jaxinfer.api import lora
 from jaxinfer.api.base import BaseLLM
+from jaxinfer.api.lora import LoRARequest
 from jaxinfer.api.outputs import RequestOutput, ResultStream, request_output
 from jaxinfer.api.prompts import Prompt, unwrap
 from jaxinfer.config.sampling_params import RequestOutputKind, SamplingParams
@@ -43,6 +44,7 @@ class AsyncLLM(BaseLLM):
         request_id: str,
         *,
         priority: int = 0,
+        lora_request: LoRARequest | None = None,
     ) -> AsyncIterator[RequestOutput]:
         """Results as the reply grows. Closing or cancelling the iterator aborts the request."""
         if not isinstance(priority, Integral):
@@ -54,10 +56,16 @@ class AsyncLLM(BaseLLM):
         try:
             content, salt = unwrap(prompt)
             params = sampling_params or self.get_default_sampling_params()
-            prepare = partial(
-                self._processor.request, content, params, salt=salt, priority=priority
+
+            def prepare() -> Request:
+                adapter = lora.adapter_for(lora_request, self._processor.adapters)
+                return self._processor.request(
+                    content, params, salt=salt, priority=priority, adapter=adapter
+                )
+
+            is_quick = len(content) < SHORT_PROMPT and not (
+                params.structured_outputs or lora_request
             )
-            is_quick = len(content) < SHORT_PROMPT and not params.structured_outputs
             request = prepare() if is_quick else await asyncio.to_thread(prepare)
             text = content if isinstance(content, str) else None
             tokenizer, params = self._processor.tokenizer, request.params
@@ -93,6 +101,18 @@ class AsyncLLM(BaseLLM):
             entry.is_aborted = True
             if entry.request:
                 self._client.cancel([entry.request])
+
+    async def add_lora(self, lora_request: LoRARequest) -> bool:
+        return await asyncio.to_thread(lora.add, lora_request, self._processor.adapters)
+
+    async def remove_lora(self, lora_id: int) -> bool:
+        return self._processor.adapters.unload(lora_id)
+
+    async def pin_lora(self, lora_id: int) -> bool:
+        return lora.pin(lora_id, self._processor.adapters)
+
+    async def list_loras(self) -> set[int]:
+        return lora.numbers(self._processor.adapters)
 
     async def pause_generation(
         self, *, mode: PauseMode = "abort", clear_cache: bool = True

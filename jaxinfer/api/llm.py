@@ -2,27 +2,33 @@
 
 import itertools
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence, Sized
 from dataclasses import fields
+from functools import partial
 from numbers import Integral
-from typing import Any
+from typing import Any, cast
 
 from rich.console import Console
 from rich.progress import Progress
 
+from jaxinfer.api import lora
 from jaxinfer.api.base import BaseLLM
-from jaxinfer.api.outputs import RequestOutput, request_output
+from jaxinfer.api.lora import LoRARequest
+from jaxinfer.api.outputs import BeamSearchOutput, RequestOutput, request_output
 from jaxinfer.api.prompts import Prompt, as_batch, unwrap
 from jaxinfer.config.arrays import plain
-from jaxinfer.config.sampling_params import SamplingParams
+from jaxinfer.config.sampling_params import BeamSearchParams, SamplingParams
 from jaxinfer.engine.client import PauseMode
 from jaxinfer.errors import EngineError, RequestError
 from jaxinfer.frontend.chat.renderer import Chat
 from jaxinfer.frontend.chat.tools import ToolConfig
 from jaxinfer.frontend.request import Deltas, Request
+from jaxinfer.frontend.tokenizers.detokenizer import decode
+from jaxinfer.scheduling.sequence import Adapter
 
 Conversation = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
+LoRARequests = LoRARequest | Sequence[LoRARequest | None] | None
 
 
 class LLM(BaseLLM):
@@ -43,6 +49,7 @@ class LLM(BaseLLM):
         *,
         use_tqdm: bool = True,
         priority: Sequence[int] | None = None,
+        lora_request: LoRARequests = None,
     ) -> list[RequestOutput]:
         """Complete each prompt: a text, token ids, or {"prompt_token_ids": ids}."""
         unwrapped = [unwrap(prompt) for prompt in as_batch(prompts)]
@@ -50,13 +57,18 @@ class LLM(BaseLLM):
         priorities = [0] * len(unwrapped) if priority is None else plain(priority)
         if [isinstance(rank, Integral) for rank in priorities] != [True] * len(unwrapped):
             raise RequestError("priority must have a whole number for each prompt.", "priority")
+        adapters = self._adapters_for(len(unwrapped), lora_request)
+
+        def options(i: int) -> tuple[str, int, int, Adapter | None]:
+            return unwrapped[i][1], id(all_params[i]), priorities[i], adapters[i]
+
         requests: list[Request] = []
-        for (salt, _, rank), places in itertools.groupby(
-            range(len(unwrapped)), key=lambda i: (unwrapped[i][1], id(all_params[i]), priorities[i])
-        ):
+        for (salt, _, rank, adapter), places in itertools.groupby(range(len(unwrapped)), options):
             alike = list(places)  # these share what is prepared from their options
             contents, params = [unwrapped[i][0] for i in alike], all_params[alike[0]]
-            requests += self._processor.requests(contents, params, salt=salt, priority=rank)
+            requests += self._processor.requests(
+                contents, params, salt=salt, priority=rank, adapter=adapter
+            )
         texts = [prompt if isinstance(prompt, str) else None for prompt, _ in unwrapped]
         return self._run(requests, texts, use_tqdm)
 
@@ -70,12 +82,15 @@ class LLM(BaseLLM):
         continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        lora_request: LoRARequests = None,
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of a list of them. The text is as the model wrote it."""
         batch: Any = messages if messages and isinstance(messages[0], list | tuple) else [messages]
         tool_config, variables = ToolConfig.of(tools or ()), chat_template_kwargs or {}
         requests, prompts = [], []
-        for turns, params in zip(batch, self._params_for(len(batch), sampling_params), strict=True):
+        all_params = self._params_for(len(batch), sampling_params)
+        adapters = self._adapters_for(len(batch), lora_request)
+        for turns, params, adapter in zip(batch, all_params, adapters, strict=True):
             chat = Chat(
                 turns,
                 tool_config=tool_config,
@@ -84,10 +99,39 @@ class LLM(BaseLLM):
                 variables=variables,
             )
             params = self._processor.defaults.for_chat(_as_fields(params))
-            request, rendered = self._processor.chat_request(chat, params)
+            request, rendered = self._processor.chat_request(chat, params, adapter=adapter)
             requests.append(request)
             prompts.append(self._processor.tokenizer.unescape(rendered.text))
         return self._run(requests, prompts, use_tqdm)
+
+    def beam_search(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        params: BeamSearchParams,
+        lora_request: LoRARequests = None,
+        use_tqdm: bool = False,
+    ) -> list[BeamSearchOutput]:
+        """The `beam_width` likeliest replies that the search finds for each prompt."""
+        given = dict(vars(params))
+        width = given.pop("beam_width")
+        sampling = SamplingParams(use_beam_search=True, n=width, logprobs=0, **given)
+        results = self.generate(prompts, sampling, use_tqdm=use_tqdm, lora_request=lora_request)
+        as_text = partial(decode, self._processor.tokenizer)
+        return [BeamSearchOutput.of(r, r.prompt or as_text(r.prompt_token_ids)) for r in results]
+
+    def add_lora(self, lora_request: LoRARequest) -> bool:
+        """Read an adapter ahead of its first use. Returns False if it was loaded already."""
+        return lora.add(lora_request, self._processor.adapters)
+
+    def remove_lora(self, lora_id: int) -> bool:
+        return self._processor.adapters.unload(lora_id)
+
+    def pin_lora(self, lora_id: int) -> bool:
+        """Keep it on the host, whatever `max_cpu_loras` says."""
+        return lora.pin(lora_id, self._processor.adapters)
+
+    def list_loras(self) -> set[int]:
+        return lora.numbers(self._processor.adapters)
 
     def update_weights(
         self, weights: Any, *, weight_version: str | int | None = None, mode: PauseMode = "wait"
@@ -117,15 +161,13 @@ class LLM(BaseLLM):
         return self._control.is_sleeping
 
     def _params_for(self, count: int, given: Params) -> Sequence[SamplingParams]:
-        if given is None or isinstance(given, SamplingParams):
-            return [given or self.get_default_sampling_params()] * count
-        if len(given) != count:
-            raise RequestError(
-                f"There are {count} prompts and {len(given)} sampling_params. "
-                "Give one for all, or one for each.",
-                "sampling_params",
-            )
-        return given
+        given = self.get_default_sampling_params() if given is None else given
+        return _for_each(count, given, "sampling_params")
+
+    def _adapters_for(self, count: int, given: LoRARequests) -> list[Adapter | None]:
+        each, registry = _for_each(count, given, "lora_request"), self._processor.adapters
+        read = {request: lora.adapter_for(request, registry) for request in dict.fromkeys(each)}
+        return [read[request] for request in each]
 
     def _run(
         self, requests: list[Request], prompts: Sequence[str | None], show_progress: bool
@@ -154,6 +196,19 @@ class LLM(BaseLLM):
             )
             for request, prompt in zip(requests, prompts, strict=True)
         ]
+
+
+def _for_each(count: int, given: Any, name: str) -> Sequence[Any]:
+    """An argument for each of `count` prompts."""
+    if isinstance(given, str) or not isinstance(given, Sized):
+        return [given] * count
+    if len(given) != count:
+        raise RequestError(
+            f"There are {count} prompts and {len(given)} {name}. "
+            "Give one for all, or one for each.",
+            name,
+        )
+    return cast(Sequence[Any], given)
 
 
 def _as_fields(params: SamplingParams) -> dict[str, Any]:

@@ -40,6 +40,39 @@ class RequestOutput:
     finished: bool = True
 
 
+@dataclass
+class BeamSearchSequence:
+    """As in vLLM, `tokens` and `text` begin with the prompt."""
+
+    tokens: list[int]
+    logprobs: list[dict[int, Logprob]]
+    cum_logprob: float
+    text: str
+    finish_reason: str | None
+    stop_reason: str | int | None
+
+
+@dataclass
+class BeamSearchOutput:
+    sequences: list[BeamSearchSequence]  # the best first
+
+    @classmethod
+    def of(cls, result: RequestOutput, prompt: str) -> "BeamSearchOutput":
+        return cls(
+            [
+                BeamSearchSequence(
+                    tokens=result.prompt_token_ids + reply.token_ids,
+                    logprobs=reply.logprobs or [],
+                    cum_logprob=reply.cumulative_logprob or 0.0,
+                    text=prompt + reply.text,
+                    finish_reason=reply.finish_reason,
+                    stop_reason=reply.stop_reason,
+                )
+                for reply in result.outputs
+            ]
+        )
+
+
 def request_output(
     request_id: str,
     prompt: str | None,

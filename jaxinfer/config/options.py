@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxinfer.config.images import ImageConfig
+from jaxinfer.config.lora import LoraConfig, parse_modules
 from jaxinfer.config.quantization import QUANTIZATIONS
 from jaxinfer.config.sampling_params import DEFAULT_MAX_LOGPROBS
 from jaxinfer.config.speculative import SpeculativeConfig
@@ -154,6 +155,23 @@ class EngineOptions:
     speculative_config: str | Mapping[str, Any] | None = _option(
         None, "speculative decoding, by n-gram lookup or with a draft model", metavar="JSON"
     )
+    enable_lora: bool = _option(
+        False, "serve LoRA adapters beside the model", action=argparse.BooleanOptionalAction
+    )
+    max_loras: int | None = _option(
+        None, "adapters in one batch; by default those of --lora-modules, from 1 to 8", type=int
+    )
+    max_lora_rank: int = _option(16, "the largest rank of an adapter", type=int)
+    max_cpu_loras: int = _option(
+        64, "unpinned adapters that the host keeps; others are read again when used", type=int
+    )
+    lora_modules: Sequence[str] | None = _option(
+        None,
+        "adapters to load at the start: a name, and a folder or hub id",
+        nargs="+",
+        action="extend",
+        metavar="NAME=PATH",
+    )
     batch_invariant: bool | None = _option(
         None,
         "the same bits in any batch, at some cost in speed; the CPU's kernels always give that",
@@ -221,7 +239,16 @@ class EngineOptions:
             raise StartupError("--allowed-special-tokens takes a list of tokens.")
         if self.speculative_config is not None:
             SpeculativeConfig.parse(self.speculative_config)
-        _ = self.images  # which checks them
+        _ = self.images, self.lora  # which checks them
+
+    @property
+    def lora(self) -> LoraConfig | None:
+        if self.enable_lora:
+            modules = parse_modules(self.lora_modules or ())
+            return LoraConfig.of(self.max_loras, self.max_lora_rank, len(modules))
+        if self.lora_modules:
+            raise StartupError("--lora-modules needs --enable-lora. Add that too.")
+        return None
 
     @property
     def images(self) -> ImageConfig:

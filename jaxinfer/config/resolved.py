@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from jaxinfer.config.images import ImageConfig
+from jaxinfer.config.lora import LoraConfig
 from jaxinfer.config.options import EngineOptions
 from jaxinfer.config.parallel import Hardware, ParallelConfig, resolve_parallel
 from jaxinfer.config.sampling_params import DEFAULT_MAX_LOGPROBS
@@ -37,6 +38,7 @@ class ModelConfig:
     quantizes_activations: bool
     expert_parallel: bool
     image_tokens: int  # the most in one tile; with 0, no vision tower is served
+    lora: LoraConfig | None = None
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,7 @@ class SchedulerConfig:
     prefix_caching: bool = True
     has_drafts: bool = False
     logprobs: LogprobsConfig = LogprobsConfig()
+    adapter_slots: int = 0
 
     @property
     def max_step_tokens(self) -> int:
@@ -122,7 +125,9 @@ def resolve(
     speculative, draft_model = options.speculative, None
     if draft and speculative:
         draft_model = _model(options, draft, hardware.platform)
-        draft_model = replace(draft_model, quantization=speculative.quantization, image_tokens=0)
+        draft_model = replace(
+            draft_model, quantization=speculative.quantization, image_tokens=0, lora=None
+        )
     on_cpu = hardware.platform == "cpu"
     return EngineConfig(
         model=_model(options, spec, hardware.platform),
@@ -170,6 +175,7 @@ def _model(options: EngineOptions, spec: ModelSpec, platform: str) -> ModelConfi
         quantizes_activations=options.quantize_activations and options.dtype != "float32",
         expert_parallel=options.enable_expert_parallel,
         image_tokens=options.images.max_tokens(spec.vision),
+        lora=options.lora,
     )
 
 
@@ -202,6 +208,7 @@ def _scheduler(options: EngineOptions, on_cpu: bool, vocab_size: int) -> Schedul
             is_processed=options.logprobs_mode.startswith("processed"),
             is_normalized=options.logprobs_mode.endswith("logprobs"),
         ),
+        adapter_slots=options.lora.slots if options.lora else 0,
     )
 
 

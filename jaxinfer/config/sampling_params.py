@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, Literal
 
 from jaxinfer.config.arrays import plain, plain_seed
 from jaxinfer.errors import RequestError
@@ -17,6 +17,8 @@ MAX_WORDS = 1024  # in `stop`, and in `bad_words`
 MAX_WORD_LENGTH = 1024
 MAX_PATTERN_SIZE = 4096
 MAX_TOKEN_IDS = 1 << 19  # in a list of them; more than any vocabulary has
+
+EarlyStopping = bool | Literal["never"]
 
 
 class RequestOutputKind(Enum):
@@ -70,6 +72,24 @@ class StructuredOutputsParams:
         raise RequestError(f"structured_outputs {problem}.", "structured_outputs")
 
 
+@dataclass
+class BeamSearchParams:
+    """For `LLM.beam_search`. The fields mean what they do in SamplingParams."""
+
+    beam_width: int
+    max_tokens: int
+    ignore_eos: bool = False
+    temperature: float = 0.0
+    length_penalty: float = 1.0
+    include_stop_str_in_output: bool = False
+    early_stopping: EarlyStopping = False
+    skip_special_tokens: bool = True
+    allowed_token_ids: Sequence[int] | None = None
+
+    def __post_init__(self) -> None:
+        _check("beam_width", self.beam_width, Integral, 1, MAX_CHOICES)
+
+
 @dataclass(kw_only=True)
 class SamplingParams:
     """How to generate. docs/sampling.md describes each option."""
@@ -103,6 +123,9 @@ class SamplingParams:
     prompt_logprobs: int | None = None
     detokenize: bool = True
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
+    use_beam_search: bool = False
+    length_penalty: float = 1.0
+    early_stopping: EarlyStopping = False
 
     def __post_init__(self) -> None:
         self.allowed_token_ids = plain(self.allowed_token_ids)
@@ -150,11 +173,32 @@ class SamplingParams:
             raise RequestError(f"logit_bias takes at most {MAX_LOGIT_BIASES} ids.", "logit_bias")
         for bias in (self.logit_bias or {}).values():
             _check("logit_bias", bias, Real, -100, 100)
+        self._check_beams()
+
+    def _check_beams(self) -> None:
+        if not (isinstance(self.early_stopping, bool) or self.early_stopping == "never"):
+            raise RequestError('early_stopping must be true, false or "never".', "early_stopping")
+        if self.use_beam_search and self.max_tokens == 0:
+            raise RequestError("Beam search needs max_tokens of 1 or more.", "max_tokens")
+        neutral = WITHOUT_EFFECT_ON_BEAMS if self.use_beam_search else _FOR_BEAMS
+        for name, values in neutral.items():
+            if getattr(self, name) not in values:
+                problem = "cannot be used with" if self.use_beam_search else "needs"
+                raise RequestError(
+                    f"{name} {problem} use_beam_search. Leave it out.",
+                    name,
+                    "unsupported_parameter",
+                )
+
+    @property
+    def beam_width(self) -> int:
+        """0 without beam search."""
+        return (self.best_of or self.n) if self.use_beam_search else 0
 
     @property
     def candidates(self) -> int:
-        """How many replies are generated, of which `n` are returned."""
-        return self.best_of or self.n
+        """How many replies the engine gives, of which `n` are returned."""
+        return self.n if self.use_beam_search else self.best_of or self.n
 
     @property
     def scores_reply(self) -> bool:
@@ -162,6 +206,21 @@ class SamplingParams:
         return self.logprobs is not None or self.candidates > self.n
 
 
+# Beam search draws nothing. Clients say so with these values.
+WITHOUT_EFFECT_ON_BEAMS: dict[str, tuple[Any, ...]] = {
+    "temperature": (0, 1),
+    "top_p": (0, 1),
+    "top_k": (-1, 0, 1),
+    "min_p": (0,),
+    "presence_penalty": (0,),
+    "frequency_penalty": (0,),
+    "repetition_penalty": (1,),
+    "logit_bias": (None, {}),
+    "structured_outputs": (None,),
+    "thinking_token_budget": (None, -1),
+    "prompt_logprobs": (None,),
+}
+_FOR_BEAMS: dict[str, tuple[Any, ...]] = {"length_penalty": (1,)}
 _RANGES = [
     ("n", Integral, 1, MAX_CHOICES),
     ("temperature", Real, 0, 1e6),
@@ -172,6 +231,7 @@ _RANGES = [
     ("presence_penalty", Real, -2, 2),
     ("frequency_penalty", Real, -2, 2),
     ("repetition_penalty", Real, 1e-6, 1e6),
+    ("length_penalty", Real, -32, 32),
     ("max_tokens", Integral, 0, math.inf),
     ("min_tokens", Integral, 0, math.inf),
     ("thinking_token_budget", Integral, -1, math.inf),

@@ -30,7 +30,8 @@ VLLM_ONLY = {
     "enable_chunked_prefill": VllmOption(
         ("true",), "prefill is always chunked; --max-num-batched-tokens sets the chunk", True
     ),
-    "enable_lora": VllmOption(("false",), "serve the adapter's folder as the model", True),
+    "lora_dtype": VllmOption(("auto",), "adapters follow --dtype"),
+    "fully_sharded_loras": _no_effect("an adapter is sharded as its base's weights are"),
     "enable_auto_tool_choice": VllmOption(("true",), "tool calls are always parsed", True),
     "allowed_local_media_path": VllmOption((), "local files are never read for a client"),
     "tokenizer": VllmOption((), "the model's own tokenizer is used; put another in its folder"),

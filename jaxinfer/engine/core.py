@@ -7,7 +7,8 @@ import numpy as np
 
 from jaxinfer.engine.constraint import Constraint
 from jaxinfer.engine.mask_gate import MaskGate
-from jaxinfer.engine.tasks import Task, TaskFactory
+from jaxinfer.engine.task_factory import TaskFactory
+from jaxinfer.engine.tasks import Branching, Task
 from jaxinfer.executor.interface import Executor, Forward, Pending, Sample
 from jaxinfer.executor.sampling_inputs import ROW, sampler_rows
 from jaxinfer.frontend.grammar.messages import Answer
@@ -27,11 +28,14 @@ class SchedulerStats(NamedTuple):
     preemptions: int
     draft_tokens: int = 0
     accepted_tokens: int = 0
+    running_adapters: tuple[str, ...] = ()
+    waiting_adapters: tuple[str, ...] = ()
 
 
 class InFlight(NamedTuple):
     step: Step
     results: Pending  # one for each of the step's logits indices
+    overlaps: bool  # whether the next step may be planned before they are read
 
 
 class _Unverified(NamedTuple):
@@ -77,7 +81,8 @@ class EngineCore:
         if self._has_launched:
             return
         self._gate.hold_slow()
-        self._has_launched, self._launched = True, self._schedule()
+        may_plan = self._in_flight is None or self._in_flight.overlaps
+        self._has_launched, self._launched = True, self._schedule() if may_plan else None
         if self._launched:
             self.executor.submit(Forward(self._launched.plan))
             for task in map(self._tasks.__getitem__, self._launched.admitted):
@@ -111,12 +116,26 @@ class EngineCore:
         results = in_flight.results.result()
         for index, result in zip(in_flight.step.logits_indices, results, strict=True):
             task = self._tasks.get(index.sequence)  # None if it has ended since the step began
-            if task and (output := task.update(index, result)):
+            output = task and task.update(index, result)
+            if isinstance(output, Branching):
+                outputs += self._branch(output)
+            elif task and output:
                 if task.followers:
                     outputs += self._release_followers(task, output)
                 if not output.finish_reason or self._finish(task, output):
                     outputs.append(output)
         return outputs
+
+    def _branch(self, branching: Branching) -> list[Output]:
+        for task in branching.ended:
+            self._remove(task)
+            self._forget(task)
+        for parent, child in branching.forks:
+            self.scheduler.fork(parent.sequence, child.sequence)
+            self._track(child)
+        for task, token in branching.next_tokens:
+            task.sequence.append(token)
+        return branching.outputs
 
     def _release_followers(self, task: Task, first: Output) -> list[Output]:
         """They share the prompt's scores, and so also a failure to compute them."""
@@ -162,7 +181,8 @@ class EngineCore:
             if (mask := self._tasks[index.sequence].token_mask(index)) is not None
         }
         results = self.executor.submit(Sample(sampler_rows(indices, self._settings), masks))
-        return InFlight(step._replace(logits_indices=indices), results)
+        overlaps = all(self._tasks[index.sequence].overlaps for index in indices)
+        return InFlight(step._replace(logits_indices=indices), results, overlaps)
 
     def add(self, request: Request, owner: Owner | None = None) -> None:
         self._start(self._factory.create(request, owner or Owner(request.priority)))
@@ -171,14 +191,17 @@ class EngineCore:
         for task in tasks:
             self.scheduler.add(task.sequence)
             task.use_weights(self._weight_version)
-            self._tasks[task.sequence] = task
-            self._open.setdefault(task.request, set()).add(task)
-            if task.constraint:
-                self._constraints[task.sequence] = task.constraint
+            self._track(task)
+
+    def _track(self, task: Task) -> None:
+        self._tasks[task.sequence] = task
+        self._open.setdefault(task.request, set()).add(task)
+        if task.constraint:
+            self._constraints[task.sequence] = task.constraint
 
     def abort(self, request: Request) -> list[Output]:
         """Returns a last output for each choice that had not ended."""
-        outputs = []
+        outputs: dict[int, Output] = {}
         for task in sorted(self._open.get(request, ()), key=lambda task: task.index):
             last = Output(request, task.index, weight_versions=task.weight_versions)
             if task in self._unverified:
@@ -187,10 +210,11 @@ class EngineCore:
             else:
                 self._remove(task)
             self._forget(task)
-            outputs += [last, *(Output(request, follower.index) for follower in task.followers)]
-        for output in outputs:
+            outputs |= {index: Output(request, index) for index in task.choices}
+            outputs[task.index] = last
+        for output in outputs.values():
             output.finish_reason, output.stop_reason = "abort", None
-        return outputs
+        return list(outputs.values())
 
     def _remove(self, task: Task) -> None:
         self.scheduler.remove(task.sequence, task.is_corrupt)
@@ -235,4 +259,6 @@ class EngineCore:
             num_blocks=scheduler.cache.num_blocks,
             used_blocks=scheduler.cache.used_blocks,
             preemptions=scheduler.preemptions,
+            running_adapters=scheduler.adapters.in_use,
+            waiting_adapters=tuple(scheduler.waiting.adapters),
         )

@@ -6,7 +6,7 @@ from jaxinfer.engine.core import EngineCore
 from jaxinfer.engine.spec_decode.draft_model import DraftModelProposer
 from jaxinfer.engine.spec_decode.engine import Proposer, SpeculativeEngine
 from jaxinfer.engine.spec_decode.ngram import NgramProposer
-from jaxinfer.engine.tasks import TaskFactory
+from jaxinfer.engine.task_factory import TaskFactory
 from jaxinfer.executor.interface import Executor
 from jaxinfer.scheduling.scheduler import Scheduler
 

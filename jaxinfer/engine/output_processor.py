@@ -1,5 +1,7 @@
 """Turns one sequence's tokens into Outputs, and decides when it ends."""
 
+from copy import copy, deepcopy
+
 from jaxinfer.config.sampling_params import RepetitionDetectionParams
 from jaxinfer.engine.reasoning import ReasoningTracker
 from jaxinfer.engine.repetition import LoopDetector
@@ -20,6 +22,13 @@ class OutputProcessor:
         self._stand_ins = stops.stand_ins if params.skip_special_tokens else {}
         self._matcher = StopMatcher(stops, params.include_stop_str_in_output)
         self._loops: LoopDetector | None = None
+
+    def fork(self) -> "OutputProcessor":
+        """A copy that can go on with other tokens."""
+        twin = copy(self)  # which keeps the parts that change, while this takes copies of them
+        self.reasoning, self._loops = copy(self.reasoning), deepcopy(self._loops)
+        self._detokenizer, self._matcher = copy(self._detokenizer), copy(self._matcher)
+        return twin
 
     def add(self, token: int, logprobs: TokenLogprobs | None) -> Output:
         request, params = self.request, self.request.params

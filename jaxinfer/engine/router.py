@@ -1,7 +1,9 @@
 """Data parallelism: several engines behind one interface, and the choice of one for a request."""
 
+import operator
 import time
 from collections import OrderedDict
+from functools import reduce
 from typing import Protocol
 
 from jaxinfer.engine.core import EngineCore, SchedulerStats
@@ -39,7 +41,7 @@ class DataParallelRouter:
 
     def stats(self) -> SchedulerStats:
         by_field = zip(*(engine.stats() for engine in self.engines), strict=True)
-        return SchedulerStats(*map(sum, by_field))
+        return SchedulerStats._make(reduce(operator.add, values) for values in by_field)
 
     def add(self, request: Request, owner: Owner | None = None) -> None:
         self.engines[self._route(request) if len(self.engines) > 1 else 0].add(request, owner)
@@ -83,7 +85,7 @@ class DataParallelRouter:
 
     def _route(self, request: Request) -> int:
         """The replica that has seen the longest part of the prompt, or else the least loaded."""
-        keys, ids = [root_key(request.cache_salt)], request.prompt_ids
+        keys, ids = [root_key(request.cache_salt, request.adapter)], request.prompt_ids
         for end in range(PREFIX_STEP, len(ids) + 1, PREFIX_STEP):
             keys.append(block_key(keys[-1], ids[end - PREFIX_STEP : end]))
         del keys[0]

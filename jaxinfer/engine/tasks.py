@@ -1,19 +1,17 @@
 """What a request wants from each of its sequences. The engine drives every kind alike."""
 
 import itertools
-import random
 import time
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from jaxinfer.config.sampling_params import SamplingParams
 from jaxinfer.engine.constraint import Constraint
-from jaxinfer.engine.mask_gate import PATIENCE_SECONDS
 from jaxinfer.engine.output_processor import OutputProcessor
 from jaxinfer.executor.interface import Command, CountTokens, RowResult, SetPenalties
-from jaxinfer.executor.sampling_inputs import PenaltyState, settings_row
+from jaxinfer.executor.sampling_inputs import PenaltyState
 from jaxinfer.frontend.request import Output, Request, TokenLogprobs, WeightVersionSpan
 from jaxinfer.frontend.token_mask import packed
 from jaxinfer.frontend.tokenizers.base import Tokenizer
@@ -31,44 +29,31 @@ DEAD_END = (
 
 
 @dataclass(frozen=True)
-class TaskFactory:
+class Vocabulary:
     tokenizer: Tokenizer
     vocab_size: int  # the ids that both the tokenizer and the model know
     padded_vocab: int
-    seeds: random.Random  # for requests that bring no seed
-    # How long a step waits for grammars. None is for hosts that must all plan the same steps.
-    mask_patience: float | None = PATIENCE_SECONDS
 
-    def create(self, request: Request, owner: Owner) -> list["Task"]:
-        """One for each choice. They share their prompt through the prefix cache.
 
-        Only the first scores the prompt. If it does, the others are its `followers`.
-        """
-        params = request.params
-        seed = self.seeds.getrandbits(64) if params.seed in (None, -1) else params.seed
-        if not request.max_tokens:  # nothing is drawn
-            params = SamplingParams(temperature=0, prompt_logprobs=params.prompt_logprobs)
-        settings = settings_row(params, seed or 0, 0, self.vocab_size)
-        scores: list[TokenLogprobs] | None = None if params.prompt_logprobs is None else []
-        kind = Generate if request.max_tokens else Score
-        first, *others = (
-            kind(request, index, self, owner, scores, settings)
-            for index in range(request.params.candidates)
-        )
-        if scores is None:
-            return [first, *others]
-        first.followers += others
-        return [first]
+class Branching(NamedTuple):
+    """A result that changes which sequences a request has. The engine applies it in this order."""
+
+    ended: "list[Task]"
+    forks: "list[tuple[Task, Task]]"  # a parent, and a new task with its sequence's twin
+    next_tokens: "list[tuple[Task, int]]"
+    outputs: list[Output]
 
 
 class Task(ABC):
     constraint: Constraint | None = None
+    # Whether the next step may be planned before its result is read. Then the device feeds itself.
+    overlaps = True
 
     def __init__(
         self,
         request: Request,
         index: int,
-        factory: TaskFactory,
+        vocabulary: Vocabulary,
         owner: Owner,
         prompt_logprobs: list[TokenLogprobs] | None,
         settings: np.ndarray,
@@ -86,8 +71,9 @@ class Task(ABC):
             next_scored=None if prompt_logprobs is None or index else 0,
             tiles=request.tiles,
             owner=owner,
+            adapter=request.adapter,
         )
-        self._factory = factory
+        self._vocabulary = vocabulary
         self._admitted_at = 0.0
         self._prompt_logprobs = prompt_logprobs
         self._versions: dict[int, str] = {}  # by the place in the reply at which each starts
@@ -97,8 +83,15 @@ class Task(ABC):
         self._versions[self._reply_length] = version
 
     @property
+    def choices(self) -> list[int]:
+        """Those of the request that are left without an end, if this is aborted."""
+        return [self.index, *(follower.index for follower in self.followers)]
+
+    @property
     def weight_versions(self) -> list[WeightVersionSpan]:
-        length = self._reply_length
+        return self._spans(self._reply_length)
+
+    def _spans(self, length: int) -> list[WeightVersionSpan]:
         starts = [start for start in self._versions if start < length] or [0]
         return [
             WeightVersionSpan(self._versions[start], start, end)
@@ -132,7 +125,7 @@ class Task(ABC):
         """The leading draft tokens after which the sequence could go on."""
         return []
 
-    def update(self, index: LogitsIndex, result: RowResult) -> Output | None:
+    def update(self, index: LogitsIndex, result: RowResult) -> Output | Branching | None:
         """Take the result for one of its logits indices. They come in order of position."""
         if index.drafts and index.is_rejected:
             return None
@@ -172,14 +165,14 @@ class Generate(Task):
         self,
         request: Request,
         index: int,
-        factory: TaskFactory,
+        vocabulary: Vocabulary,
         owner: Owner,
         prompt_logprobs: list[TokenLogprobs] | None,
         settings: np.ndarray,
     ) -> None:
-        super().__init__(request, index, factory, owner, prompt_logprobs, settings)
+        super().__init__(request, index, vocabulary, owner, prompt_logprobs, settings)
         self.constraint = Constraint(request.grammar) if request.grammar else None
-        self._output = OutputProcessor(request, index, factory.tokenizer)
+        self._output = OutputProcessor(request, index, vocabulary.tokenizer)
         self._is_masked = bool(request.mask or request.grammar or request.reasoning)
         self._grammar_masks: dict[int, np.ndarray] = {}  # by position, until its token is read
 
@@ -190,7 +183,9 @@ class Generate(Task):
         if self.settings["has_penalties"]:
             prompt, sequence = self.request.prompt_ids, self.sequence
             reply = sequence.tokens[len(prompt) :]
-            state = PenaltyState.of(self.request.params, prompt, reply, self._factory.padded_vocab)
+            state = PenaltyState.of(
+                self.request.params, prompt, reply, self._vocabulary.padded_vocab
+            )
             commands.append(SetPenalties(sequence.slot, state))
         return commands
 
@@ -200,7 +195,7 @@ class Generate(Task):
     def token_mask(self, index: LogitsIndex) -> np.ndarray | None:
         if not self._is_masked or index.target >= 0:
             return None
-        size, mask = self._factory.padded_vocab // 8, None
+        size, mask = self._vocabulary.padded_vocab // 8, None
         if self.request.mask:
             tokens = self.sequence.tokens
             generated = index.position - self.sequence.prompt_length

@@ -1,7 +1,7 @@
 """The executor for real devices: it owns their arrays, and launches the compiled programs."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -32,6 +32,7 @@ from jaxinfer.model.sharded import Arrays, ShardedModel
 from jaxinfer.platform import cluster, host
 from jaxinfer.scheduling.plan import SAMPLE, StepPlan
 from jaxinfer.scheduling.recurrent_states import StateCopy
+from jaxinfer_convert.lora import Factors
 
 
 class DeviceExecutor:
@@ -57,11 +58,14 @@ class DeviceExecutor:
         self._forward = {tokens: programs.forward(tokens) for tokens in config.token_buckets}
         self._sampler = SamplerLauncher(programs.sampler, config.logits_buckets, self.state)
         self._set_pages = programs.set_pages()
+        self._copy_block = programs.copy_block()
         self._set_penalties = programs.set_penalties()
         if config.has_drafts:
             self._count_tokens = programs.count_tokens()
         if model.cache_layout.state_pools:
             self._copy_state = programs.copy_state()
+        if model.lora:
+            self._write_adapter = programs.load_adapter()
         if self._tower:
             self._launch_tower = self._tower.launcher(programs.compiler, self.state)
         self._tower_result: Any = None  # of its last launch in this step
@@ -132,6 +136,10 @@ class DeviceExecutor:
         self._load_prefix(0, np.zeros((self.info.cache_layout.num_tables, 1), np.int32))
         if self.info.cache_layout.state_pools:
             self._copy_states([StateCopy(0, 0)])
+        self._load_adapter(0, {})
+        self._copy_block(
+            self.state, pages=np.zeros((self.info.cache_layout.num_tables, 2), np.int32)
+        )
         for tokens, packer in self._packers.items():
             # Scratch memory depends only on the bucket, so a few real tokens are enough.
             count = min(tokens, self.info.max_model_len, 8)
@@ -157,6 +165,10 @@ class DeviceExecutor:
     def _run_forward(self, plan: StepPlan) -> None:
         for slot, pages in plan.prefix_pages.items():
             self._load_prefix(slot, pages)
+        for pages in plan.block_copies:
+            self._copy_block(self.state, pages=pages)
+        for slot, adapter in plan.adapter_loads:
+            self._load_adapter(slot, adapter.factors)
         results = [self._launch_tower(work) for work in plan.tower_work]
         self._tower_result = next((r for r in reversed(results) if r is not None), None)
         self._copy_states(plan.restores)
@@ -164,6 +176,22 @@ class DeviceExecutor:
             tokens = bucket_for(count, self._config.token_buckets)
             self._forward[tokens](self.state, packed=self._packers[tokens].pack(plan.inputs))
         self._copy_states(plan.snapshots)
+
+    def _load_adapter(self, slot: int, factors: Mapping[str, Factors]) -> None:
+        model = self._programs.model
+        if not model.lora:
+            return
+        shards = [
+            jax.device_put(model.lora.packed(factors, index), device)
+            for index, device in enumerate(model.mesh.devices.flat)
+            if device in model.mesh.local_devices
+        ]
+
+        def joined(like: Any, *arrays: jax.Array) -> jax.Array:
+            return jax.make_array_from_single_device_arrays(like.shape, like.sharding, list(arrays))
+
+        new = jax.tree.map(joined, self._programs.adapter_shapes(slots=1), *shards)
+        self._write_adapter(self.state, slot=np.int32(slot), new=new)
 
     def _copy_states(self, copies: list[StateCopy]) -> None:
         for source, target in copies:

@@ -4,6 +4,8 @@ The compile tests hold them above the compilers' own figures for every family. W
 the start would compile twice.
 """
 
+import math
+
 from jaxinfer.config.resolved import SchedulerConfig
 from jaxinfer.config.sampling_params import MAX_LOGIT_BIASES
 from jaxinfer.executor.programs import Programs
@@ -21,7 +23,22 @@ CODE_FOR_A_BUCKET = 40 << 20
 def scratch_bytes(programs: Programs) -> int:
     model, config = programs.model, programs.config
     tower = programs.tower.scratch_estimate if programs.tower else 0
-    return forward_bytes(model, config) + sampler_bytes(model, config) + tower
+    return (
+        forward_bytes(model, config) + sampler_bytes(model, config) + tower + _lora_bytes(programs)
+    )
+
+
+def _lora_bytes(programs: Programs) -> int:
+    """An adapter on its way to a slot, and one product's factors with their results, widened."""
+    if not (lora := programs.model.lora):
+        return 0
+    arriving = sum(like.size * like.dtype.itemsize for table in lora.shapes(1) for like in table)
+    tokens = programs.config.max_step_tokens
+    return arriving + FLOAT * max(
+        2 * (down.size + up.size) // len(down)
+        + tokens * (2 * math.prod(down.shape[1:-1]) + up.shape[-1])
+        for down, up, _ in lora.shapes()
+    )
 
 
 def forward_bytes(model: ShardedModel, config: SchedulerConfig) -> int:

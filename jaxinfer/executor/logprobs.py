@@ -38,11 +38,17 @@ def records(
     backend: RowBackend,
     alternatives: int,
     is_normalized: bool = True,
+    listed: jax.Array | None = None,
 ) -> jax.Array:
-    """A `LogprobsStage.record` for each row, as int32 words."""
+    """A `LogprobsStage.record` for each row, as int32 words.
+
+    The alternatives come from `listed`, if given: the logits, with some of them masked.
+    """
     logits, usable = first_ids(logits, vocabulary.modelled), first_ids(logits, vocabulary.usable)
     own = from_any_device(logits, tokens)[:, None]
-    top, top_ids = truncation.largest(usable, alternatives)
+    top, top_ids = truncation.largest(
+        usable if listed is None else first_ids(listed, vocabulary.usable), alternatives
+    )
     rank = 1 + row_sums(usable > own)
     if is_normalized:
         largest = row_maxima(logits)

@@ -20,6 +20,7 @@ from jaxinfer.executor.program import Compiler, Program, State, partition_specs,
 from jaxinfer.executor.sampler_programs import SamplerPrograms
 from jaxinfer.executor.sampling_inputs import PenaltyState
 from jaxinfer.executor.tower import SquareTowerPrograms, TowerPrograms
+from jaxinfer.kernels.lora import LoraTable
 from jaxinfer.model import cache
 from jaxinfer.model.sharded import Arrays, ShardedModel
 from jaxinfer.model.sharding import global_shape, own_slice
@@ -62,6 +63,7 @@ class Programs:
             hidden: jax.Array,
             decoder: Arrays,
             last_tokens: jax.Array,
+            adapters: list[LoraTable],
             packed: jax.Array,
             images: jax.Array | None = None,
         ) -> tuple[State, None]:
@@ -70,7 +72,7 @@ class Programs:
             token_ids = jnp.where(is_sampled, last_tokens[inputs.token_slots], inputs.token_ids)
             inputs = inputs._replace(token_ids=token_ids)
             caches = cache.StepCache(model.cache_layout, pools, states, page_table, inputs)
-            module = model.bind(model.modules.decoder, decoder)
+            module = model.bind(model.modules.decoder, decoder, adapters, inputs.adapters)
             if images is not None and self.tower:
                 images = image_embeddings(images, token_ids, self.tower.spec, model.dtype)
             outputs = module(inputs, images, caches, self.plan.max_model_len)
@@ -84,7 +86,7 @@ class Programs:
         return self._compile(
             forward,
             updates=("pools", "states", "page_table", "hidden"),
-            reads=("decoder", "last_tokens", *(["images"] if self.tower else [])),
+            reads=("decoder", "last_tokens", "adapters", *(["images"] if self.tower else [])),
             inputs={"packed": self._array((packer.size,), np.int32)},
             version=tokens,
             identity=(model.identity, self.plan.max_model_len),
@@ -101,6 +103,16 @@ class Programs:
         inputs = {"slot": self._array((), np.int32), "pages": pages}
         return self._compile(set_pages, updates=("page_table",), inputs=inputs)
 
+    def copy_block(self) -> Program:
+        layout, num_blocks = self.model.cache_layout, self.plan.num_blocks
+
+        def copy_block(pools: cache.Pools, pages: jax.Array) -> Any:
+            return {"pools": cache.copy_block(layout, num_blocks, pools, pages)}, None
+
+        inputs = {"pages": self._array((layout.num_tables, 2), np.int32)}
+        identity = layout.pools, layout.groups
+        return self._compile(copy_block, updates=("pools",), inputs=inputs, identity=identity)
+
     def copy_state(self) -> Program:
         layout = self.model.cache_layout
 
@@ -110,6 +122,18 @@ class Programs:
         inputs = dict.fromkeys(("source", "target"), self._array((), np.int32))
         depths = [pool.depth for pool in layout.state_pools]
         return self._compile(copy_state, updates=("states",), inputs=inputs, identity=depths)
+
+    def load_adapter(self) -> Program:
+        def load_adapter(adapters: list[LoraTable], slot: jax.Array, new: list[LoraTable]) -> Any:
+            write = partial(jax.lax.dynamic_update_slice_in_dim, start_index=slot, axis=1)
+            return {"adapters": jax.tree.map(write, adapters, new)}, None
+
+        inputs = {"slot": self._array((), np.int32), "new": self.adapter_shapes(slots=1)}
+        return self._compile(load_adapter, updates=("adapters",), inputs=inputs)
+
+    def adapter_shapes(self, slots: int | None = None) -> list[LoraTable]:
+        tables = self.model.lora.shapes(slots) if self.model.lora else []
+        return jax.tree.map(partial(global_shape, mesh=self.model.mesh), tables)
 
     def set_penalties(self) -> Program:
         def set_penalties(penalties: PenaltyState, slot: jax.Array, new: PenaltyState) -> Any:
@@ -139,18 +163,25 @@ class Programs:
     @cached_property
     def allocate(self) -> Callable[[], State]:
         """It makes arrays like `buffers`."""
-        layout, mesh = self.model.cache_layout, self.model.mesh
+        layout, mesh, lora = self.model.cache_layout, self.model.mesh, self.model.backends.lora
 
         def allocate() -> State:
-            others = {name: like for name, like in self.buffers.items() if name != "pools"}
-            zeros = jax.tree.map(
-                lambda like: jnp.zeros(like.sharding.shard_shape(like.shape), like.dtype), others
+            shapes = jax.tree.map(
+                lambda like: jax.ShapeDtypeStruct(
+                    like.sharding.shard_shape(like.shape), like.dtype
+                ),
+                self.buffers,
             )
-            return zeros | {"pools": cache.allocate_pools(layout, self.plan.num_blocks)}
+            made = {
+                "pools": cache.allocate_pools(layout, self.plan.num_blocks),
+                "adapters": jax.tree.map(lora.allocate, shapes["adapters"]),
+            }
+            others = {name: like for name, like in shapes.items() if name not in made}
+            return made | jax.tree.map(jnp.zeros_like, others)
 
         specs = partition_specs(self.buffers)
         sharded = jax.shard_map(allocate, mesh=mesh, in_specs=(), out_specs=specs, check_vma=False)
-        identity = "allocate", self.buffers, layout.pools
+        identity = "allocate", self.buffers, layout.pools, lora
         return compiled(sharded, (), list(mesh.devices.flat), identity)
 
     def compile_all(self) -> None:
@@ -189,6 +220,7 @@ class Programs:
         buffers = {
             "pools": jax.tree.map(lambda shape: global_shape(shape, mesh), pools),
             "states": jax.tree.map(lambda shape: global_shape(shape, mesh), states),
+            "adapters": self.adapter_shapes(),
             "page_table": self._array(table_shape, np.int32),
             # The last forward pass's result.
             "hidden": self._array((self.config.max_step_tokens, hidden_size), np.float32),

@@ -128,14 +128,22 @@ class SamplerPrograms:
             rows = sampler.unpack_rows(words)
             index, target = rows["index"][:, 0], rows["target"][:, 0]
             tokens = jnp.where(target < 0, drawn[index], target)
-            logits = logits[rows["source"][:, 0] if config.is_processed else index]
+            source = rows["source"][:, 0]
+            listed = logits[jnp.where(rows["masks_alternatives"][:, 0] > 0, source, index)]
+            logits = logits[source if config.is_processed else index]
             if config.is_processed:
                 unroll = backends.loops_wait_for_host
-                logits = logprobs.processed(
+                listed = logits = logprobs.processed(
                     logits, tokens, rows, vocabulary, backends.rows, stage.truncates, unroll
                 )
             return {}, logprobs.records(
-                logits, tokens, vocabulary, backends.rows, stage.alternatives, config.is_normalized
+                logits,
+                tokens,
+                vocabulary,
+                backends.rows,
+                stage.alternatives,
+                config.is_normalized,
+                listed,
             )
 
         score.__name__ = f"logprobs_{stage.alternatives}{'_truncated' if stage.truncates else ''}"

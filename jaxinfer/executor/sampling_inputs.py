@@ -32,6 +32,7 @@ ROW = np.dtype(
         ("target", "i4"),  # as in LogitsIndex
         ("wants_logprobs", "i4"),
         ("alternatives", "i4"),  # how many of the likeliest tokens come with its logprob
+        ("masks_alternatives", "i4"),  # forbidden tokens are left out of those
         ("has_penalties", "i4"),  # the slot's PenaltyState applies
         ("variant", "i4"),
         ("seed_high", "u4"),

@@ -4,7 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from jaxinfer.config.sampling_params import DEFAULT_DETECTION, SamplingParams
+from jaxinfer.config.sampling_params import (
+    DEFAULT_DETECTION,
+    WITHOUT_EFFECT_ON_BEAMS,
+    SamplingParams,
+)
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,8 @@ class RequestDefaults:
 
 
 def _merged(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> SamplingParams:
+    if given.get("use_beam_search"):  # a model's advice on sampling is not for beams
+        defaults = {k: v for k, v in defaults.items() if k not in WITHOUT_EFFECT_ON_BEAMS}
     fields = {**defaults, **given}
     if "max_tokens" not in given and fields["max_tokens"] is not None:
         fields["max_tokens"] = max(fields["max_tokens"], given.get("min_tokens", 0))

@@ -2,13 +2,14 @@
 
 import sys
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from numbers import Integral
 
 from jaxinfer.config.resolved import LogprobsConfig
-from jaxinfer.config.sampling_params import SamplingParams
+from jaxinfer.config.sampling_params import DEFAULT_MAX_LOGPROBS, SamplingParams
 from jaxinfer.errors import RequestError
 from jaxinfer.frontend import pacing
+from jaxinfer.frontend.adapters import AdapterRegistry
 from jaxinfer.frontend.chat.parser import ReplyLayout, Thinking
 from jaxinfer.frontend.chat.renderer import Chat, ChatRenderer, Rendered
 from jaxinfer.frontend.chat.tools import ToolConfig
@@ -21,6 +22,7 @@ from jaxinfer.frontend.token_mask import TokenMask
 from jaxinfer.frontend.tokenizers.base import Tokenizer
 from jaxinfer.frontend.tokenizers.detokenizer import decode
 from jaxinfer.platform import host
+from jaxinfer.scheduling.sequence import Adapter
 
 # Texts up to this many bytes are always tokenized whole, so their counts are exact.
 WHOLE_TEXT = 1 << 19
@@ -45,6 +47,7 @@ class InputProcessor:
     defaults: RequestDefaults
     takes_priorities: bool = False
     logprobs: LogprobsConfig = LogprobsConfig()
+    adapters: AdapterRegistry = field(default_factory=AdapterRegistry)
 
     def __post_init__(self) -> None:
         self._compiler = GrammarCompiler(self.tokenizer, self.vocab_size, self.eos_ids)
@@ -58,9 +61,11 @@ class InputProcessor:
         salt: str = "",
         format_param: str = "structured_outputs",
         priority: int = 0,
+        adapter: Adapter | None = None,
     ) -> Request:
         """`format_param` is the client's name for the response format, for error messages."""
-        return self.requests([prompt], params, add_special_tokens, salt, format_param, priority)[0]
+        options = add_special_tokens, salt, format_param, priority, adapter
+        return self.requests([prompt], params, *options)[0]
 
     def requests(
         self,
@@ -70,6 +75,7 @@ class InputProcessor:
         salt: str = "",
         format_param: str = "structured_outputs",
         priority: int = 0,
+        adapter: Adapter | None = None,
     ) -> list[Request]:
         """What the options need is prepared once, and shared."""
         shared: dict[Thinking | None, Request] = {}
@@ -83,7 +89,7 @@ class InputProcessor:
             if thinking not in shared:
                 layout = ReplyLayout(thinking)
                 grammar = self._grammar(layout, None, params, format_param)
-                shared[thinking] = self._prepared(params, layout, grammar, salt, priority)
+                shared[thinking] = self._prepared(params, layout, grammar, salt, priority, adapter)
             requests.append(self._with_prompt(shared[thinking], ids))
         return requests
 
@@ -94,6 +100,7 @@ class InputProcessor:
         salt: str = "",
         format_param: str = "structured_outputs",
         priority: int = 0,
+        adapter: Adapter | None = None,
     ) -> tuple[Request, Rendered]:
         """The cheap checks come first: no image is decoded for a request that is refused."""
         prompt: str | Sequence[int]
@@ -114,7 +121,9 @@ class InputProcessor:
                 )
         ids = self._prompt_ids(prompt, params, add_special_tokens)
         grammar = self._grammar(layout, chat.tool_config, params, format_param)
-        request = self._with_prompt(self._prepared(params, layout, grammar, salt, priority), ids)
+        request = self._with_prompt(
+            self._prepared(params, layout, grammar, salt, priority, adapter), ids
+        )
         if multimodal and images:
             request = replace(request, tiles=multimodal.tiles(images, ids))
         return request, rendered
@@ -136,6 +145,7 @@ class InputProcessor:
         grammar: Grammar | None,
         salt: str,
         priority: int,
+        adapter: Adapter | None,
     ) -> Request:
         """All of a request but its prompt."""
         params = replace(params)  # a checked copy, which the caller cannot change later
@@ -160,6 +170,8 @@ class InputProcessor:
             self.check_ids(getattr(params, name) or (), name)
         stop_ids = frozenset(params.stop_token_ids or ())
         stop_ids = stop_ids if params.ignore_eos else stop_ids | self.eos_ids
+        if params.use_beam_search:
+            self._check_beams(params.beam_width, len(stop_ids), grammar)
         reasoning, controls = self._reasoning(params, layout.thinking), self.tokenizer.control_ids
         return Request(
             prompt_ids=[],
@@ -175,7 +187,24 @@ class InputProcessor:
             cache_salt=salt,
             grammar=grammar,
             shown_ids=frozenset(controls[text] for text in layout.markers if text in controls),
+            adapter=adapter,
         )
+
+    def _check_beams(self, width: int, num_stop_ids: int, grammar: Grammar | None) -> None:
+        """Each beam needs `width` continuations that do not end it."""
+        most = max(self.logprobs.most, DEFAULT_MAX_LOGPROBS)
+        if most < min(width + num_stop_ids, self.vocab_size):
+            problem = (
+                f"A width of {width} with {num_stop_ids} stop tokens needs --max-logprobs "
+                f"{width + num_stop_ids}. Raise that, or use fewer beams"
+            )
+        elif not self.logprobs.is_normalized:
+            problem = "Beams are ranked by logprobs, and --logprobs-mode gives logits. Use n"
+        elif grammar:
+            problem = "Beams cannot follow the grammar that these tools need. Use n, or no tools"
+        else:
+            return
+        raise RequestError(f"{problem}.", "use_beam_search")
 
     def _alternatives(self, asked: int | None, param: str) -> int | None:
         """-1 is the whole vocabulary."""

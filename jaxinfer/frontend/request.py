@@ -8,7 +8,7 @@ from jaxinfer.config.sampling_params import SamplingParams
 from jaxinfer.frontend.grammar.compiler import Grammar
 from jaxinfer.frontend.stop_strings import StopStrings
 from jaxinfer.frontend.token_mask import TokenMask
-from jaxinfer.scheduling.sequence import Tile
+from jaxinfer.scheduling.sequence import Adapter, Tile
 
 FinishReason = Literal["stop", "length", "abort", "error"]
 TOKEN_BYTES = 40  # of an id in a list
@@ -41,6 +41,7 @@ class Request:
     grammar: Grammar | None = None
     tiles: tuple[Tile, ...] = ()
     shown_ids: frozenset[int] = frozenset()  # special tokens that the reply's parser must see
+    adapter: Adapter | None = None
 
 
 class TokenLogprobs(NamedTuple):

@@ -19,6 +19,7 @@ from jaxinfer.kernels.interfaces import (
     ExpertsBackend,
     MatmulBackend,
 )
+from jaxinfer.kernels.lora import LoraBackend
 from jaxinfer.kernels.recurrence import RecurrenceBackend, RecurrenceShape
 from jaxinfer.kernels.rows import RowBackend
 from jaxinfer.kernels.xla.attention import XlaAttention
@@ -46,6 +47,7 @@ class Backends:
     experts: ExpertsBackend
     vision_attention: AttentionBackend
     attention: dict[AttentionShape, AttentionBackend]
+    lora: LoraBackend
     recurrence: dict[RecurrenceShape, RecurrenceBackend] = field(default_factory=dict)
     rows: RowBackend = RowBackend()
     draw: Callable[..., jax.Array] | None = field(default=None, repr=False)  # in place of XLA's
@@ -81,6 +83,7 @@ def select_backends(
         experts=matmul,
         vision_attention=attention,
         attention={shape: attention for shape in shapes if isinstance(shape, AttentionShape)},
+        lora=LoraBackend(dtype, on_cpu, invariant),
         recurrence={shape: recurrence for shape in shapes if isinstance(shape, RecurrenceShape)},
         compiler_options=INVARIANT_OPTIONS.get(device.platform, {}) if invariant else {},
         loops_wait_for_host=device.platform == "gpu",
@@ -119,6 +122,7 @@ def select_backends(
 def _cpu_backends(config: KernelConfig, device: Any, portable: Backends) -> Backends:
     from jaxinfer.kernels.cpu import build, sampler
     from jaxinfer.kernels.cpu.attention import CpuAttention
+    from jaxinfer.kernels.cpu.lora import CpuLora
     from jaxinfer.kernels.cpu.matmul import CpuMatmul
     from jaxinfer.kernels.cpu.recurrence import CpuRecurrence
     from jaxinfer.kernels.cpu.rows import CpuRows
@@ -132,6 +136,7 @@ def _cpu_backends(config: KernelConfig, device: Any, portable: Backends) -> Back
         vision_attention=attention,
         attention=dict.fromkeys(portable.attention, attention),
         recurrence=dict.fromkeys(portable.recurrence, CpuRecurrence()),
+        lora=CpuLora(np.dtype(config.dtype), on_cpu=True),
         rows=CpuRows(),
         draw=sampler.draw,
         compiler_options={

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxinfer.kernels.interfaces import (
     AttentionBackend,
@@ -48,14 +49,36 @@ def state_shapes(layout: CacheLayout, num_states: int) -> Pools:
 
 
 def copy_state(layout: CacheLayout, states: Pools, source: jax.Array, target: jax.Array) -> Pools:
-    def copied(array: jax.Array, depth: int) -> jax.Array:
-        # Fused into the write, the read could cost a copy of the whole pool.
-        rows = jax.lax.dynamic_slice_in_dim(array, source * depth, depth)
-        array, rows = jax.lax.optimization_barrier((array, rows))
-        return jax.lax.dynamic_update_slice_in_dim(array, rows, target * depth, 0)
+    return [
+        [
+            _copy_rows(array, source * pool.depth, target * pool.depth, pool.depth)
+            for array in arrays
+        ]
+        for pool, arrays in zip(layout.state_pools, states, strict=True)
+    ]
 
-    pools = zip(layout.state_pools, states, strict=True)
-    return [[copied(array, pool.depth) for array in arrays] for pool, arrays in pools]
+
+def copy_block(layout: CacheLayout, num_blocks: int, pools: Pools, pages: jax.Array) -> Pools:
+    """`pages` is [page tables, 2]: from and to."""
+
+    def copy_page(arrays: list[jax.Array], rows: jax.Array) -> tuple[list[jax.Array], None]:
+        return [_copy_rows(array, rows[0], rows[1], 1) for array in arrays], None
+
+    copied = []
+    for index, (pool, arrays) in enumerate(zip(layout.pools, pools, strict=True)):
+        tables = [table for group in layout.groups if group.pool == index for table in group.tables]
+        # An array may hold several layers, each with all of the pool's pages.
+        layers = np.arange(0, len(arrays[0]), num_blocks * pool.width)
+        rows = (layers[:, None, None] + pages[np.array(tables)]).reshape(-1, 2)
+        copied.append(jax.lax.scan(copy_page, arrays, rows)[0])
+    return copied
+
+
+def _copy_rows(array: jax.Array, source: jax.Array, target: jax.Array, count: int) -> jax.Array:
+    # Fused into the write, the read could cost a copy of the whole pool.
+    rows = jax.lax.dynamic_slice_in_dim(array, source, count)
+    array, rows = jax.lax.optimization_barrier((array, rows))
+    return jax.lax.dynamic_update_slice_in_dim(array, rows, target, 0)
 
 
 def allocate_pools(layout: CacheLayout, num_blocks: int) -> Pools:

@@ -1,5 +1,6 @@
 """A whole model for one device, built from its config before any weight is read."""
 
+from dataclasses import replace
 from typing import Any
 
 from flax import nnx
@@ -33,7 +34,7 @@ class CausalLM(nnx.Module):
             tp_size=tp_size,
             quantizes_activations=config.quantizes_activations,
         )
-        self.decoder = Decoder(scope, spec)
+        self.decoder = Decoder(replace(scope, takes_adapters=config.lora is not None), spec)
         self.head = Head(scope, spec, self.decoder.embed)
         tower = NativeTower if spec.vision and spec.vision.native else VisionTower
         self.vision = tower(scope, spec.vision) if spec.vision else None

@@ -40,7 +40,9 @@ class Linear(nnx.Module):
         self, scope: Scope, *paths: str, bias: bool = False, row_parallel: bool = False
     ) -> None:
         self.backend = scope.backends.matmul
-        self.weights = scope.matrices(*(f"{path}/kernel" for path in paths), backend=self.backend)
+        kernels = [f"{path}/kernel" for path in paths]
+        self.weights = scope.matrices(*kernels, backend=self.backend)
+        self.lora, self.lora_backend = scope.lora(*kernels), scope.backends.lora
         self.bias = scope.array(*(f"{path}/bias" for path in paths)) if bias else None
         self.row_parallel = row_parallel
 
@@ -49,6 +51,8 @@ class Linear(nnx.Module):
         rows = jnp.int32(len(x)) if num_tokens is None else num_tokens
         products = [self.backend.matmul(in_order(x, w), w.get_value(), rows) for w in self.weights]
         y = jnp.concatenate(products, -1)
+        if self.lora is not None:
+            y = self.lora_backend.add(y, x, self.lora.get_value(), self.lora.product.widths)
         if self.row_parallel:
             y = all_reduce(y, self.backend.activation_dtype)
         return y if self.bias is None else y + self.bias[...]

@@ -14,6 +14,7 @@ from jaxinfer.kernels.interfaces import WeightBackend
 from jaxinfer.kernels.selection import Backends
 from jaxinfer.kernels.weight import FORMAT_DTYPES, WeightFormat
 from jaxinfer.model.block_source import BlockSource
+from jaxinfer.model.lora import LoraVariable, Product
 from jaxinfer.model.sources import ArraySource, FourBitSource, MatrixSource, VectorSource
 from jaxinfer_convert.spec import Parameter, Parameters
 
@@ -30,6 +31,7 @@ class Scope:
     quantizes_activations: bool
     # Its inputs are not rounded with one scale for a whole row. A scale for each block is finer.
     is_sensitive: bool = False
+    takes_adapters: bool = False
     unit: str = ""
 
     def enter(self, unit: str) -> "Scope":
@@ -70,6 +72,10 @@ class Scope:
             allows_8_bit_inputs=may_round and fmt in backend.w8a8_formats,
         )
         return _param(source)
+
+    def lora(self, *paths: str) -> LoraVariable | None:
+        product = Product(self.unit, self._parameters(paths), self.tp_size)
+        return LoraVariable(None, product=product) if self.takes_adapters else None
 
     def _parameters(self, paths: tuple[str, ...]) -> tuple[tuple[str, Parameter], ...]:
         return tuple((path, self.stored[f"{self.unit}/{path}"]) for path in paths)

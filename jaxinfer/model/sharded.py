@@ -13,6 +13,7 @@ from jaxinfer.config.resolved import ModelConfig
 from jaxinfer.kernels import self_check
 from jaxinfer.model.causal_lm import CausalLM, backends_for, stored_parameters
 from jaxinfer.model.loader import WeightLoader
+from jaxinfer.model.lora import LoraLayout, LoraVariable
 from jaxinfer.model.params import params
 from jaxinfer.model.precision import block_format_name
 from jaxinfer.model.sharding import global_shape
@@ -41,6 +42,9 @@ class ShardedModel:
         self.identity = config, self.backends, mesh.size  # all that the modules are built from
         self.modules = CausalLM(config, self.backends, mesh.size)
         self.cache_layout = self.modules.cache_layout()
+        self.lora = (
+            LoraLayout(self.modules, config.lora, self.backends.lora) if config.lora else None
+        )
         self.padded_vocab = self.modules.head.weight.get_value().outputs * mesh.size
         # Walking an NNX graph is slow, so it is done once.
         self._params = {str(name): params(child) for name, child in nnx.iter_children(self.modules)}
@@ -108,10 +112,16 @@ class ShardedModel:
             for child, own in self._params.items()
         }
 
-    def bind(self, module: M, arrays: Arrays) -> M:
-        """A copy of `module` that holds its weights. For use inside a program."""
+    def bind(self, module: M, arrays: Arrays, *lora: Any) -> M:
+        """A copy of `module` that holds its weights. For use inside a program.
+
+        If adapters are served, the decoder also needs their tables, and each token's adapter.
+        """
+
+        def bound(_: Any, variable: Any) -> Any:
+            if self.lora and isinstance(variable, LoraVariable):
+                return variable.replace(self.lora.inputs(variable.product, *lora))
+            return variable.replace(self.store.read(arrays, variable.source.name))
+
         graphdef, state = nnx.split(module)
-        bound = nnx.map_state(
-            lambda _, param: param.replace(self.store.read(arrays, param.source.name)), state
-        )
-        return nnx.merge(graphdef, bound)
+        return nnx.merge(graphdef, nnx.map_state(bound, state))

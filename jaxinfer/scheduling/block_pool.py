@@ -6,15 +6,18 @@ from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
+from jaxinfer.scheduling.sequence import Adapter
+
 
 def block_key(parent: bytes, tokens: Sequence[int], images: bytes = b"") -> bytes:
     """A hash of a full block and all before it. A collision would serve another's context."""
     return hashlib.sha256(parent + array("i", tokens).tobytes() + images).digest()
 
 
-def root_key(salt: str) -> bytes:
+def root_key(salt: str, adapter: Adapter | None = None) -> bytes:
     """The parent of a sequence's first block."""
-    return hashlib.sha512(salt.encode(errors="surrogatepass")).digest()
+    salted = hashlib.sha512(salt.encode(errors="surrogatepass")).digest()
+    return hashlib.sha512(salted + (adapter.key if adapter else b"")).digest()
 
 
 @dataclass(eq=False, slots=True)

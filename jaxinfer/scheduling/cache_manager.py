@@ -38,6 +38,7 @@ class CacheManager:
         self._prefix_caching = prefix_caching
         self._pools = [BlockPool(num_blocks * pool.width) for pool in layout.pools]
         self._holdings: dict[Sequence, _Holding] = {}
+        self._block_copies: list[np.ndarray] = []
         self.states = (
             RecurrentStates(
                 num_states, layout.block_size, max_step_tokens, self._key, prefix_caching
@@ -131,12 +132,36 @@ class CacheManager:
         if self.states:
             shared = self._kv_hit(sequence, self._shareable_blocks(sequence)) * self._block_size
             self.states.admit(sequence, matched, shared)
-        for group, blocks in zip(self.layout.groups, holding.blocks, strict=True):
-            for block in blocks.values():
-                self._pools[group.pool].share(block)
+        self._share(holding)
         self._allocate(holding, missing)
         self._holdings[sequence] = holding
         return True
+
+    def fork(self, parent: Sequence, child: Sequence) -> bool:
+        """Share the parent's full blocks, and copy one that is partly filled: all, or nothing."""
+        self.commit(parent)
+        full, end = (
+            parent.computed // self._block_size,
+            blocks_for(parent.computed, self._block_size),
+        )
+        own, missing = self._holdings[parent], [range(full, end)] * len(self.layout.groups)
+        has_state = not self.states or self.states.pool.free_pages
+        if not (has_state and self._has_room(missing, [0] * len(self._pools))):
+            return False
+        if self.states:
+            self.states.fork(parent, child)
+        shared = [{i: block for i, block in blocks.items() if i < full} for blocks in own.blocks]
+        self._share(holding := _Holding(shared, own.committed))
+        self._allocate(holding, missing)
+        self._holdings[child] = holding
+        if full < end:
+            self._block_copies.append(self.pages([(parent, full), (child, full)]))
+        return True
+
+    def take_block_copies(self) -> list[np.ndarray]:
+        """Each is [page tables, 2]: from and to. They must run before the next forward pass."""
+        copies, self._block_copies = self._block_copies, []
+        return copies
 
     def outgrown(self) -> list[Sequence]:
         """The sequences that may need `commit` or `reserve`, oldest first. Most decodes need
@@ -232,6 +257,11 @@ class CacheManager:
             free[group.pool] -= len(indices) * len(group.tables)
         return min(free) >= 0
 
+    def _share(self, holding: _Holding) -> None:
+        for group, blocks in zip(self.layout.groups, holding.blocks, strict=True):
+            for block in blocks.values():
+                self._pools[group.pool].share(block)
+
     def _allocate(self, holding: _Holding, missing: list[range]) -> None:
         for group, blocks, indices in zip(self.layout.groups, holding.blocks, missing, strict=True):
             for index in indices:
@@ -266,10 +296,10 @@ class CacheManager:
         return self._find(sequence, group, index) is not None
 
     def _key(self, sequence: Sequence, index: int) -> bytes:
-        """It covers the salt, the tokens and the images up to the end of that block."""
+        """It covers the salt and the adapter, and the tokens and images to the end of the block."""
         keys, size = sequence.block_keys, self._block_size
         for start in range(len(keys) * size, (index + 1) * size, size):
-            parent = keys[-1] if keys else root_key(sequence.cache_salt)
+            parent = keys[-1] if keys else root_key(sequence.cache_salt, sequence.adapter)
             tiles = [
                 b"%d%b" % (t.start, t.key) for t in sequence.tiles if 0 <= t.start - start < size
             ]

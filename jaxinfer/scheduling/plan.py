@@ -6,6 +6,7 @@ from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
+from jaxinfer.scheduling.adapter_slots import AdapterLoad
 from jaxinfer.scheduling.cache_manager import CacheManager
 from jaxinfer.scheduling.grid_positions import AXES, rope_offsets
 from jaxinfer.scheduling.image_cache import TowerWork
@@ -35,6 +36,7 @@ class StepInputs(NamedTuple):
     positions: PerToken
     rope_offsets: Annotated[Any, AXES, "tokens"]  # which M-RoPE adds to the positions
     token_slots: PerToken
+    adapters: PerToken  # 1 + the slot of its LoRA adapter, or 0
     pages: Annotated[Any, "tables", "tokens"]  # where each token's KV is written
     slots: PerSequence
     states: PerSequence  # its recurrent state in the pool, if the model has such layers
@@ -44,10 +46,12 @@ class StepInputs(NamedTuple):
 
 class StepPlan(NamedTuple):
     inputs: StepInputs
-    prefix_pages: dict[int, np.ndarray]  # by slot, the page tables of a new prefix hit
+    prefix_pages: dict[int, np.ndarray]  # by slot, the page tables of a new prefix hit or fork
     tower_work: list[TowerWork]  # before the forward pass. A step may have this and no tokens
     restores: list[StateCopy]  # before the forward pass, from snapshots
     snapshots: list[StateCopy]  # after it
+    adapter_loads: list[AdapterLoad]  # before it
+    block_copies: list[np.ndarray]  # before it, for forks: [page tables, 2] pages, from and to
 
 
 @dataclass(slots=True)
@@ -79,6 +83,7 @@ def build_step(
     drafts: Drafts,
     cache: CacheManager,
     tower_work: list[TowerWork],
+    adapter_loads: list[AdapterLoad],
 ) -> Step:
     """Lay out `counts` tokens of each sequence and then its drafts, and advance `computed`."""
     prefix_pages = {s.slot: cache.page_table(s) for s in admitted if s.computed}
@@ -112,7 +117,8 @@ def build_step(
         seq_lens.append(end + len(own_drafts))
     inputs = _inputs(decodes + chunks, token_ids, query_lens, seq_lens, cache)
     restores, snapshots = cache.states.plan_copies(counts) if cache.states else ([], [])
-    plan = StepPlan(inputs, prefix_pages, tower_work, restores, snapshots)
+    copies = cache.take_block_copies()
+    plan = StepPlan(inputs, prefix_pages, tower_work, restores, snapshots, adapter_loads, copies)
     return Step(plan, admitted, indices, drafts)
 
 
@@ -144,6 +150,7 @@ def _inputs(
         positions=np.array(positions, np.int32),
         rope_offsets=_rope_offsets(sequences, query_lens, seq_lens),
         token_slots=np.array(token_slots, np.int32),
+        adapters=np.array([s.adapter_slot + 1 for s in sequences], np.int32).repeat(query_lens),
         pages=cache.pages(blocks).repeat(block_tokens, axis=1),
         slots=np.array([sequence.slot for sequence in sequences], np.int32),
         states=np.array([*map(cache.states.index, sequences)] if cache.states else [], np.int32),

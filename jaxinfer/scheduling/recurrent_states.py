@@ -83,6 +83,11 @@ class RecurrentStates:
             if matched + self._interval <= shared < last:
                 holding.stops.add(shared)
 
+    def fork(self, parent: Sequence, child: Sequence) -> None:
+        """The caller has checked that a state is free."""
+        holding = self._holdings[child] = _Holding(self.pool.allocate(1), set())
+        self._restores.append(StateCopy(self.index(parent), holding.live.pages[0]))
+
     def last_stop(self, sequence: Sequence) -> int:
         """Where the last snapshot of its prompt is taken."""
         return self._whole_blocks(sequence.prompt_length - GENERATION_PROMPT)

@@ -5,15 +5,19 @@ sequence is ever preempted, so the oldest of the best priority always advances.
 """
 
 from collections import Counter
+from collections.abc import Iterator
 from functools import partial
 
 from jaxinfer.config.resolved import SchedulerConfig
+from jaxinfer.scheduling.adapter_slots import AdapterSlots
 from jaxinfer.scheduling.cache_layout import CacheLayout
 from jaxinfer.scheduling.cache_manager import CacheManager
 from jaxinfer.scheduling.image_cache import ImageCache, ImageLayout
 from jaxinfer.scheduling.plan import Drafts, Step, build_step
-from jaxinfer.scheduling.sequence import Owner, Sequence
+from jaxinfer.scheduling.sequence import Adapter, Owner, Sequence
 from jaxinfer.scheduling.waiting import WaitingQueue
+
+MAX_SKIPPED = 1024  # waiting sequences that one step looks past, which bounds its host time
 
 
 class Scheduler:
@@ -36,9 +40,12 @@ class Scheduler:
         self.cache = self._new_cache()
         self._image_layout = images
         self._images = ImageCache(images, config.max_step_tokens) if images else None
+        self._new_adapters = partial(AdapterSlots, config.adapter_slots, config.max_num_seqs)
+        self.adapters = self._new_adapters()
         self.waiting = WaitingQueue()
         self.running: list[Sequence] = []  # in order of admission
         self.preemptions = 0
+        self._forked: list[Sequence] = []  # since the last step
         self._max_step_tokens = config.max_step_tokens
         self._shares: Counter[Owner] = Counter()  # running sequences
         self._free_slots = list(reversed(range(config.max_num_seqs)))
@@ -47,6 +54,15 @@ class Scheduler:
         if not self.cache.can_hold(sequence.max_length - 1):
             raise ValueError(f"{sequence.max_length} tokens can never fit in the KV cache")
         self.waiting.add(sequence)
+
+    def fork(self, parent: Sequence, child: Sequence) -> None:
+        """Start the parent's twin where the parent is. Without room, it waits and recomputes."""
+        is_ready = parent.slot >= 0 and parent.computed == len(parent.tokens)
+        if is_ready and self._free_slots and self.cache.fork(parent, child):
+            self._start(child, parent.computed)
+            self._forked.append(child)
+        else:
+            self.waiting.add(child, at_front=True)
 
     def remove(self, sequence: Sequence, is_corrupt: bool = False) -> None:
         """End a waiting or running sequence. A corrupt one's blocks leave the prefix cache."""
@@ -60,7 +76,7 @@ class Scheduler:
         for sequence in self.running[::-1]:
             self._evict(sequence)
             self.waiting.add(sequence, at_front=True)
-        self.cache = self._new_cache()
+        self.cache, self.adapters = self._new_cache(), self._new_adapters()
         if self._image_layout:
             self._images = ImageCache(self._image_layout, self._max_step_tokens)
 
@@ -68,12 +84,17 @@ class Scheduler:
         preemptions = self.preemptions
         self._extend_running()
         admitted = self._admit() if self.waiting and preemptions == self.preemptions else []
+        if self.waiting:
+            self._make_room_for_siblings()
+        admitted += [s for s in self._forked if s.slot >= 0 and s not in admitted]
+        self._forked.clear()
         tower_work = self._images.plan(self.running) if self._images else []
         decodes, prefills = self._share_tokens()
         if not ((counts := decodes | prefills) or tower_work or admitted):
             return None
         drafts = self._fit(drafts, counts) if drafts else {}
-        step = build_step(counts, admitted, drafts, self.cache, tower_work)
+        loads = self.adapters.take_loads()
+        step = build_step(counts, admitted, drafts, self.cache, tower_work, loads)
         for sequence in prefills:  # so that what their windows free is free for the next step
             self.cache.commit(sequence)
         return step
@@ -87,6 +108,13 @@ class Scheduler:
             length = sequence.computed + sequence.uncomputed
             while sequence.slot >= 0 and not self.cache.reserve(sequence, length):
                 self.preempt(self._first_to_go())
+
+    def _make_room_for_siblings(self) -> None:
+        """A beam that has its logits must not keep what a sibling needs in order to get its own."""
+        for sequence in [s for s in self.running if s.siblings and not s.uncomputed]:
+            if any(other.slot < 0 and not other.is_held for other in sequence.siblings):
+                self.preempt(sequence)
+                sequence.is_held = True
 
     def _first_to_go(self) -> Sequence:
         """The newest sequence of the largest share among those of the worst priority."""
@@ -106,6 +134,7 @@ class Scheduler:
         if not self._shares[sequence.owner]:
             del self._shares[sequence.owner]
         self.cache.free(sequence, is_corrupt)
+        self.adapters.release(sequence)
         self._free_slots.append(sequence.slot)
         sequence.slot, sequence.computed = -1, 0
 
@@ -116,7 +145,7 @@ class Scheduler:
             return []
         admitted: list[Sequence] = []
         displaced: list[Sequence] = []  # these wait for a later step, when their tokens are read
-        for sequence in self.waiting.in_order(self._shares):
+        for sequence in self._candidates():
             if not (places or self._displaceable(sequence, admitted)):
                 break
             if (matched := self.cache.match_or_wait(sequence)) is None:
@@ -142,6 +171,16 @@ class Scheduler:
             self._requeue(sequence)
         return admitted
 
+    def _candidates(self) -> Iterator[Sequence]:
+        """The waiting sequences in order, without those that must wait for their adapter."""
+        passed: set[Adapter] = set()
+        skipped = 0
+        for sequence in self.waiting.in_order(self._shares):
+            if self.adapters.admits(sequence, passed):
+                yield sequence
+            elif (skipped := skipped + 1) == MAX_SKIPPED:
+                return
+
     def _displaceable(self, waiting: Sequence, admitted: list[Sequence]) -> Sequence | None:
         """The sequence that must make room, if its owner would still have as large a share."""
         least = self._shares[waiting.owner] + 2
@@ -160,6 +199,7 @@ class Scheduler:
         sequence.slot, sequence.computed = self._free_slots.pop(), matched
         if sequence.cached_tokens is None:
             sequence.cached_tokens = matched
+        self.adapters.acquire(sequence, self.waiting)
         self.running.append(sequence)
         self._shares[sequence.owner] += 1
 

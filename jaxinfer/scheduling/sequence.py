@@ -1,9 +1,12 @@
 """The scheduler's state for one sequence: a prompt and one reply to it."""
 
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
+
+from jaxinfer_convert.lora import Factors
 
 
 class Tile(NamedTuple):
@@ -19,6 +22,15 @@ class Tile(NamedTuple):
     normalization: np.ndarray  # [2, 3] float32: a gain and a bias for each colour
     cost: int = 1  # of running the vision tower on it, in tokens of a step's budget
     columns: int = 0  # tokens in a row, if the text model gives them positions in a grid
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """A LoRA adapter on the host. Whatever uses it keeps it, even after it is unloaded."""
+
+    name: str
+    key: bytes  # a hash of the name and the factors
+    factors: Mapping[str, Factors] = field(compare=False, repr=False)  # by the kernel's path
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,12 +49,16 @@ class Sequence:
     next_scored: int | None = None
     tiles: tuple[Tile, ...] = ()
     owner: Owner = field(default_factory=Owner)
+    adapter: Adapter | None = None
+    # For a beam: all those of its search. Each needs every one's logits for its next token.
+    siblings: "Collection[Sequence]" = ()
     is_held: bool = False  # it is left out of steps for now
 
     prompt_length: int = field(init=False)
     pending: int = 0  # tokens sampled on the device that the host has not read
     computed: int = 0  # tokens whose KV the steps planned so far will have written
     slot: int = -1  # its row in the device's tables, while it runs
+    adapter_slot: int = -1  # where the device holds its adapter, while it runs
     cached_tokens: int | None = None  # found in the prefix cache when it was first admitted
     # While it waits: the sequence that is computing its prefix, and that prefix's length.
     awaits: "tuple[Sequence, int] | None" = None
@@ -66,6 +82,21 @@ class Sequence:
             if tile.end > self.computed and tile.key not in self.tile_rows:
                 return max(tile.start - self.computed, 0)
         return self.uncomputed
+
+    def twin(self) -> "Sequence":
+        """A copy that is not yet in the scheduler."""
+        twin = replace(
+            self,
+            tokens=list(self.tokens),
+            block_keys=list(self.block_keys),
+            is_held=False,
+            computed=0,
+            slot=-1,
+            adapter_slot=-1,
+            awaits=None,
+        )
+        twin.prompt_length = self.prompt_length
+        return twin
 
     def append(self, token: int, follows_draft: bool = False) -> None:
         """Record a sampled token.

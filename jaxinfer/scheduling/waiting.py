@@ -2,7 +2,7 @@
 
 import heapq
 import itertools
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterator, Mapping
 
 from jaxinfer.scheduling.sequence import Owner, Sequence
@@ -13,6 +13,7 @@ class WaitingQueue:
     one that has waited longest for its turn. With one sequence each, that is order of arrival."""
 
     def __init__(self) -> None:
+        self.adapters: Counter[str] = Counter()  # the sequences that wait with each
         self._queues: dict[Owner, OrderedDict[Sequence, None]] = {}
         self._turns: dict[Owner, int] = {}
         self._clock = itertools.count(1)
@@ -21,12 +22,17 @@ class WaitingQueue:
     def __len__(self) -> int:
         return self._length
 
+    def __iter__(self) -> Iterator[Sequence]:
+        return itertools.chain.from_iterable(self._queues.values())
+
     def add(self, sequence: Sequence, at_front: bool = False) -> None:
         owner = sequence.owner
         if owner not in self._queues:
             self._queues[owner], self._turns[owner] = OrderedDict(), next(self._clock)
         self._queues[owner][sequence] = None
         self._length += 1
+        if sequence.adapter:
+            self.adapters[sequence.adapter.name] += 1
         if at_front:
             self._queues[owner].move_to_end(sequence, last=False)
             self._turns[owner] = -next(self._clock)
@@ -36,6 +42,8 @@ class WaitingQueue:
         owner = sequence.owner
         del self._queues[owner][sequence]
         self._length -= 1
+        if sequence.adapter:
+            self.adapters -= Counter([sequence.adapter.name])
         self._turns[owner] = next(self._clock)
         if not self._queues[owner]:
             del self._queues[owner], self._turns[owner]

@@ -14,6 +14,7 @@ from jaxinfer.config.options import MODEL_HELP, EngineOptions, flag
 from jaxinfer.errors import StartupError
 
 KEY_VARIABLES = ("JAXINFER_API_KEY", "VLLM_API_KEY")
+LORA_VARIABLE = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
 STEP_TIMEOUT = 300
 # A step takes the GIL many times, and may wait this long each time for a busy thread.
 SWITCH_SECONDS = 0.001
@@ -50,7 +51,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="let holders of the API key pause the engine, put it to sleep and update its weights",
     )
     group.add_argument(
-        "--allowed-weights-path", metavar="DIR", help="the folder that /update_weights may read"
+        "--allow-runtime-lora-updating",
+        action="store_true",
+        help=f"let clients load and unload adapters; also read from {LORA_VARIABLE}",
+    )
+    group.add_argument(
+        "--allowed-weights-path",
+        metavar="DIR",
+        help="the folder from which clients may have weights and adapters read",
     )
     group = parser.add_argument_group("several hosts", "A TPU slice needs none of these.")
     group.add_argument("--coordinator", metavar="HOST:PORT", help="a free port on process 0")
@@ -77,7 +85,8 @@ def run(args: argparse.Namespace) -> int:
         raise StartupError(
             "--enable-control-routes would let any client stop the server. Give an --api-key too."
         )
-    weights_root = _weights_root(args)
+    may_load_adapters = _may_load_adapters(args)
+    weights_root = _weights_root(args, may_load_adapters)
 
     cluster_flags = args.coordinator, args.num_processes, args.process_id
     if cluster_flags != (None,) * 3 and not (
@@ -123,14 +132,22 @@ def run(args: argparse.Namespace) -> int:
             client_timeout=args.client_timeout,
             has_control_routes=args.enable_control_routes,
             weights_root=weights_root,
+            may_load_adapters=may_load_adapters,
         )
         with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
             return runner.run(serve(control, loaded.processor, followers, listener, options))
 
 
-def _weights_root(args: argparse.Namespace) -> Path | None:
+def _may_load_adapters(args: argparse.Namespace) -> bool:
+    if args.allow_runtime_lora_updating and not args.enable_lora:
+        raise StartupError("--allow-runtime-lora-updating needs --enable-lora. Add that too.")
+    by_variable = os.environ.get(LORA_VARIABLE, "").strip().lower() in ("1", "true")
+    return bool(args.enable_lora and (args.allow_runtime_lora_updating or by_variable))
+
+
+def _weights_root(args: argparse.Namespace, may_load_adapters: bool) -> Path | None:
     if not args.enable_control_routes:
-        for name in ("allowed_weights_path", "enable_sleep_mode"):
+        for name in ["enable_sleep_mode", *([] if may_load_adapters else ["allowed_weights_path"])]:
             if getattr(args, name):
                 raise StartupError(f"{flag(name)} needs --enable-control-routes. Add that too.")
     if args.allowed_weights_path is None:

@@ -16,6 +16,7 @@ from jaxinfer_server.errors import ApiError
 from jaxinfer_server.service import Service
 
 T = TypeVar("T", bound=msgspec.Struct)
+PathText = Annotated[str, msgspec.Meta(max_length=4096, pattern=r"^[^\x00]+$")]
 
 
 class _Nothing(msgspec.Struct, forbid_unknown_fields=True):
@@ -41,7 +42,7 @@ class _Reset(_Nothing):
 
 
 class _Update(_Nothing):
-    path: Annotated[str, msgspec.Meta(max_length=4096, pattern=r"^[^\x00]+$")]
+    path: PathText
     weight_version: str | int | None = None
     mode: PauseMode = "wait"
 
@@ -70,7 +71,7 @@ def routes(
         return {"success": True}
 
     def update_weights(given: _Update) -> Any:
-        folder = _allowed(given.path, weights_root)
+        folder = allowed_path(given.path, weights_root, "path")
         return {"weight_version": control.update_weights(folder, given.weight_version, given.mode)}
 
     def post(path: str, kind: type[T], action: Callable[[T], Any]) -> web.RouteDef:
@@ -108,16 +109,16 @@ async def _fields(service: Service, request: web.Request) -> dict[str, Any]:
     return fields | await service.read(request, dict) if request.can_read_body else fields
 
 
-def _allowed(path: str, root: Path | None) -> Path:
+def allowed_path(path: str, root: Path | None, param: str) -> Path:
     """A relative path starts at `root`. Links are followed first, so none leads out of it."""
     if root is None:
         message = "This server may read no weights. Start it with --allowed-weights-path."
-        raise ApiError(403, message, "path_not_allowed", "path")
+        raise ApiError(403, message, "path_not_allowed", param)
     try:
         folder = (root / path).resolve()
     except (OSError, RuntimeError, UnicodeError):  # a loop of links, for example
-        raise RequestError("path cannot be followed. Give a model's folder.", "path") from None
+        raise RequestError(f"{param} cannot be followed. Give a folder.", param) from None
     if not folder.is_relative_to(root):
-        message = "path is outside --allowed-weights-path. Save the weights inside it."
-        raise ApiError(403, message, "path_not_allowed", "path")
+        message = f"{param} is outside --allowed-weights-path. Save the weights inside it."
+        raise ApiError(403, message, "path_not_allowed", param)
     return folder

@@ -20,19 +20,20 @@ class Cost(NamedTuple):
 
 
 def expected_cost(requests: list[Request], is_streamed: bool) -> Cost:
-    """Refuses what is past a limit. A stream's replies are not held, so they do not count."""
+    """Refuses what is past a limit. A stream's replies are not held, unless they are beams."""
     prompt_tokens = reply_tokens = prompt_logprobs = reply_logprobs = memory = 0
     for request in requests:
         params, length = request.params, len(request.prompt_ids)
-        prompt_tokens += length * params.candidates
+        sequences = params.beam_width or params.candidates
+        prompt_tokens += length * sequences
         if params.prompt_logprobs is not None:
             prompt_logprobs += length * params.n * (1 + params.prompt_logprobs)
-        if not is_streamed:
+        if not is_streamed or params.use_beam_search:
             least = request.max_tokens if params.ignore_eos else params.min_tokens
-            tokens = params.candidates * min(request.max_tokens, max(least, EXPECTED_TOKENS))
+            tokens = sequences * min(request.max_tokens, max(least, EXPECTED_TOKENS))
             reply_tokens += tokens
             reply_logprobs += tokens * (1 + (params.logprobs or 0)) if params.scores_reply else 0
-        memory += TOKEN_BYTES * length + SEQUENCE_BYTES * params.candidates
+        memory += TOKEN_BYTES * length + SEQUENCE_BYTES * sequences
         memory += sum(tile.pixels.nbytes for tile in request.tiles)
     if prompt_tokens > MAX_PROMPT_TOKENS:
         raise RequestError(

@@ -15,7 +15,7 @@ from jaxinfer.engine.control import EngineControl
 from jaxinfer.errors import StartupError
 from jaxinfer.executor.multihost import Followers
 from jaxinfer.frontend.input_processor import InputProcessor
-from jaxinfer_server import control_routes
+from jaxinfer_server import control_routes, lora_routes
 from jaxinfer_server.admission import Admission
 from jaxinfer_server.app import Gate, create_app
 from jaxinfer_server.errors import ApiError
@@ -40,6 +40,7 @@ class ServerOptions:
     client_timeout: float
     has_control_routes: bool
     weights_root: Path | None
+    may_load_adapters: bool
 
 
 async def serve(
@@ -51,15 +52,17 @@ async def serve(
 ) -> int:
     """Returns the exit code."""
     listen(listener)
-    metrics = Metrics(options.names[0], control.client)
+    metrics = Metrics(options.names[0], control.client, processor.adapters.device_slots)
     admission = Admission(control.client, metrics, options.max_queued_requests)
     service = Service(processor, admission, options.names, options.source, options.client_timeout)
     gate = Gate(options.api_keys, options.client_timeout)
     # aiohttp's own log quotes malformed requests, keys and prompts included.
     logging.getLogger("aiohttp.server").setLevel(logging.CRITICAL)
-    more = control_routes.routes(service, control, options.weights_root)
+    more = lora_routes.routes(service, options.may_load_adapters, options.weights_root)
+    if options.has_control_routes:
+        more += control_routes.routes(service, control, options.weights_root)
     runner = web.AppRunner(
-        create_app(service, metrics, gate, more if options.has_control_routes else ()),
+        create_app(service, metrics, gate, more),
         handler_cancellation=True,  # so a client that disconnects aborts its request
         access_log=None,
         shutdown_timeout=0.1,

@@ -17,7 +17,7 @@ from prometheus_client import (
     ProcessCollector,
     generate_latest,
 )
-from prometheus_client.core import HistogramMetricFamily
+from prometheus_client.core import GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
 from jaxinfer.engine.async_client import OutputStream
@@ -61,10 +61,31 @@ class _TokenGaps(Collector):
         yield family
 
 
+class _Adapters(Collector):
+    """Gateways route by these labels, and take the series with the latest time as its value."""
+
+    def __init__(self, client: EngineClient, slots: int) -> None:
+        self._client = client
+        self._slots = slots
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        stats = self._client.stats
+        labels = {
+            "max_lora": str(self._slots),
+            "running_lora_adapters": ",".join(sorted(set(stats.running_adapters))),
+            "waiting_lora_adapters": ",".join(sorted(set(stats.waiting_adapters))),
+        }
+        family = GaugeMetricFamily(
+            "vllm:lora_requests_info", "The adapters of open requests", labels=list(labels)
+        )
+        family.add_metric(list(labels.values()), time.time())
+        yield family
+
+
 class Metrics:
     """Each choice of a request counts as one request, and its prompt counts once."""
 
-    def __init__(self, model: str, client: EngineClient) -> None:
+    def __init__(self, model: str, client: EngineClient, adapter_slots: int = 0) -> None:
         self._registry = CollectorRegistry()
         self._labels = {"model_name": model, "engine": "0"}
         self._client = client
@@ -73,6 +94,8 @@ class Metrics:
         self._prompt_tokens = self._exported_tokens = 0
         self.token_gaps = _TokenGaps(self._labels)
         self._registry.register(self.token_gaps)
+        if adapter_slots:
+            self._registry.register(_Adapters(client, adapter_slots))
         ProcessCollector(registry=self._registry)
         for name, text, read in [
             ("num_requests_running", "Requests with a slot", lambda: client.stats.running),

@@ -10,8 +10,10 @@ from typing import Any, TypeVar
 from aiohttp import web
 
 from jaxinfer.engine.async_client import OutputStream
+from jaxinfer.errors import StartupError
 from jaxinfer.frontend.input_processor import InputProcessor
 from jaxinfer.frontend.request import Output, Request
+from jaxinfer.scheduling.sequence import Adapter
 from jaxinfer_server import wire
 from jaxinfer_server.admission import Admission
 from jaxinfer_server.errors import ApiError
@@ -63,6 +65,8 @@ class Service:
         source: str,
         client_timeout: float,
     ) -> None:
+        if taken := set(names) & processor.adapters.all().keys():
+            raise StartupError(f"An adapter has the model's own name, {taken.pop()}. Rename it.")
         self.processor = processor
         self.admission = admission
         self.names = names
@@ -78,16 +82,18 @@ class Service:
         self._intake = Intake(self.max_body_bytes, client_timeout)
 
     def model_name(self, asked: Any, also: tuple[str, ...] = ()) -> str:
-        if asked in (None, ""):
-            return self.names[0]
-        if asked in self.names or asked in also:
-            return asked
-        raise ApiError(
-            404,
-            f"The model {asked!r:.200} does not exist. This server has: {', '.join(self.names)}.",
-            "model_not_found",
-            "model",
-        )
+        self.adapter(asked, also)
+        return asked or self.names[0]
+
+    def adapter(self, asked: Any, also: tuple[str, ...] = ()) -> Adapter | None:
+        """That which a request's `model` names, or None for the model itself."""
+        if isinstance(asked, str) and (loaded := self.processor.adapters.find(asked)):
+            return loaded.adapter
+        if asked in (None, "") or asked in self.names or asked in also:
+            return None
+        names = ", ".join([*self.names, *map(str, self.processor.adapters.all())])
+        message = f"The model {asked!r:.200} does not exist. This server has: {names:.2000}."
+        raise ApiError(404, message, "model_not_found", "model")
 
     async def read(self, request: web.Request, interpret: Callable[[dict[str, Any]], T]) -> T:
         """`interpret` gets the JSON body, and may run on another thread."""

@@ -35,9 +35,10 @@ def test_blocks_are_conserved_and_every_request_ends_with_its_own_tokens(seed):
         "specs": specs,
         "speculative": speculative,
         "draft_specs": draft_specs,
+        "adapter_slots": draw.choice([0, 1, 2]),
     }
     replicas = [fake_engine(**settings) for _ in range(draw.choice([1, 1, 2]))]
-    check_random_traffic(DataParallelRouter(replicas), draw, context)
+    check_random_traffic(DataParallelRouter(replicas), draw, context, 2 * settings["adapter_slots"])
 
 
 def test_a_long_prompt_advances_under_a_flood_of_short_ones():

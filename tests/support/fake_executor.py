@@ -5,6 +5,7 @@ foreign or missing page is noticed, and the next token is a function of what the
 A recurrent state likewise holds the whole context that it has seen.
 """
 
+import itertools
 import random
 from functools import cache
 from pathlib import Path
@@ -17,7 +18,7 @@ import tiny
 from jaxinfer import SamplingParams
 from jaxinfer.config.resolved import SchedulerConfig
 from jaxinfer.engine.factory import create_engine
-from jaxinfer.engine.tasks import TaskFactory
+from jaxinfer.engine.task_factory import TaskFactory
 from jaxinfer.executor.interface import (
     CountTokens,
     ExecutorInfo,
@@ -35,6 +36,7 @@ from jaxinfer.frontend.token_mask import TokenMask
 from jaxinfer.scheduling.cache_layout import CacheLayout
 from jaxinfer.scheduling.cache_specs import FullKV, KVSpec
 from jaxinfer.scheduling.plan import LAST_SAMPLED, SAMPLE
+from jaxinfer.scheduling.sequence import Adapter
 
 VOCAB, PADDED_VOCAB = 3, 8
 ONE_LAYER = [FullKV("page")]
@@ -45,6 +47,23 @@ def next_token(context, penalized=0, forbidden=()):
     """The fake model. `penalized` is how many reply tokens the penalties have counted."""
     start = hash((*context, penalized))
     return next(t % VOCAB for t in range(start, start + VOCAB) if t % VOCAB not in forbidden)
+
+
+def adapted(token, adapter):
+    """What a token leaves in the cache depends on its adapter, whose name is a number."""
+    return token + 100 * int(adapter or 0)
+
+
+def context_of(request, reply=()):
+    name = request.adapter and request.adapter.name
+    return [adapted(token, name) for token in (*request.prompt_ids, *reply)]
+
+
+def ranked(context, forbidden=()):
+    """A row's alternatives. There are no ties, between beams either."""
+    allowed = set(range(VOCAB)).difference(forbidden)
+    scores = {token: -random.Random(hash((*context, token))).random() for token in allowed}
+    return sorted(scores.items(), key=lambda entry: -entry[1])
 
 
 def logprob(context, token):
@@ -81,6 +100,7 @@ class FakeExecutor:
         self._specs = {layer: spec for layer, spec in enumerate(specs) if isinstance(spec, KVSpec)}
         self._states = [None] * num_states
         self._memory, self._table, self._last, self._penalized = {}, {}, {}, {}
+        self._adapters = {0: None}
         self._contexts = []  # of each token of the last forward pass
         self._draw = random.Random(0)
 
@@ -110,6 +130,9 @@ class FakeExecutor:
         assert (inputs.positions[counts.cumsum() - 1] + 1 == plan.inputs.seq_lens).all()
         for slot, pages in plan.prefix_pages.items():
             self._table |= {(t, slot, column): p for (t, column), p in np.ndenumerate(pages)}
+        self._copy_blocks(plan.block_copies)
+        self._adapters |= {slot + 1: adapter.name for slot, adapter in plan.adapter_loads}
+        assert max(self._adapters) <= self._config.adapter_slots
         places = list(zip(inputs.token_slots.tolist(), inputs.positions.tolist(), strict=True))
         self._contexts, first = [], min(self._specs)
         for offset, (slot, position) in enumerate(places[:count]):
@@ -117,7 +140,10 @@ class FakeExecutor:
                 self._table[table, slot, position // layout.block_size] = page
             token = int(inputs.token_ids[offset])
             before = self._memory[self._address(first, slot, position - 1)][1] if position else ()
-            self._contexts.append((*before, self._last[slot] if token == LAST_SAMPLED else token))
+            token = self._last[slot] if token == LAST_SAMPLED else token
+            self._contexts.append(
+                (*before, adapted(token, self._adapters[inputs.adapters[offset]]))
+            )
             for layer in self._specs:
                 self._memory[self._address(layer, slot, position)] = layer, self._contexts[-1]
         # As in a real kernel, a layer writes all of the step's tokens before any of them attends.
@@ -129,6 +155,13 @@ class FakeExecutor:
                     assert found == (layer, context[: seen + 1])
         if layout.state_pools:
             self._advance_states(plan)
+
+    def _copy_blocks(self, copies):
+        layout = self.info.cache_layout
+        for pages, layer, place in itertools.product(copies, self._specs, range(layout.block_size)):
+            pool, level, table = layout.layers[layer]
+            source, target = ((pool, level, page, place) for page in pages[table].tolist())
+            self._memory[target] = self._memory.get(source)
 
     def _advance_states(self, plan):
         states, inputs = self._states, plan.inputs
@@ -162,7 +195,8 @@ class FakeExecutor:
         if row["target"] == SAMPLE:
             self._last[slot] = token
             self._penalized[slot] = self._penalized.get(slot, 0) + 1
-        logprobs = RowLogprobs(logprob(context, token), 1, []) if row["wants_logprobs"] else None
+        top = ranked(context, np.flatnonzero(bits).tolist()) if row["masks_alternatives"] else []
+        logprobs = RowLogprobs(logprob(context, token), 1, top) if row["wants_logprobs"] else None
         return RowResult(token, POISON not in context, logprobs)
 
 
@@ -183,8 +217,11 @@ def fake_engine(
     speculative=None,
     draft_specs=None,
     num_states=1,
+    adapter_slots=0,
 ):
-    config = SchedulerConfig(slots, (step_tokens,), (1,), prefix_caching)
+    config = SchedulerConfig(
+        slots, (step_tokens,), (1,), prefix_caching, adapter_slots=adapter_slots
+    )
     executors = [FakeExecutor(config, specs, block_size, num_blocks, num_states=num_states)]
     if draft_specs:
         executors.append(FakeExecutor(config, draft_specs, block_size, num_blocks, _mostly_right))
@@ -196,18 +233,42 @@ def _mostly_right(context, *settings):
     return next_token(context, *settings) if hash(context) % 4 else 0
 
 
-def request(prompt, max_tokens, salt="", priority=0, **params):
+def request(prompt, max_tokens, salt="", priority=0, adapter=0, **params):
     params = SamplingParams(max_tokens=max_tokens, **params)
     allowed, stops = params.allowed_token_ids, StopStrings((), tokenizer())
-    mask = TokenMask(VOCAB, allowed, (), 0, ()) if allowed else None
     return Request(
-        list(prompt), params, max_tokens, frozenset(), stops, mask, None, priority, cache_salt=salt
+        list(prompt),
+        params,
+        max_tokens,
+        frozenset(params.stop_token_ids or ()),
+        stops,
+        TokenMask(VOCAB, allowed, (), 0, ()) if allowed else None,
+        priority=priority,
+        cache_salt=salt,
+        adapter=Adapter(str(adapter), b"%d" % adapter, {}) if adapter else None,
     )
 
 
+def _forbidden(params):
+    return set(range(VOCAB)).difference(params.allowed_token_ids or range(VOCAB))
+
+
 def expected_reply(request):
-    tokens, params = list(request.prompt_ids), request.params
-    forbidden = set(range(VOCAB)).difference(params.allowed_token_ids or range(VOCAB))
+    reply, params = [], request.params
     for count in range(request.max_tokens):
-        tokens.append(next_token(tokens, count if params.presence_penalty else 0, forbidden))
-    return tokens[len(request.prompt_ids) :]
+        penalized = count if params.presence_penalty else 0
+        reply.append(next_token(context_of(request, reply), penalized, _forbidden(params)))
+    return reply
+
+
+def expected_beams(request):
+    """For a request without stop tokens."""
+    beams, params = [(0, [])], request.params
+    for _ in range(request.max_tokens):
+        longer = [
+            (total + score, [*reply, token])
+            for total, reply in beams
+            for token, score in ranked(context_of(request, reply), _forbidden(params))
+        ]
+        beams = sorted(longer, reverse=True)[: params.beam_width]
+    return [reply for _, reply in beams[: params.n]]

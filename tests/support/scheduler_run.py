@@ -2,7 +2,7 @@
 
 import pytest
 
-from fake_executor import VOCAB, expected_reply, logprob, request
+from fake_executor import VOCAB, context_of, expected_beams, expected_reply, logprob, request
 from jaxinfer.frontend.request import Deltas
 from jaxinfer.scheduling.cache_specs import FullKV, WindowedKV
 
@@ -47,7 +47,7 @@ def random_specs(draw):
     return draw.choices(draw.sample(kinds, draw.randint(1, 3)), k=draw.randint(1, 5))
 
 
-def check_random_traffic(engine, draw, context):
+def check_random_traffic(engine, draw, context, adapters=0):
     """Every request ends with its own tokens, and every block comes back."""
     run = Run(engine)
     stem, kept = draw.choices(range(VOCAB), k=context), []
@@ -61,8 +61,13 @@ def check_random_traffic(engine, draw, context):
                 "priority": draw.choice([0, 0, 0, -1, 1]),
                 "presence_penalty": draw.choice([0, 0, 1]),
                 "allowed_token_ids": draw.choice([None, None, [0, 2]]),
+                "adapter": draw.randint(0, adapters),
             }
-            kept.append(run.add(prompt[:length], draw.randint(0, context - length), **options))
+            max_tokens = draw.randint(0, context - length)
+            if max_tokens and draw.random() < 0.3:
+                options |= {"prompt_logprobs": None, "presence_penalty": 0, "use_beam_search": True}
+                options |= {"n": draw.randint(1, 2), "best_of": draw.randint(2, 5)}
+            kept.append(run.add(prompt[:length], max_tokens, **options))
         if kept and draw.random() < 0.1:
             run.engine.abort(kept.pop(draw.randrange(len(kept))))
         if draw.random() < 0.04:  # as before new weights
@@ -73,9 +78,12 @@ def check_random_traffic(engine, draw, context):
     stats = run.engine.stats()
     assert (stats.running, stats.waiting, stats.used_blocks) == (0, 0, 0)
     for added in kept:
-        prompt = added.prompt_ids
+        prompt, seen = added.prompt_ids, context_of(added)
+        if added.params.use_beam_search:
+            assert [beam.token_ids for beam in run.deltas.choices(added)] == expected_beams(added)
+            continue
         for choice in run.deltas.choices(added):
             assert (choice.token_ids, choice.finish_reason) == (expected_reply(added), "length")
             if added.params.prompt_logprobs is not None:
-                expected = [logprob(prompt[:end], prompt[end]) for end in range(1, len(prompt))]
+                expected = [logprob(seen[:end], prompt[end]) for end in range(1, len(prompt))]
                 assert [entry.logprob for entry in choice.prompt_logprobs] == expected

@@ -9,7 +9,7 @@ from jaxinfer import SamplingParams, StructuredOutputsParams
 from jaxinfer.config.resolved import SchedulerConfig
 from jaxinfer.engine.factory import create_engine
 from jaxinfer.engine.router import DataParallelRouter
-from jaxinfer.engine.tasks import TaskFactory
+from jaxinfer.engine.task_factory import TaskFactory
 from jaxinfer.frontend.chat.chat_format import ChatFormat
 from jaxinfer.frontend.chat.renderer import ChatRenderer
 from jaxinfer.frontend.chat.template import ChatTemplate

@@ -8,7 +8,8 @@ import numpy as np
 
 from jaxinfer.config.speculative import SpeculativeConfig
 from jaxinfer.engine.core import EngineCore, InFlight, SchedulerStats
-from jaxinfer.engine.tasks import Task, TaskFactory
+from jaxinfer.engine.task_factory import TaskFactory
+from jaxinfer.engine.tasks import Task
 from jaxinfer.executor.interface import Executor
 from jaxinfer.frontend.request import Output
 from jaxinfer.scheduling.plan import Drafts, Step

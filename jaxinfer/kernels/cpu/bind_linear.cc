@@ -1,4 +1,5 @@
 #include "bind.h"
+#include "lora.h"
 #include "mxfp4.h"
 #include "transpose.h"
 
@@ -39,6 +40,32 @@ ffi::Error run_pack(ffi::RemainingArgs parts, ffi::Result<U32> out) {
   return ffi::Error::Success();
 }
 
+ffi::Error run_lora(int32_t device, F32, F32 x, ffi::AnyBuffer down, ffi::AnyBuffer up, S32 ranks,
+                    S32 index, S32 adapters, ffi::Result<F32> y, ffi::Span<const int64_t> widths) {
+  ThreadPool pool(*workers, device);
+  auto start = [&](auto table) {
+    return table.element_count() / table.dimensions()[0] * *index.typed_data();
+  };
+  auto run = [&](auto stored) {
+    using Stored = decltype(stored);
+    const Lora<Stored> problem{x.typed_data(),
+                               y->typed_data(),
+                               static_cast<const Stored*>(down.untyped_data()) + start(down),
+                               static_cast<const Stored*>(up.untyped_data()) + start(up),
+                               ranks.typed_data() + start(ranks),
+                               adapters.typed_data(),
+                               widths.begin(),
+                               x.dimensions()[0],
+                               x.dimensions()[1],
+                               y->dimensions()[1],
+                               int64_t(widths.size()),
+                               up.dimensions()[2]};
+    LoraKernel<Stored>(problem).run(pool);
+  };
+  down.element_type() == ffi::F32 ? run(float{}) : run(uint16_t{});
+  return ffi::Error::Success();
+}
+
 }  // namespace
 
 #pragma GCC visibility push(default)
@@ -52,5 +79,17 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxinfer_linear, run_linear,
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxinfer_pack, run_pack,
                               ffi::Ffi::Bind().RemainingArgs().Ret<U32>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxinfer_lora, run_lora,
+                              bind_device()
+                                  .Arg<F32>()
+                                  .Arg<F32>()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Arg<S32>()
+                                  .Arg<S32>()
+                                  .Arg<S32>()
+                                  .Ret<F32>()
+                                  .Attr<ffi::Span<const int64_t>>("widths"));
 
 #pragma GCC visibility pop

@@ -47,7 +47,7 @@ ffi::Error run_attention(int32_t device, F32 queries, F32 keys, F32 values, U32,
 
 // Attention clears each tile that it begins, so a new pool may hold anything. Its memory is claimed
 // from the system in the background, which takes seconds; that call changes no byte.
-ffi::Error run_new_pool(ffi::Result<U32> out) {
+ffi::Error run_new_pool(ffi::Result<ffi::AnyBuffer> out) {
 #if defined(__linux__)
   constexpr uintptr_t kHuge = 2 << 20;
   constexpr int kPopulateWrite = 23;  // MADV_POPULATE_WRITE, which older headers lack
@@ -95,7 +95,8 @@ ffi::Error run_scan(int32_t device, F32, S32 rows, S32 counts, S32 lengths, F32 
 
 #pragma GCC visibility push(default)
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxinfer_new_pool, run_new_pool, ffi::Ffi::Bind().Ret<U32>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxinfer_new_pool, run_new_pool,
+                              ffi::Ffi::Bind().Ret<ffi::AnyBuffer>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxinfer_attention, run_attention,
                               bind_device()

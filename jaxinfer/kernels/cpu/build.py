@@ -27,7 +27,7 @@ SOURCES = Path(__file__).parent
 FLAGS = ["-std=c++17", "-O3", "-fno-strict-aliasing", "-ffp-contract=off", "-pthread", "-w"]
 LIBRARY_FLAGS = ["-shared", "-fPIC", "-fvisibility=hidden"]
 KERNELS = (
-    *("linear", "linear_blocks", "block_columns", "pack"),
+    *("linear", "linear_blocks", "block_columns", "pack", "lora"),
     *("attention", "new_pool", "convolve", "scan"),
     *("apply", "sums", "weighted_sums", "normalize", "activate", "split_heads", "draw"),
 )

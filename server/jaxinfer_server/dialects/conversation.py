@@ -13,7 +13,6 @@ from jaxinfer.frontend.chat.parser import ReplyLayout, ReplyParser
 from jaxinfer.frontend.chat.renderer import Chat
 from jaxinfer.frontend.chat.scanner import Kind
 from jaxinfer.frontend.chat.tools import ToolConfig
-from jaxinfer.frontend.input_processor import InputProcessor
 from jaxinfer.frontend.request import Output, Request
 from jaxinfer_server import wire
 from jaxinfer_server.dialects.response_format import format_param
@@ -89,12 +88,12 @@ def _without_billing_header(messages: list[dict[str, Any]]) -> list[dict[str, An
 
 
 def chat_request(
-    processor: InputProcessor,
+    service: Service,
     fields: dict[str, Any],
     logprobs: int | None = None,
     toolbox: Toolbox | None = None,
 ) -> tuple[Request, ReplyLayout]:
-    limits = wire.typed(fields, _Limits)
+    processor, limits = service.processor, wire.typed(fields, _Limits)
     limited = fields | {
         "max_tokens": limits.max_completion_tokens or limits.max_tokens,
         "thinking_token_budget": wire.typed(fields, ThinkingOptions).budget,
@@ -106,6 +105,7 @@ def chat_request(
         limits.cache_salt,
         format_param(fields),
         priority_of(fields),
+        service.adapter(fields.get("model")),
     )
     return request, rendered.layout
 
@@ -188,7 +188,7 @@ class BlockExchange(Exchange):
         """`fields` are those of OpenAI's chat."""
         refuse_unsupported(fields, _ONE_PLAIN_REPLY)
         self.model = service.model_name(fields.get("model"))
-        request, layout = chat_request(service.processor, fields, logprobs, toolbox)
+        request, layout = chat_request(service, fields, logprobs, toolbox)
         self.tools = toolbox.offered
         self.requests = [request]
         self.blocks = Blocks(layout)

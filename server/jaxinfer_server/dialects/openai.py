@@ -180,12 +180,14 @@ def _final_usage(stream: OutputStream) -> dict[str, Any]:
 def routes(service: Service) -> list[web.RouteDef]:
     def card(name: str) -> dict[str, Any]:
         """OpenAI's fields, vLLM's and Anthropic's, since all three use this path."""
+        loaded = service.processor.adapters.find(name)
         return {
             "id": name,
             "object": "model",
             "created": service.started,
             "owned_by": "jaxinfer",
-            "root": service.source,
+            "root": loaded.path if loaded else service.source,
+            "parent": service.names[0] if loaded else None,
             "max_model_len": service.processor.max_model_len,
             "type": "model",
             "display_name": name,
@@ -195,7 +197,7 @@ def routes(service: Service) -> list[web.RouteDef]:
         }
 
     async def models(_: web.Request) -> web.Response:
-        names = service.names
+        names = [*service.names, *map(str, service.processor.adapters.all())]
         page = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
         return wire.json_response({"object": "list", "data": list(map(card, names)), **page})
 

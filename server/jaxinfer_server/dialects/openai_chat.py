@@ -41,7 +41,7 @@ class ChatExchange(OpenAIExchange):
         top = wanted.top_logprobs if wanted.logprobs else None
         fields, self._custom_names, self._has_functions = plain_chat(fields)
         self._shows_reasoning = wire.typed(fields, ThinkingOptions).is_shown
-        request, layout = chat_request(service.processor, fields, top)
+        request, layout = chat_request(service, fields, top)
         self._is_plain = layout == ReplyLayout()
         self._replies: defaultdict[int, Blocks] = defaultdict(lambda: Blocks(layout))
         return [request]

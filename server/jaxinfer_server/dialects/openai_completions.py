@@ -77,6 +77,7 @@ class CompletionExchange(OpenAIExchange):
             self.envelope.cache_salt,
             format_param(fields),
             priority_of(fields),
+            service.adapter(self.envelope.model),
         )
         for prompt, request in zip(prompts, requests, strict=True) if completion.echo else ():
             pacing.checkpoint()

@@ -1,11 +1,11 @@
 """The sampling fields that every route takes, and the options that every route refuses."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 
-from jaxinfer.config.sampling_params import RepetitionDetectionParams
+from jaxinfer.config.sampling_params import MAX_CHOICES, RepetitionDetectionParams
 from jaxinfer.errors import RequestError
 from jaxinfer_server.dialects.response_format import response_format
 from jaxinfer_server.wire import typed, without_nulls
@@ -44,6 +44,10 @@ class _Sampling(msgspec.Struct):
     spaces_between_special_tokens: bool | None = None
     truncate_prompt_tokens: int | None = None
     prompt_logprobs: int | None = None
+    use_beam_search: bool | None = None
+    beam_width: Annotated[int, msgspec.Meta(ge=1, le=MAX_CHOICES)] | None = None
+    length_penalty: float | None = None
+    early_stopping: bool | Literal["never"] | None = None
 
 
 class _Priority(msgspec.Struct):
@@ -51,7 +55,6 @@ class _Priority(msgspec.Struct):
 
 
 _ONLY_TEXT = "This server writes only text"
-_NO_BEAMS = "There is no beam search; best_of picks among sampled replies"
 # For each unsupported option: its values that have no effect, and what to use instead.
 Refusals = Mapping[str, tuple[tuple[Any, ...], str]]
 NO_TOOLS: Refusals = {"tools": (([],), "Use a chat route")}
@@ -67,9 +70,6 @@ UNSUPPORTED: Refusals = {
     "documents": (([],), "Put the documents in a message"),
     "moderation": ((), "Moderate before or after this server"),
     "suffix": (("",), "Write the model's fill-in-the-middle tokens into the prompt"),
-    "use_beam_search": ((False,), _NO_BEAMS),
-    "beam_width": ((1,), _NO_BEAMS),
-    "length_penalty": ((1,), _NO_BEAMS),
     "chat_template": (("",), "Start the server with --chat-template"),
     "truncation_side": (("left",), "truncate_prompt_tokens keeps the end of the prompt"),
     "mm_processor_kwargs": (({},), "Use an image's detail"),
@@ -102,4 +102,10 @@ def sampling_fields(fields: dict[str, Any], logprobs: int | None) -> dict[str, A
     if isinstance(tuned := given.get("repetition_detection"), _Repetition):
         settings = without_nulls(msgspec.structs.asdict(tuned))
         given["repetition_detection"] = RepetitionDetectionParams(**settings)
+    if (width := given.pop("beam_width", 1)) > 1:  # TensorRT-LLM's way to ask
+        if given.get("best_of", width) != width or given.get("use_beam_search") is False:
+            raise RequestError(
+                "beam_width disagrees with best_of or use_beam_search. Send only it.", "beam_width"
+            )
+        given |= {"best_of": width, "use_beam_search": True}
     return given | {"logprobs": logprobs, "structured_outputs": response_format(fields)}

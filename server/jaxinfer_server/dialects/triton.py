@@ -1,6 +1,7 @@
 """Triton's generate extension, with its health and metadata routes."""
 
 from collections.abc import Awaitable, Callable, Iterator
+from copy import copy
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,7 @@ from jaxinfer.api.outputs import logprob_table
 from jaxinfer.engine.async_client import OutputStream
 from jaxinfer.errors import RequestError
 from jaxinfer.frontend.request import Output
+from jaxinfer.scheduling.sequence import Adapter
 from jaxinfer_server import wire
 from jaxinfer_server.dialects.openai_completions import DEFAULT_MAX_TOKENS
 from jaxinfer_server.dialects.response_format import format_param
@@ -22,6 +24,10 @@ from jaxinfer_server.service import Exchange, Service
 
 USUAL_NAMES = ("ensemble", "tensorrt_llm_bls", "tensorrt_llm", "vllm_model")
 VERSION = "1"
+_OF_THE_REQUEST = (
+    *("id", "model_name", "model_version", "num_input_tokens"),
+    *("sequence_id", "sequence_start", "sequence_end"),
+)
 
 
 class _Generate(msgspec.Struct):
@@ -39,6 +45,7 @@ class _Generate(msgspec.Struct):
     exclude_input_in_output: bool = True
     add_special_tokens: bool = True
     cache_salt: str = ""
+    lora_name: str = ""
 
 
 class TritonExchange(Exchange):
@@ -51,7 +58,8 @@ class TritonExchange(Exchange):
         if params.max_tokens == 0:
             raise RequestError("max_tokens must be 1 or more.", "max_tokens")
         if streamed and params.candidates > 1:
-            raise RequestError("best_of cannot be streamed. Use generate.", "best_of")
+            name = "beam_width" if params.use_beam_search else "best_of"
+            raise RequestError(f"{name} cannot be streamed. Use generate.", name)
         if call.end_id >= 0:
             processor.check_ids([call.end_id], "end_id")
             params.stop_token_ids = [*(params.stop_token_ids or ()), call.end_id]
@@ -64,6 +72,7 @@ class TritonExchange(Exchange):
                 call.cache_salt,
                 format_param(fields),
                 priority_of(fields),
+                _adapter(service, model, call.lora_name),
             )
         ]
         self._model = model
@@ -73,12 +82,19 @@ class TritonExchange(Exchange):
         self._unsent_tokens = 0
 
     def whole(self, choices: list[Output], stream: OutputStream) -> Any:
-        return next(self._events(choices[0]))
+        if len(choices) == 1:
+            return next(self.events(choices[0]))
+        # As in TensorRT-LLM, each output that is of a reply has an axis of beams.
+        beams = [next(copy(self).events(choice)) for choice in choices]
+        return {
+            name: value if name in _OF_THE_REQUEST else [beam[name] for beam in beams]
+            for name, value in beams[0].items()
+        }
 
     def delta(self, output: Output) -> bytes:
-        return wire.events(self._events(output))
+        return wire.events(self.events(output))
 
-    def _events(self, output: Output) -> Iterator[Any]:
+    def events(self, output: Output) -> Iterator[Any]:
         text, self._unsent_input = self._unsent_input + output.text, ""
         self._unsent_tokens += len(output.token_ids)
         if not (text or output.logprobs or output.finish_reason):
@@ -120,6 +136,14 @@ class TritonExchange(Exchange):
             extras["num_output_tokens"] = self._unsent_tokens
         self._unsent_tokens = 0
         return extras
+
+
+def _adapter(service: Service, model: str, lora_name: str) -> Adapter | None:
+    """The route may name an adapter too."""
+    by_route = service.adapter(model, USUAL_NAMES)
+    if by_route and lora_name not in ("", model):
+        raise RequestError("The route and lora_name name two adapters. Choose one.", "lora_name")
+    return service.adapter(lora_name) if lora_name else by_route
 
 
 def routes(service: Service) -> list[web.RouteDef]:

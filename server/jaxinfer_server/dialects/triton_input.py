@@ -23,6 +23,7 @@ _LISTS = ("stop", "bad_words", "stop_token_ids", "allowed_token_ids")
 # Triton's parameters cannot be objects, so these may come as JSON text.
 _OBJECTS = ("structured_outputs", "logit_bias")
 _GUIDES = {"json_schema": "json", "regex": "regex", "ebnf_grammar": "grammar"}
+_BY_NAME = "Give the adapter to --lora-modules, and send its lora_name"
 _INSTEAD = {  # each cure, and the inputs that it is for
     "Use /v1/completions": "input_ids input_lengths",
     "Use return_log_probs": "return_context_logits return_generation_logits",
@@ -31,15 +32,15 @@ _INSTEAD = {  # each cure, and the inputs that it is for
     "Use repetition_penalty": "no_repeat_ngram_size prompt_ignore_length",
     "Use top_p": "runtime_top_p_min runtime_top_p_decay runtime_top_p_reset_ids "
     "top_p_min top_p_decay top_p_reset_ids",
-    "There is no beam search": "beam_search_diversity_rate",
-    "Serve the adapter's folder as the model": "lora_name lora_weights lora_config",
+    "Use beam_width alone": "beam_search_diversity_rate",
+    _BY_NAME: "lora_weights lora_config",
     "Send images to /v1/chat/completions": "image image_input image_bytes_input image_url_input "
     "image_sizes_input video_bytes_input cross_attention_mask skip_cross_attn_blocks "
     "mrope_rotary_cos_sin mrope_position_deltas",
     "Send the prompt as text_input": "prompt_embedding_table prompt_vocab_size "
     "prompt_table_extra_id prompt_table_extra_ids decoder_text_input decoder_input_ids "
     "decoder_input_lengths encoder_input_features encoder_output_lengths",
-    "This server only generates text": "embedding_request",
+    "Use /v1/embeddings": "embedding_request",
     "Start the server with --speculative-config": "num_draft_tokens use_draft_logits "
     "draft_input_ids draft_logits draft_acceptance_threshold lookahead_window_size "
     "lookahead_ngram_size lookahead_verification_set_size",
@@ -52,8 +53,7 @@ _INSTEAD = {  # each cure, and the inputs that it is for
 _UNSUPPORTED: Refusals = {
     **NO_TOOLS,
     **{name: ((0, "", []), cure) for cure, names in _INSTEAD.items() for name in names.split()},
-    "n": ((1,), "Send one request for each reply"),
-    "lora_task_id": (("", []), "Serve the adapter's folder as the model"),  # 0 is an id
+    "lora_task_id": (("", []), _BY_NAME),  # 0 is an id
     "prompt_logprobs": ((), "Use /v1/completions"),
 }
 
@@ -61,6 +61,12 @@ _UNSUPPORTED: Refusals = {
 def triton_fields(body: dict[str, Any]) -> dict[str, Any]:
     fields = _flattened(body)
     refuse_unsupported(fields, _UNSUPPORTED)
+    if fields.get("beam_width", 1) != 1:
+        fields.setdefault("n", fields["beam_width"])
+    elif not fields.get("use_beam_search"):
+        refuse_unsupported(fields, {"n": ((1,), "Send one request for each reply")})
+    if type(stopping := fields.get("early_stopping")) is int:  # as TensorRT-LLM numbers them
+        fields["early_stopping"] = {0: False, 1: True}.get(stopping, "never")
     for name in _OBJECTS:
         if name in fields:
             fields[name] = _object(fields[name], name)
