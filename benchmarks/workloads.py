@@ -5,6 +5,8 @@ import json
 import time
 import zlib
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import cycle
 
 import aiohttp
 
@@ -18,6 +20,7 @@ class Workload:
     prompt_tokens: int
     reply_tokens: int
     fields: dict = field(default_factory=dict)  # more of each request
+    models: tuple = (None,)  # which the streams name in turn
 
     @property
     def is_prefill(self):
@@ -51,12 +54,14 @@ class Workload:
         connector = aiohttp.TCPConnector(limit=0)  # by default, only 100 streams run at once
         async with aiohttp.ClientSession(url, connector=connector) as session:
             start = time.perf_counter()
-            firsts = await asyncio.gather(*(self._stream(session, prompt) for prompt in prompts))
+            firsts = await asyncio.gather(
+                *map(partial(self._stream, session), prompts, cycle(self.models))
+            )
             return start, firsts, time.perf_counter()
 
-    async def _stream(self, session, prompt):
+    async def _stream(self, session, prompt, model):
         body = {"prompt": prompt, "max_tokens": self.reply_tokens, "stream": True, **SAMPLING}
-        body |= {"stream_options": {"include_usage": True}, **self.fields}
+        body |= {"model": model, "stream_options": {"include_usage": True}, **self.fields}
         async with session.post("/v1/completions", json=body) as response:
             response.raise_for_status()
             chunks, first = [], None

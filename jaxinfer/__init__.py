@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from jaxinfer.config.pooling import PoolingParams
 from jaxinfer.config.sampling_params import (
     BeamSearchParams,
     RepetitionDetectionParams,
@@ -30,6 +31,7 @@ __all__ = [
     "CompletionOutput",
     "EngineError",
     "LoRARequest",
+    "PoolingParams",
     "RepetitionDetectionParams",
     "RequestError",
     "RequestOutput",

@@ -19,6 +19,7 @@ import jax
 from jaxinfer import __version__
 from jaxinfer.config.lora import parse_modules
 from jaxinfer.config.options import EngineOptions, flag
+from jaxinfer.config.pooling import PoolerConfig
 from jaxinfer.config.resolved import EngineConfig, FrontendConfig, resolve
 from jaxinfer.config.sampling_params import SamplingParams
 from jaxinfer.engine.client import EngineClient
@@ -33,7 +34,7 @@ from jaxinfer.executor.interface import Executor
 from jaxinfer.executor.startup import start_executors
 from jaxinfer.frontend.adapters import AdapterReader, AdapterRegistry
 from jaxinfer.frontend.assets import load_tokenizer
-from jaxinfer.frontend.chat.renderer import load_renderer
+from jaxinfer.frontend.chat.renderer import ChatRenderer, load_renderer
 from jaxinfer.frontend.defaults import RequestDefaults
 from jaxinfer.frontend.input_processor import InputProcessor
 from jaxinfer.frontend.multimodal.settings import missing_for_images
@@ -45,6 +46,7 @@ from jaxinfer.platform.settings import own_settings
 from jaxinfer_convert.dummy import open_dummy
 from jaxinfer_convert.errors import DamagedCheckpoint
 from jaxinfer_convert.locate import discard, open_model
+from jaxinfer_convert.pooling import StatedPooling, is_embedding_model, read_pooling
 from jaxinfer_convert.spec import VisionSpec
 from jaxinfer_convert.store import Checkpoint
 from jaxinfer_convert.update import WeightNames
@@ -168,11 +170,18 @@ def load_checkpoints(
         place = devices.Place(jax.devices())
     _require_same_on_all_hosts(checkpoints, vocab_size, options, place)
     hardware = devices.describe_hardware(place.devices)
-    if not (vision := _usable_tower(checkpoint, tokenizer)):
+    pooling = _stated_pooling(checkpoint, options)
+    if not (vision := None if pooling else _usable_tower(checkpoint, tokenizer)):
         options = replace(options, language_model_only=True)
-    config = resolve(options, checkpoint.spec, hardware, draft.spec if draft else None)
-    renderer = load_renderer(checkpoint.assets, vision, tokenizer, config.frontend)
+    config = resolve(options, checkpoint.spec, hardware, draft.spec if draft else None, pooling)
+    renderer = (
+        ChatRenderer(tokenizer)
+        if pooling
+        else load_renderer(checkpoint.assets, vision, tokenizer, config.frontend)
+    )
     defaults = _request_defaults(checkpoint, config.frontend)
+    if pooler := config.model.pooler:
+        _log_pooler(pooler)
     profiler = Profiler(config.profile_dir) if config.profile_dir else None
     if draft:
         _check_same_tokens(tokenizer, load_tokenizer(draft.assets))
@@ -194,8 +203,25 @@ def load_checkpoints(
         takes_priorities=config.frontend.takes_priorities,
         logprobs=config.scheduler.logprobs,
         adapters=adapters,
+        pooler=config.model.pooler,
     )
     return LoadedModel(config, processor, executors, profiler, names, place.devices)
+
+
+def _stated_pooling(checkpoint: Checkpoint, options: EngineOptions) -> StatedPooling | None:
+    spec, assets = checkpoint.spec, checkpoint.assets
+    if not options.pools(by_default=not spec.has_head or is_embedding_model(assets)):
+        return None
+    return read_pooling(assets, is_cross_encoder=bool(spec.encoder and spec.encoder.scores))
+
+
+def _log_pooler(pooler: PoolerConfig) -> None:
+    activates = pooler.defaults.use_activation
+    if pooler.scores:
+        logger.info("A cross-encoder, whose scores are %s", "sigmoids" if activates else "logits")
+    else:
+        how = "normalized" if activates else "not normalized"
+        logger.info("An embedding model, with %s pooling, %s", pooler.pooling_type, how)
 
 
 def _load_adapters(

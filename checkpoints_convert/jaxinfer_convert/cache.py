@@ -30,21 +30,25 @@ def root_for(download_dir: Path | None) -> Path:
     return download_dir.absolute() if download_dir else cache_root()
 
 
+# It changes when `source.ASSETS` grows, so that the new files are asked for.
+_WHOLE = "whole-2"
+
+
 class LastUse:
     """The commit that was last converted for a hub id and a revision."""
 
     def __init__(self, root: Path, repo: str, revision: str | None) -> None:
         name = hashlib.sha256(f"{repo}@{revision or 'main'}".encode()).hexdigest()
         self._file = root / "revisions" / name
-        match = re.fullmatch(r"([0-9a-f]{40}) (whole|partial)", _recall(self._file))
+        match = re.fullmatch(r"([0-9a-f]{40}) (\S+)", _recall(self._file))
         self.commit = match[1] if match else None
-        self._was_whole = bool(match and match[2] == "whole")
+        self._was_whole = bool(match and match[2] == _WHOLE)
 
     def had_all_assets(self, commit: str) -> bool:
         return self._was_whole and commit == self.commit
 
     def write(self, commit: str, has_all_assets: bool) -> None:
-        _note(self._file, f"{commit} {'whole' if has_all_assets else 'partial'}")
+        _note(self._file, f"{commit} {_WHOLE if has_all_assets else 'partial'}")
 
 
 def cached_path(root: Path, name: str, key: str) -> Path:

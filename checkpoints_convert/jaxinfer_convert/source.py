@@ -25,6 +25,7 @@ ADAPTER_WEIGHTS = "adapter_model.safetensors"
 MODELOPT_CONFIG = "hf_quant_config.json"
 GPTQ_CONFIG = "quantize_config.json"
 AWQ_CONFIG = "quant_config.json"
+MODULES = "modules.json"  # of sentence-transformers
 BPE_FILES = "vocab.json", "merges.txt"  # assets only where there is no tokenizer.json
 TOKENIZERS = ("tokenizer.json",), ("tokenizer.model",), BPE_FILES
 # Copied as they are into a checkpoint, so that a later release can read more from them.
@@ -33,14 +34,18 @@ ASSETS = (
     MODELOPT_CONFIG,
     GPTQ_CONFIG,
     AWQ_CONFIG,
+    MODULES,
+    "*_Pooling/config.json",
     "added_tokens.json",
     "additional_chat_templates/*.jinja",
     "chat_template.jinja",
     "chat_template.json",
     "config.json",
+    "config_sentence_transformers.json",
     "generation_config.json",
     "preprocessor_config.json",
     "processor_config.json",
+    "sentence_bert_config.json",
     "special_tokens_map.json",
     "tokenizer.json",
     "tokenizer.model",
@@ -192,7 +197,10 @@ def input_files(folder: Path) -> list[Path]:
 def asset_files(folder: Path) -> list[Path]:
     names = ASSETS if (folder / "tokenizer.json").exists() else ASSETS + BPE_FILES
     # By name, because a glob would pass over a dangling link.
-    listed = [*folder.iterdir(), *folder.glob("additional_chat_templates/*.jinja")]
+    listed = [
+        *folder.iterdir(),
+        *(path for name in ASSETS if "/" in name for path in folder.glob(name)),
+    ]
     files = sorted(path for path in listed if path.name in names or path.parent != folder)
     for path in files:
         refuse_placeholder(path)
@@ -209,9 +217,9 @@ def require_tokenizer(folders: Folders) -> None:
 
 def check_asset(path: Path) -> None:
     """Find a cut-off file now, and not when the checkpoint is first served."""
-    if path.suffix == ".json":
+    if path.suffix == ".json" and path.name != MODULES:  # which is a list
         read_json(path)
-    elif path.suffix in (".jinja", ".txt"):
+    elif path.suffix in (".jinja", ".txt", ".json"):
         read_text(path)
     elif not path.with_name("tokenizer.json").exists():  # which is read in its place
         import sentencepiece

@@ -29,7 +29,8 @@ def read_tensors(
 ) -> tuple[ModelSpec, Tensors]:
     """The spec changes where the tensors overrule the config."""
     origins = family.origins(replace(spec, tied_head=False))
-    embedding, head = origins["embed/embedding"].names[0], origins["head/kernel"].names[0]
+    embedding = origins["embed/embedding"].names[0]
+    head = origins["head/kernel"].names[0] if spec.has_head else ""
     tensors: Tensors = {}
     for stored in source.stored_tensors(folders.weights).values():
         _add(tensors, family.name_of(stored.name), stored)
@@ -46,6 +47,8 @@ def read_tensors(
         spec = replace(spec, vision=None)
     if spec.tied_head:
         spec, tensors = _settle_tied_head(spec, tensors, embedding, head)
+    elif head not in tensors and Path(source.MODULES) in folders.assets():  # an embedding model
+        spec = replace(spec, has_head=False)
     if folders.adapter:
         spec, tensors = _with_adapter(folders.adapter, family, spec, tensors, embedding, head)
     return spec, tensors

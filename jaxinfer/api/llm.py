@@ -1,28 +1,39 @@
-"""Generation inside a Python program, with no server."""
+"""Generation, embeddings and scores inside a Python program, with no server."""
 
 import itertools
 import os
 from collections.abc import Collection, Mapping, Sequence, Sized
 from dataclasses import fields
-from functools import partial
+from functools import cache, partial
 from numbers import Integral
 from typing import Any, cast
 
+import numpy as np
 from rich.console import Console
 from rich.progress import Progress
 
 from jaxinfer.api import lora
 from jaxinfer.api.base import BaseLLM
 from jaxinfer.api.lora import LoRARequest
-from jaxinfer.api.outputs import BeamSearchOutput, RequestOutput, request_output
+from jaxinfer.api.outputs import (
+    BeamSearchOutput,
+    EmbeddingOutput,
+    PoolingRequestOutput,
+    RequestOutput,
+    ScoringOutput,
+    T,
+    request_output,
+)
 from jaxinfer.api.prompts import Prompt, as_batch, unwrap
 from jaxinfer.config.arrays import plain
+from jaxinfer.config.pooling import PoolingParams
 from jaxinfer.config.sampling_params import BeamSearchParams, SamplingParams
 from jaxinfer.engine.client import PauseMode
 from jaxinfer.errors import EngineError, RequestError
 from jaxinfer.frontend.chat.renderer import Chat
 from jaxinfer.frontend.chat.tools import ToolConfig
-from jaxinfer.frontend.request import Deltas, Request
+from jaxinfer.frontend.pooling import PoolingInputs, PoolingOptions
+from jaxinfer.frontend.request import Deltas, Output, Request
 from jaxinfer.frontend.tokenizers.detokenizer import decode
 from jaxinfer.scheduling.sequence import Adapter
 
@@ -119,6 +130,53 @@ class LLM(BaseLLM):
         as_text = partial(decode, self._processor.tokenizer)
         return [BeamSearchOutput.of(r, r.prompt or as_text(r.prompt_token_ids)) for r in results]
 
+    def embed(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        *,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        lora_request: LoRARequests = None,
+    ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
+        """An embedding of each prompt. Truncation keeps a prompt's start."""
+        batch = [unwrap(prompt) for prompt in as_batch(prompts)]
+        all_params = _for_each(len(batch), pooling_params, "pooling_params")
+        adapters = self._adapters_for(len(batch), lora_request)
+        inputs = cache(self._pooling_inputs)
+        requests = [
+            inputs(params, truncate_prompt_tokens, adapter, salt).embedding(text, f"prompts[{i}]")
+            for i, ((text, salt), params, adapter) in enumerate(
+                zip(batch, all_params, adapters, strict=True)
+            )
+        ]
+        outputs = self._pool(requests, use_tqdm)
+        return [self._pooled(o, EmbeddingOutput(np.asarray(o.pooled).tolist())) for o in outputs]
+
+    def score(
+        self,
+        data_1: Prompt | Sequence[Prompt],
+        data_2: Prompt | Sequence[Prompt],
+        /,
+        *,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+        pooling_params: PoolingParams | None = None,
+        lora_request: LoRARequest | None = None,
+    ) -> list[PoolingRequestOutput[ScoringOutput]]:
+        """How well each document of `data_2` fits the one query, or its own, of `data_1`."""
+        queries, documents = ([unwrap(p) for p in as_batch(data)] for data in (data_1, data_2))
+        if len(salts := {salt for _, salt in queries + documents} - {""}) > 1:
+            raise RequestError("The texts of one call must share their cache_salt.", "cache_salt")
+        adapter = lora.adapter_for(lora_request, self._processor.adapters)
+        inputs = self._pooling_inputs(
+            pooling_params, truncate_prompt_tokens, adapter, "".join(salts)
+        )
+        scores = inputs.scores([text for text, _ in queries], [text for text, _ in documents])
+        outputs = self._pool(scores.requests, use_tqdm)
+        by_document = zip(outputs[scores.num_queries :], scores.of(outputs), strict=True)
+        return [self._pooled(output, ScoringOutput(score)) for output, score in by_document]
+
     def add_lora(self, lora_request: LoRARequest) -> bool:
         """Read an adapter ahead of its first use. Returns False if it was loaded already."""
         return lora.add(lora_request, self._processor.adapters)
@@ -169,9 +227,37 @@ class LLM(BaseLLM):
         read = {request: lora.adapter_for(request, registry) for request in dict.fromkeys(each)}
         return [read[request] for request in each]
 
+    def _pooling_inputs(
+        self, params: PoolingParams | None, limit: int | None, adapter: Adapter | None, salt: str
+    ) -> PoolingInputs:
+        options = PoolingOptions(
+            params=params or PoolingParams(),
+            truncate_prompt_tokens=limit,
+            salt=salt,
+            adapter=adapter,
+        )
+        return PoolingInputs(self._processor, options)
+
+    def _pool(self, requests: list[Request], show_progress: bool) -> list[Output]:
+        deltas = self._finish(requests, show_progress)
+        return [deltas[request, 0] for request in requests]
+
+    def _pooled(self, output: Output, result: T) -> PoolingRequestOutput[T]:
+        request_id, ids = str(next(self._request_ids)), output.request.prompt_ids
+        return PoolingRequestOutput(request_id, result, ids, output.cached_tokens)
+
     def _run(
         self, requests: list[Request], prompts: Sequence[str | None], show_progress: bool
     ) -> list[RequestOutput]:
+        deltas, tokenizer = self._finish(requests, show_progress), self._processor.tokenizer
+        return [
+            request_output(
+                str(next(self._request_ids)), prompt, request, deltas.choices(request), tokenizer
+            )
+            for request, prompt in zip(requests, prompts, strict=True)
+        ]
+
+    def _finish(self, requests: list[Request], show_progress: bool) -> Deltas:
         if why := self._control.why_halted:  # waiting could block the thread that would cure it
             raise EngineError(why)
         console = Console(stderr=True)
@@ -181,7 +267,7 @@ class LLM(BaseLLM):
             Progress(console=console, disable=hidden, transient=True) as progress,
             self._client.generate(requests) as outputs,
         ):
-            bar = progress.add_task("Generating", total=sum(r.params.candidates for r in requests))
+            bar = progress.add_task("Running", total=sum(r.params.candidates for r in requests))
             for output in outputs:
                 if output.finish_reason == "error":
                     place = requests.index(output.request)
@@ -189,13 +275,7 @@ class LLM(BaseLLM):
                 deltas.add(output)
                 if output.finish_reason:
                     progress.advance(bar)
-        tokenizer = self._processor.tokenizer
-        return [
-            request_output(
-                str(next(self._request_ids)), prompt, request, deltas.choices(request), tokenizer
-            )
-            for request, prompt in zip(requests, prompts, strict=True)
-        ]
+        return deltas
 
 
 def _for_each(count: int, given: Any, name: str) -> Sequence[Any]:

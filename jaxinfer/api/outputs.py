@@ -1,10 +1,13 @@
 """What `LLM` and `AsyncLLM` return, shaped as vLLM's results are."""
 
 from dataclasses import dataclass, replace
+from typing import Generic, TypeVar
 
 from jaxinfer.config.sampling_params import RequestOutputKind
 from jaxinfer.frontend.request import Output, Request, TokenLogprobs, WeightVersionSpan
 from jaxinfer.frontend.tokenizers.base import Tokenizer
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -71,6 +74,25 @@ class BeamSearchOutput:
                 for reply in result.outputs
             ]
         )
+
+
+@dataclass
+class EmbeddingOutput:
+    embedding: list[float]
+
+
+@dataclass
+class ScoringOutput:
+    score: float
+
+
+@dataclass
+class PoolingRequestOutput(Generic[T]):
+    request_id: str
+    outputs: T
+    prompt_token_ids: list[int]
+    num_cached_tokens: int
+    finished: bool = True
 
 
 def request_output(

@@ -79,7 +79,8 @@ def _print_table(result: "Forecast") -> None:
         and f"{size(result.state_bytes_per_device)}, for {counted(result.num_states, 'state')}",
         "KV capacity": f"{result.kv_tokens:,} tokens",
         "Context": f"{result.max_model_len:,} tokens",
-        "Decode bound": f"{result.decode_bound:,.0f} tokens/s for one stream",
+        "Decode bound": result.decode_bound
+        and f"{result.decode_bound:,.0f} tokens/s for one stream",
         "Prefill bound": f"{result.prefill_bound:,.0f} tokens/s",
     }.items():
         if value:

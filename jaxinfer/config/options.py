@@ -10,6 +10,7 @@ from typing import Any
 
 from jaxinfer.config.images import ImageConfig
 from jaxinfer.config.lora import LoraConfig, parse_modules
+from jaxinfer.config.pooling import PoolerOverrides
 from jaxinfer.config.quantization import QUANTIZATIONS
 from jaxinfer.config.sampling_params import DEFAULT_MAX_LOGPROBS
 from jaxinfer.config.speculative import SpeculativeConfig
@@ -72,6 +73,17 @@ def _option(default: Any, description: str, *aliases: str, **argument: Any) -> A
 class EngineOptions:
     revision: str | None = _option(None, "a branch, tag or commit of a hub model")
     download_dir: str | Path | None = _option(None, "where downloads and checkpoints are kept")
+    runner: str = _option(
+        "auto",
+        "whether the model generates, or embeds and scores; auto asks its files",
+        choices=("auto", "generate", "pooling"),
+    )
+    convert: str = _option(
+        "auto", "embed is --runner pooling, as in vLLM", choices=("auto", "none", "embed")
+    )
+    pooler_config: str | Mapping[str, Any] | None = _option(
+        None, "pooling_type and use_activation, in place of the model's own", metavar="JSON"
+    )
     chat_template: str | None = _option(None, "a Jinja file, a template's text, or `chatml`")
     generation_config: str = _option(
         "auto", "sampling defaults: the model's, or neutral ones", choices=("auto", "vllm")
@@ -239,7 +251,14 @@ class EngineOptions:
             raise StartupError("--allowed-special-tokens takes a list of tokens.")
         if self.speculative_config is not None:
             SpeculativeConfig.parse(self.speculative_config)
-        _ = self.images, self.lora  # which checks them
+        if (self.runner, self.convert) == ("generate", "embed"):
+            raise StartupError("--convert embed contradicts --runner generate. Leave one out.")
+        _ = self.images, self.lora, PoolerOverrides.parse(self.pooler_config)  # which checks them
+
+    def pools(self, by_default: bool) -> bool:
+        if self.runner == "auto":
+            return by_default or self.convert == "embed"
+        return self.runner == "pooling"
 
     @property
     def lora(self) -> LoraConfig | None:

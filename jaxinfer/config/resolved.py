@@ -6,11 +6,13 @@ from pathlib import Path
 
 from jaxinfer.config.images import ImageConfig
 from jaxinfer.config.lora import LoraConfig
-from jaxinfer.config.options import EngineOptions
+from jaxinfer.config.options import EngineOptions, flag
 from jaxinfer.config.parallel import Hardware, ParallelConfig, resolve_parallel
+from jaxinfer.config.pooling import PoolerConfig, PoolerOverrides, resolve_pooler
 from jaxinfer.config.sampling_params import DEFAULT_MAX_LOGPROBS
 from jaxinfer.config.speculative import SpeculativeConfig
 from jaxinfer.errors import StartupError
+from jaxinfer_convert.pooling import StatedPooling
 from jaxinfer_convert.spec import ExpertsSpec, ModelSpec
 
 # Small blocks share more of a prefix. Accelerators need large ones to move memory at full speed.
@@ -39,6 +41,7 @@ class ModelConfig:
     expert_parallel: bool
     image_tokens: int  # the most in one tile; with 0, no vision tower is served
     lora: LoraConfig | None = None
+    pooler: PoolerConfig | None = None  # in place of the head and the sampler
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,7 @@ class MemoryConfig:
     max_model_len: int | None  # None is the model's context, or as much of it as fits
     num_blocks: int | None
     pool_bytes: int | None  # of the default KV pool on one device; None is all that is left
+    useful_blocks: int | None = None  # the most in the default pool
 
 
 @dataclass(frozen=True)
@@ -65,6 +69,7 @@ class SchedulerConfig:
     has_drafts: bool = False
     logprobs: LogprobsConfig = LogprobsConfig()
     adapter_slots: int = 0
+    whole_prompts: bool = False  # none is cut into chunks
 
     @property
     def max_step_tokens(self) -> int:
@@ -98,12 +103,21 @@ class EngineConfig:
 
 
 def resolve(
-    options: EngineOptions, spec: ModelSpec, hardware: Hardware, draft: ModelSpec | None = None
+    options: EngineOptions,
+    spec: ModelSpec,
+    hardware: Hardware,
+    draft: ModelSpec | None = None,
+    pooling: StatedPooling | None = None,
 ) -> EngineConfig:
-    for name, model in {"model": spec, "draft model": draft}.items():
-        if model and not model.attentions:
+    """`pooling` is given for a model whose files say that it pools, or that is asked to."""
+    pooler = _pooler(options, spec, pooling)
+    options = _for_pooling(options, pooler, spec.context, hardware.platform) if pooler else options
+    for name, each in {"model": spec, "draft model": draft}.items():
+        if each and not (pooler or each.has_head):
+            raise StartupError(f"The {name} has no head, so it cannot generate. Use another.")
+        if each and not each.attentions:
             raise StartupError(f"The {name} has no attention layer. jaxinfer needs at least one.")
-        if model and model.is_recurrent and options.speculative:
+        if each and each.is_recurrent and options.speculative:
             raise StartupError(
                 f"--speculative-config cannot be used: the {name} has recurrent layers, whose "
                 "state cannot take back a rejected draft token. Leave it out."
@@ -129,8 +143,15 @@ def resolve(
             draft_model, quantization=speculative.quantization, image_tokens=0, lora=None
         )
     on_cpu = hardware.platform == "cpu"
+    model = replace(_model(options, spec, hardware.platform), pooler=pooler)
+    scheduler, useful_blocks = _scheduler(options, on_cpu, spec.vocab_size), None
+    if pooler and pooler.needs_whole_prompts:
+        scheduler = replace(scheduler, prefix_caching=False, whole_prompts=True)
+        # A few steps' prompts, from which each step is packed.
+        useful_blocks = 8 * scheduler.max_step_tokens // model.kernels.block_size
+        useful_blocks += scheduler.max_num_seqs
     return EngineConfig(
-        model=_model(options, spec, hardware.platform),
+        model=model,
         draft_model=draft_model,
         speculative=speculative,
         parallel=parallel,
@@ -139,8 +160,9 @@ def resolve(
             max_model_len=options.max_model_len,
             num_blocks=options.num_blocks,
             pool_bytes=CPU_POOL_BYTES // parallel.num_devices if on_cpu else None,
+            useful_blocks=useful_blocks,
         ),
-        scheduler=_scheduler(options, on_cpu, spec.vocab_size),
+        scheduler=scheduler,
         frontend=FrontendConfig(
             chat_template=options.chat_template,
             tool_call_parser=options.tool_call_parser,
@@ -155,6 +177,38 @@ def resolve(
         profile_dir=options.profile,
         may_sleep=options.enable_sleep_mode,
     )
+
+
+def _pooler(
+    options: EngineOptions, spec: ModelSpec, stated: StatedPooling | None
+) -> PoolerConfig | None:
+    if options.pools(by_default=stated is not None or not spec.has_head):
+        overrides = PoolerOverrides.parse(options.pooler_config)
+        return resolve_pooler(spec, stated or StatedPooling(), overrides)
+    if options.pooler_config:
+        raise StartupError("--pooler-config is for a model that pools. Add --runner pooling.")
+    return None
+
+
+def _for_pooling(
+    options: EngineOptions, pooler: PoolerConfig, context: int, platform: str
+) -> EngineOptions:
+    for name in ("speculative_config", "chat_template"):
+        if getattr(options, name):
+            raise StartupError(f"{flag(name)} is for a model that generates. Leave it out.")
+    options = replace(options, language_model_only=True)
+    if not pooler.needs_whole_prompts:
+        is_shorter = pooler.max_length < context and not options.max_model_len
+        return replace(options, max_model_len=pooler.max_length) if is_shorter else options
+    length, step = options.max_model_len or pooler.max_length, options.max_num_batched_tokens
+    if step and step < length:
+        raise StartupError(
+            f"This model reads a text in one step, and a text may have {length} tokens. Use "
+            f"--max-num-batched-tokens {length}, or --max-model-len {step}."
+        )
+    usual = 512 if platform == "cpu" else 8192
+    step = step or max(usual, -(-length // INVARIANT_ROWS) * INVARIANT_ROWS)
+    return replace(options, max_model_len=length, max_num_batched_tokens=step)
 
 
 def _model(options: EngineOptions, spec: ModelSpec, platform: str) -> ModelConfig:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from jaxinfer.config.sampling_params import SamplingParams
 from jaxinfer.engine.beam_search import BeamSearch
 from jaxinfer.engine.mask_gate import PATIENCE_SECONDS
-from jaxinfer.engine.tasks import Generate, Score, Task, Vocabulary
+from jaxinfer.engine.tasks import Generate, Pool, Score, Task, Vocabulary
 from jaxinfer.executor.sampling_inputs import settings_row
 from jaxinfer.frontend.request import Request, TokenLogprobs
 from jaxinfer.scheduling.sequence import Owner
@@ -31,7 +31,7 @@ class TaskFactory(Vocabulary):
             params = SamplingParams(temperature=0, prompt_logprobs=params.prompt_logprobs)
         settings = settings_row(params, seed or 0, 0, self.vocab_size)
         scores: list[TokenLogprobs] | None = None if params.prompt_logprobs is None else []
-        kind = Generate if request.max_tokens else Score
+        kind = Pool if request.pooling else Generate if request.max_tokens else Score
         first, *others = (
             kind(request, index, self, owner, scores, settings)
             for index in range(request.params.candidates)

@@ -12,6 +12,7 @@ from jaxinfer.engine.constraint import Constraint
 from jaxinfer.engine.output_processor import OutputProcessor
 from jaxinfer.executor.interface import Command, CountTokens, RowResult, SetPenalties
 from jaxinfer.executor.sampling_inputs import PenaltyState
+from jaxinfer.frontend.pooling import normalized
 from jaxinfer.frontend.request import Output, Request, TokenLogprobs, WeightVersionSpan
 from jaxinfer.frontend.token_mask import packed
 from jaxinfer.frontend.tokenizers.base import Tokenizer
@@ -72,6 +73,7 @@ class Task(ABC):
             tiles=request.tiles,
             owner=owner,
             adapter=request.adapter,
+            second_text=request.second_text,
         )
         self._vocabulary = vocabulary
         self._admitted_at = 0.0
@@ -158,6 +160,20 @@ class Score(Task):
 
     def _advance(self, index: LogitsIndex, result: RowResult) -> Output:
         return Output(self.request, self.index, finish_reason="length")
+
+
+class Pool(Task):
+    """The prompt's embedding, or the one score of a cross-encoder."""
+
+    def _advance(self, index: LogitsIndex, result: RowResult) -> Output:
+        assert self.request.pooling
+        assert result.pooled is not None
+        is_score, pooled = len(result.pooled) == 1, result.pooled[: self.request.pooling.dimensions]
+        if self.request.pooling.use_activation and is_score:
+            pooled = np.exp(-np.logaddexp(0, -pooled))  # a sigmoid that cannot overflow
+        elif self.request.pooling.use_activation:
+            pooled = normalized(pooled)
+        return Output(self.request, self.index, finish_reason="stop", pooled=pooled)
 
 
 class Generate(Task):

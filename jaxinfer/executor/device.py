@@ -1,6 +1,5 @@
 """The executor for real devices: it owns their arrays, and launches the compiled programs."""
 
-import itertools
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -23,14 +22,15 @@ from jaxinfer.executor.interface import (
     UpdateWeights,
     WakeUp,
 )
+from jaxinfer.executor.pooling import PoolerLauncher, PoolerPrograms
 from jaxinfer.executor.program import State
 from jaxinfer.executor.programs import Programs
 from jaxinfer.executor.sampler_launcher import NO_RESULTS, SamplerLauncher
-from jaxinfer.executor.sampling_inputs import ROW, PenaltyState, Variant
+from jaxinfer.executor.sampling_inputs import PenaltyState
 from jaxinfer.executor.tower import TowerResults
 from jaxinfer.model.sharded import Arrays, ShardedModel
 from jaxinfer.platform import cluster, host
-from jaxinfer.scheduling.plan import SAMPLE, StepPlan
+from jaxinfer.scheduling.plan import StepPlan
 from jaxinfer.scheduling.recurrent_states import StateCopy
 from jaxinfer_convert.lora import Factors
 
@@ -56,10 +56,15 @@ class DeviceExecutor:
         self._tower = programs.tower
         self._packers = {tokens: programs.packer(tokens) for tokens in config.token_buckets}
         self._forward = {tokens: programs.forward(tokens) for tokens in config.token_buckets}
-        self._sampler = SamplerLauncher(programs.sampler, config.logits_buckets, self.state)
+        self._sampler = (
+            PoolerLauncher(programs.sampler, self.state)
+            if isinstance(programs.sampler, PoolerPrograms)
+            else SamplerLauncher(programs.sampler, model.padded_vocab, self.state)
+        )
         self._set_pages = programs.set_pages()
-        self._copy_block = programs.copy_block()
-        self._set_penalties = programs.set_penalties()
+        if not model.pooler:
+            self._copy_block = programs.copy_block()
+            self._set_penalties = programs.set_penalties()
         if config.has_drafts:
             self._count_tokens = programs.count_tokens()
         if model.cache_layout.state_pools:
@@ -137,9 +142,6 @@ class DeviceExecutor:
         if self.info.cache_layout.state_pools:
             self._copy_states([StateCopy(0, 0)])
         self._load_adapter(0, {})
-        self._copy_block(
-            self.state, pages=np.zeros((self.info.cache_layout.num_tables, 2), np.int32)
-        )
         for tokens, packer in self._packers.items():
             # Scratch memory depends only on the bucket, so a few real tokens are enough.
             count = min(tokens, self.info.max_model_len, 8)
@@ -148,19 +150,13 @@ class DeviceExecutor:
             inputs.positions[:count] = range(count)
             inputs.query_lens[0] = inputs.seq_lens[0] = count
             self._forward[tokens](self.state, packed=packed)
-        self.submit(SetPenalties(0, PenaltyState.empty(self.info.padded_vocab)))
+        if not self._programs.model.pooler:
+            first_pages = np.zeros((self.info.cache_layout.num_tables, 2), np.int32)
+            self._copy_block(self.state, pages=first_pages)
+            self.submit(SetPenalties(0, PenaltyState.empty(self.info.padded_vocab)))
         if self._config.has_drafts:
             self.submit(CountTokens(0, []))
-        no_mask = np.zeros(self.info.padded_vocab // 8, np.uint8)
-        stages = self._sampler.logprobs_stages
-        for size, variant in itertools.product(self._config.logits_buckets, Variant):
-            rows = np.ones(size, ROW)
-            rows["slot"] = rows["offset"] = 0
-            rows["target"], rows["variant"] = SAMPLE, variant
-            # Each variant also runs one stage of logprobs. That covers them all: there are no more.
-            stage = stages[variant % len(stages)]
-            rows["alternatives"], rows["top_k"] = stage.alternatives, int(stage.truncates)
-            self.submit(Sample(rows, dict.fromkeys(range(size), no_mask))).result()
+        self._sampler.warm_up()
 
     def _run_forward(self, plan: StepPlan) -> None:
         for slot, pages in plan.prefix_pages.items():

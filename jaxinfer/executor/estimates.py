@@ -61,6 +61,8 @@ def forward_bytes(model: ShardedModel, config: SchedulerConfig) -> int:
 
 def sampler_bytes(model: ShardedModel, config: SchedulerConfig) -> int:
     """Penalties need the most: logits, counts, biases and their result."""
+    if model.pooler:
+        return 4 * FLOAT * config.max_step_tokens * model.spec.hidden_size
     row = model.padded_vocab // model.mesh.size + MAX_LOGIT_BIASES
     return 4 * FLOAT * config.logits_buckets[-1] * row + _panel_bytes(model)
 

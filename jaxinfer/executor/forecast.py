@@ -95,6 +95,7 @@ def forecast(
         config.model.spec, batch=1, context=0, weight_bytes=weight_bytes
     )
     _, operations = cost_of_a_token(spec, batch=1, context=0, prefill=True)
+    decode_bound = config.parallel.tp_size * target.chip.bandwidth / bytes_read
     return Forecast(
         target=str(target),
         chips=target.chips,
@@ -114,7 +115,7 @@ def forecast(
         state_bytes_per_device=plan.num_states * budget.state_bytes,
         num_states=plan.num_states if budget.state_bytes else 0,
         max_model_len=0 if advice else plan.max_model_len,
-        decode_bound=config.parallel.tp_size * target.chip.bandwidth / bytes_read,
+        decode_bound=0.0 if config.model.pooler else decode_bound,
         prefill_bound=config.parallel.tp_size * target.chip.flops / operations,
         advice=advice,
     )
@@ -135,8 +136,9 @@ def cost_of_a_token(
         return sum(p.size * np.dtype(p.dtype).itemsize for p in fmt.leaves(parameter).values())
 
     head = "embed/embedding" if spec.tied_head else "head/kernel"
-    used = 0.0 if prefill else spec.vocab_size * spec.hidden_size  # weights
-    read = 0.0 if prefill else bytes_of(head, spec.text_parameters()[head], weight_bytes)
+    runs_head = spec.has_head and not prefill
+    used = spec.vocab_size * spec.hidden_size if runs_head else 0.0  # weights
+    read = bytes_of(head, spec.text_parameters()[head], weight_bytes) if runs_head else 0.0
     in_4_bits = spec.quantization and spec.quantization.kind == "mxfp4"
     expert_bytes = 1 / 2 + 1 / MXFP4_BLOCK if in_4_bits else weight_bytes
     kv_elements = attention_products = 0.0

@@ -22,7 +22,7 @@ class Forward(NamedTuple):
 
 
 class Sample(NamedTuple):
-    """Sample or score some rows of the last Forward. It yields a RowResult for each."""
+    """Sample, score or pool some rows of the last Forward. It yields a RowResult for each."""
 
     rows: np.ndarray  # of sampling_inputs.ROW
     masks: dict[int, np.ndarray]  # for some rows: packed bits, set for the forbidden tokens
@@ -75,6 +75,7 @@ class RowResult(NamedTuple):
     token: int
     is_finite: bool  # whether the logits were; if not, the rest is meaningless
     logprobs: RowLogprobs | None  # if the row asked for them
+    pooled: np.ndarray | None = None  # from a model that pools, for the sequence that ends there
 
 
 class Pending(Protocol):

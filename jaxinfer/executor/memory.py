@@ -115,6 +115,7 @@ class MemoryBudget:
             length = max(self.longest_length(blocks, length), least)
         if config.pool_bytes is not None:
             blocks = min(blocks, config.pool_bytes // self.block_bytes)
+        blocks = min(blocks, config.useful_blocks or blocks)
         return MemoryPlan(length, max(blocks, self.blocks_needed(length)), num_states)
 
     def _num_states(self, config: MemoryConfig, least_blocks: int) -> int:

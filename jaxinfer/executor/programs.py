@@ -16,6 +16,7 @@ from jaxinfer.executor import sampler
 from jaxinfer.executor.memory import MemoryPlan
 from jaxinfer.executor.native_tower import NativeTowerPrograms
 from jaxinfer.executor.packing import InputPacker
+from jaxinfer.executor.pooling import PoolerPrograms
 from jaxinfer.executor.program import Compiler, Program, State, partition_specs, replicated
 from jaxinfer.executor.sampler_programs import SamplerPrograms
 from jaxinfer.executor.sampling_inputs import PenaltyState
@@ -46,7 +47,11 @@ class Programs:
             model.mesh, shapes, model.backends.compiler_options, model.backends.orders_device_sums
         )
         self._compile = self.compiler.compile
-        self.sampler = SamplerPrograms(self.compiler, model, usable_vocab, config.logprobs)
+        self.sampler = (
+            PoolerPrograms(self.compiler, model, config)
+            if model.pooler
+            else SamplerPrograms(self.compiler, model, usable_vocab, config)
+        )
 
     def packer(self, tokens: int) -> InputPacker:
         sequences = min(tokens, self.config.max_num_seqs)
@@ -190,21 +195,21 @@ class Programs:
         jobs: list[Any] = [partial(self.forward, tokens) for tokens in buckets]
         jobs.append(self.tower_programs)
         for stage in self.sampler.stages.values():
-            jobs += [partial(stage, rows) for rows in self.config.logits_buckets]
+            jobs += [partial(stage, rows) for rows in self.sampler.buckets]
         with ThreadPoolExecutor(min(host.cpu_threads(), 16)) as pool:
             list(pool.map(operator.call, jobs))
 
     def scratch_bytes(self) -> int:
         """On each device, for the largest step. A forward pass may be launched before the last
         step's sampling has ended, so both count."""
-        rows = self.config.logits_buckets[-1]
+        rows = self.sampler.buckets[-1]
         sampling = max(stage(rows).scratch_bytes for stage in self.sampler.stages.values())
         vision = max((program.scratch_bytes for program in self.tower_programs()), default=0)
         return self.forward(self.config.max_step_tokens).scratch_bytes + sampling + vision
 
     def code_bytes(self) -> int:
         """On each device. The largest bucket stands for the others, so `plan` compiles only it."""
-        tokens, rows = self.config.token_buckets, self.config.logits_buckets
+        tokens, rows = self.config.token_buckets, self.sampler.buckets
         sampling = sum(stage(rows[-1]).code_bytes for stage in self.sampler.stages.values())
         vision = sum(program.code_bytes for program in self.tower_programs())
         return len(tokens) * self.forward(tokens[-1]).code_bytes + len(rows) * sampling + vision
@@ -225,6 +230,8 @@ class Programs:
             # The last forward pass's result.
             "hidden": self._array((self.config.max_step_tokens, hidden_size), np.float32),
             "last_tokens": self._array((slots,), np.int32),
+        }
+        for_sampling = {
             "penalties": PenaltyState(
                 counts=global_shape(self._array((slots, *counts.shape), counts.dtype), mesh),
                 bias_ids=self._array((slots, *bias_ids.shape), bias_ids.dtype),
@@ -233,6 +240,7 @@ class Programs:
             "logits": global_shape(self._array((2 * rows, vocab_slice), np.float32), mesh),
             "drawn": self._array((rows,), np.int32),  # the token of each row of `logits`
         }
+        buffers |= {} if model.pooler else for_sampling
         return buffers | (self.tower.buffers if self.tower else {})
 
     def _array(self, shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:

@@ -1,5 +1,6 @@
 """The host's side of sampling: it launches each stage for just the rows that need it."""
 
+import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from jaxinfer.executor.logprobs import LogprobsStage
 from jaxinfer.executor.program import State
 from jaxinfer.executor.sampler_programs import SamplerPrograms, Stage
 from jaxinfer.executor.sampling_inputs import ROW, Variant
+from jaxinfer.scheduling.plan import SAMPLE
 
 
 class Launch(NamedTuple):
@@ -48,8 +50,9 @@ NO_RESULTS = DeviceResults(np.zeros(0, ROW), [])
 
 
 class SamplerLauncher:
-    def __init__(self, programs: SamplerPrograms, buckets: tuple[int, ...], state: State) -> None:
-        self._buckets = buckets
+    def __init__(self, programs: SamplerPrograms, padded_vocab: int, state: State) -> None:
+        self._buckets = buckets = programs.buckets
+        self._padded_vocab = padded_vocab
         self._state = state
         self.logprobs_stages = programs.logprobs_stages  # the cheapest first
         self._programs = {
@@ -68,6 +71,18 @@ class SamplerLauncher:
                 launch.padded_result.copy_to_host_async()
                 launches.append(launch._replace(rows=launch.rows + first))
         return DeviceResults(rows, launches)
+
+    def warm_up(self) -> None:
+        no_mask = np.zeros(self._padded_vocab // 8, np.uint8)
+        stages = self.logprobs_stages
+        for size, variant in itertools.product(self._buckets, Variant):
+            rows = np.ones(size, ROW)
+            rows["slot"] = rows["offset"] = 0
+            rows["target"], rows["variant"] = SAMPLE, variant
+            # Each variant also runs one stage of logprobs. That covers them all: there are no more.
+            stage = stages[variant % len(stages)]
+            rows["alternatives"], rows["top_k"] = stage.alternatives, int(stage.truncates)
+            self.sample(rows, dict.fromkeys(range(size), no_mask)).result()
 
     def _sample_bucket(self, given: np.ndarray, masks: dict[int, np.ndarray]) -> list[Launch]:
         # As plain words, which NumPy copies much faster than records.

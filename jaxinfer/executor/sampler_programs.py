@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxinfer.config.resolved import LogprobsConfig
+from jaxinfer.config.resolved import SchedulerConfig
 from jaxinfer.config.sampling_params import DEFAULT_MAX_LOGPROBS
 from jaxinfer.executor import logprobs, sampler
 from jaxinfer.executor.logprobs import LogprobsStage
@@ -31,13 +31,14 @@ class SamplerPrograms:
     """Each takes a bucket's number of ROWs, as `words`."""
 
     def __init__(
-        self, compiler: Compiler, model: ShardedModel, usable_vocab: int, config: LogprobsConfig
+        self, compiler: Compiler, model: ShardedModel, usable_vocab: int, scheduler: SchedulerConfig
     ) -> None:
+        self.buckets = scheduler.logits_buckets
         self._compiler = compiler
         self._model = model
         modelled = model.spec.vocab_size
         self._vocabulary = sampler.Vocabulary(min(usable_vocab, modelled), modelled)
-        self._config = config
+        self._config = config = scheduler.logprobs
         # Over 20 alternatives have programs of their own, so that other rows do not pay for them.
         most = min(config.most, self._vocabulary.usable)
         self.logprobs_stages = [
@@ -60,6 +61,7 @@ class SamplerPrograms:
     def head(self, size: int) -> Program:
         """Its result is whether each row's logits are finite."""
         model, module = self._model, self._model.modules.head
+        assert module is not None
 
         def head(logits: jax.Array, head: Arrays, hidden: jax.Array, words: jax.Array) -> Any:
             rows = sampler.unpack_rows(words)

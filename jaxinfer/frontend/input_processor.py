@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Integral
 
+from jaxinfer.config.pooling import PoolerConfig
 from jaxinfer.config.resolved import LogprobsConfig
 from jaxinfer.config.sampling_params import DEFAULT_MAX_LOGPROBS, SamplingParams
 from jaxinfer.errors import RequestError
@@ -28,7 +29,7 @@ from jaxinfer.scheduling.sequence import Adapter
 WHOLE_TEXT = 1 << 19
 # A tokenizer takes some 350 bytes for each token, so longer texts go one at a time.
 LONG_TEXT = 1 << 18
-# A tail's first tokens may differ from the whole text's, so this many are dropped.
+# The tokens at a cut may differ from the whole text's, so this many are dropped.
 SEAM_TOKENS = 64
 MAX_BAD_WORD_CHARACTERS = 1 << 16
 MAX_SALT_CHARACTERS = 1 << 14
@@ -48,6 +49,7 @@ class InputProcessor:
     takes_priorities: bool = False
     logprobs: LogprobsConfig = LogprobsConfig()
     adapters: AdapterRegistry = field(default_factory=AdapterRegistry)
+    pooler: PoolerConfig | None = None  # of a model that embeds or scores, and does not generate
 
     def __post_init__(self) -> None:
         self._compiler = GrammarCompiler(self.tokenizer, self.vocab_size, self.eos_ids)
@@ -78,6 +80,7 @@ class InputProcessor:
         adapter: Adapter | None = None,
     ) -> list[Request]:
         """What the options need is prepared once, and shared."""
+        self._require_generation()
         shared: dict[Thinking | None, Request] = {}
         requests = []
         for prompt in prompts:
@@ -103,13 +106,14 @@ class InputProcessor:
         adapter: Adapter | None = None,
     ) -> tuple[Request, Rendered]:
         """The cheap checks come first: no image is decoded for a request that is refused."""
+        self._require_generation()
         prompt: str | Sequence[int]
         prompt, add_special_tokens, images, layout = rendered = self.renderer.render(chat)
         pacing.checkpoint()
         multimodal = self.renderer.multimodal
         if multimodal and images:
             text, runs = multimodal.collapsed(rendered.text)
-            prompt, whole = self._encode(text, add_special_tokens)
+            prompt, whole = self.encode(text, add_special_tokens)
             if whole:  # otherwise the text alone is far too long, which is refused below
                 total = len(prompt) + sum(runs) - len(runs)
                 multimodal.check_fit(images, total, self.max_model_len)
@@ -127,6 +131,21 @@ class InputProcessor:
         if multimodal and images:
             request = replace(request, tiles=multimodal.tiles(images, ids))
         return request, rendered
+
+    def without_prompt(
+        self, params: SamplingParams, salt: str, priority: int, adapter: Adapter | None
+    ) -> Request:
+        return self._prepared(params, ReplyLayout(None), None, salt, priority, adapter)
+
+    def _require_generation(self) -> None:
+        if self.pooler:
+            use = "/v1/score or /v1/rerank" if self.pooler.scores else "/v1/embeddings"
+            raise RequestError(
+                f"This model {'scores' if self.pooler.scores else 'embeds'} texts, and does not "
+                f"generate. Use {use}.",
+                "model",
+                "unsupported_route",
+            )
 
     def _thinking_after(self, ids: list[int]) -> Thinking | None:
         chat_format, tail = self.renderer.chat_format, decode(self.tokenizer, ids[-TAIL_TOKENS:])
@@ -253,7 +272,7 @@ class InputProcessor:
     ) -> list[int]:
         limit = self.max_model_len
         ids, whole = (
-            self._encode(prompt, add_special_tokens) if isinstance(prompt, str) else (prompt, True)
+            self.encode(prompt, add_special_tokens) if isinstance(prompt, str) else (prompt, True)
         )
         if keep := params.truncate_prompt_tokens:
             wanted = params.max_tokens or 1
@@ -272,17 +291,20 @@ class InputProcessor:
         self.check_ids(ids, "prompt")
         return list(map(int, ids))
 
-    def _encode(self, text: str, add_special_tokens: bool) -> tuple[Sequence[int], bool]:
+    def encode(
+        self, text: str, add_special_tokens: bool, keeps_end: bool = True
+    ) -> tuple[Sequence[int], bool]:
         """The ids, and whether they are the whole text's.
 
-        A huge text is tokenized from its end, and only until it is known to be too long.
+        A huge text is tokenized from one end, and only until it is known to be too long.
         """
         pacing.memory_holder()(sys.getsizeof(text))
         size = WHOLE_TEXT * len(text) // max(_bytes_of(text), 1)  # in characters
         while size < len(text):
-            tail = self.tokenize(text[-size:], add_special_tokens)[SEAM_TOKENS:]
-            if len(tail) >= self.max_model_len:
-                return tail, False
+            ids = self.tokenize(text[-size:] if keeps_end else text[:size], add_special_tokens)
+            ids = ids[SEAM_TOKENS:] if keeps_end else ids[:-SEAM_TOKENS]
+            if len(ids) > self.max_model_len:
+                return ids, False
             size *= 2
         return self.tokenize(text, add_special_tokens), True
 

@@ -4,6 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+import numpy as np
+
+from jaxinfer.config.pooling import PoolingParams
 from jaxinfer.config.sampling_params import SamplingParams
 from jaxinfer.frontend.grammar.compiler import Grammar
 from jaxinfer.frontend.stop_strings import StopStrings
@@ -42,6 +45,8 @@ class Request:
     tiles: tuple[Tile, ...] = ()
     shown_ids: frozenset[int] = frozenset()  # special tokens that the reply's parser must see
     adapter: Adapter | None = None
+    pooling: PoolingParams | None = None  # it wants an embedding or a score, and no tokens
+    second_text: int = 0  # as in Sequence
 
 
 class TokenLogprobs(NamedTuple):
@@ -78,6 +83,7 @@ class Output:
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None  # with "error", the message
     weight_versions: list[WeightVersionSpan] | None = None  # only in a choice's last Output
+    pooled: np.ndarray | None = None  # float32: an embedding, or one score
 
     @classmethod
     def error(cls, request: Request, index: int, message: str) -> "Output":

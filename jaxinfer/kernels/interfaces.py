@@ -125,6 +125,7 @@ class AttentionParams(NamedTuple):
     slopes: Any = None  # [heads] ALiBi: subtracted once for each token of distance
     window: int = 0  # the tokens that a query sees, itself included; 0 is all
     sinks: Any = None  # [heads] float32: a score that joins the softmax, and has no value
+    is_causal: bool = True  # or else a query sees all of `seq_lens`, with no window or slopes
 
 
 class AttentionShape(NamedTuple):

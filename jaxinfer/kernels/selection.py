@@ -153,6 +153,7 @@ def _tpu_backends(config: KernelConfig, device: Any, portable: Backends) -> Back
         from jax.experimental.pallas import tpu as pltpu
 
         from jaxinfer.kernels.tpu.attention import TpuAttention
+        from jaxinfer.kernels.tpu.attention_encoder import TpuEncoderAttention
         from jaxinfer.kernels.tpu.attention_latent import TpuLatentAttention
         from jaxinfer.kernels.tpu.experts import TpuExperts
         from jaxinfer.kernels.tpu.matmul import TpuMatmul
@@ -168,7 +169,14 @@ def _tpu_backends(config: KernelConfig, device: Any, portable: Backends) -> Back
     attention = TpuAttention(
         dtype, config.block_size, vmem_bytes=chip.vmem_capacity_bytes, **options
     )
-    latent = TpuLatentAttention(dtype, config.block_size, **options)
+
+    def attention_for(shape: AttentionShape) -> AttentionBackend:
+        if shape.latent_dim:
+            return TpuLatentAttention(dtype, config.block_size, **options)
+        if not shape.params.is_causal:
+            return TpuEncoderAttention(dtype, config.block_size, **options)
+        return replace(attention, has_alibi=shape.params.slopes is not None)
+
     recurrence = TpuRecurrence(
         _recurrence_precision(dtype),
         generation=chip.generation,
@@ -178,12 +186,7 @@ def _tpu_backends(config: KernelConfig, device: Any, portable: Backends) -> Back
         portable,
         matmul=TpuMatmul(dtype, portable.matmul.quantizations, w8a8_formats=w8a8),
         experts=TpuExperts(dtype, converts_fp4=chip.generation >= 7, w8a8_formats=w8a8),
-        attention={
-            shape: latent
-            if shape.latent_dim
-            else replace(attention, has_alibi=shape.params.slopes is not None)
-            for shape in portable.attention
-        },
+        attention={shape: attention_for(shape) for shape in portable.attention},
         recurrence=dict.fromkeys(portable.recurrence, recurrence),
     )
 

@@ -38,6 +38,7 @@ STEPS = {
     16: [{2: 1, 0: 1, 1: 9}],
 }
 CPU_STEPS = {512: STEPS[512][::2]}  # its kernel treats all buckets and lengths alike
+ENCODER_STEPS = {512: [{3: 1, **STEPS[512][0]}]}  # whole prompts
 EXPERT_SHARES = 0.5, 0, 0.05, 0.3  # of the rows; the rest are padding
 RING_INPUTS = 640  # enough for a ring of buffers to wrap around
 SPLITS = 8  # the most parts into which a kernel cuts a dense weight's inputs
@@ -164,7 +165,8 @@ def check_attention(
     shape = shape._replace(params=params)
 
     def error() -> np.ndarray:
-        buckets = _buckets(shape, tuned.page_size, CPU_STEPS if device.platform == "cpu" else STEPS)
+        steps = CPU_STEPS if device.platform == "cpu" else STEPS
+        buckets = _buckets(shape, tuned.page_size, steps if params.is_causal else ENCODER_STEPS)
         ours, reference = (
             _run(partial(_attend_steps, backend, shape), (buckets,), device, (backend, shape))
             for backend in (tuned, portable)

@@ -12,17 +12,19 @@ from jaxinfer.model.mixers.attention import attention_shape
 from jaxinfer.model.mixers.latent import latent_shape
 from jaxinfer.model.mixers.recurrent import recurrence_shape
 from jaxinfer.model.params import Scope
+from jaxinfer.model.pooler import Pooler
 from jaxinfer.model.precision import served_formats
 from jaxinfer.model.sharding import with_expert_sharding
 from jaxinfer.model.vision.attention import image_attention_shape
 from jaxinfer.model.vision.native import NativeTower
 from jaxinfer.model.vision.tower import VisionTower
 from jaxinfer.scheduling.cache_layout import CacheLayout
+from jaxinfer.scheduling.cache_specs import SharedKV
 from jaxinfer_convert.spec import AttentionSpec, Parameters, RecurrentSpec
 
 
 class CausalLM(nnx.Module):
-    """Its three children are compiled as separate programs."""
+    """Its children are compiled as separate programs."""
 
     def __init__(self, config: ModelConfig, backends: Backends, tp_size: int) -> None:
         spec, stored = config.spec, stored_parameters(config)
@@ -35,13 +37,18 @@ class CausalLM(nnx.Module):
             quantizes_activations=config.quantizes_activations,
         )
         self.decoder = Decoder(replace(scope, takes_adapters=config.lora is not None), spec)
-        self.head = Head(scope, spec, self.decoder.embed)
+        self.head = Head(scope, spec, self.decoder.embed) if spec.has_head else None
+        self.pooler = Pooler(scope, spec, config.pooler.pooling_type) if config.pooler else None
         tower = NativeTower if spec.vision and spec.vision.native else VisionTower
         self.vision = tower(scope, spec.vision) if spec.vision else None
         self.block_size = config.kernels.block_size
 
     def cache_layout(self) -> CacheLayout:
         specs = [layer.mixer and layer.mixer.cache_spec for layer in self.decoder.layers]
+        if (
+            self.decoder.encoder_inputs
+        ):  # no later step reads its KV, so layers take turns in a page
+            specs[1:] = [SharedKV(0)] * (len(specs) - 1)
         return CacheLayout.of(specs, self.block_size)
 
 

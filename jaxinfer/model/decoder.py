@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxinfer.model.cache import StepCache
+from jaxinfer.model.encoder import EncoderInputs
 from jaxinfer.model.ffn.experts import Experts
 from jaxinfer.model.ffn.mlp import MLP
 from jaxinfer.model.layer_inputs import InputGate, LayerInputs
@@ -56,6 +57,7 @@ class DecoderLayer(nnx.Module):
             self.ffn_norm = Norm(scope, "mlp_norm", spec.norms.input)
             self.ffn_output_norm = Norm(scope, "mlp_output_norm", spec.norms.output)
         self.rows, self.branch_scale = scope.backends.rows, spec.branch_scale
+        self.norms_after_sum = spec.norms.after_sum
         self.input_gate = InputGate(scope, inputs) if inputs else None
         self.scale = scope.array("scale") if spec.learned_scale else None
 
@@ -65,13 +67,18 @@ class DecoderLayer(nnx.Module):
         """`cache` and `metadata` are of the mixer's kind, from `StepCache.read`."""
         if self.mixer:
             mixed, cache = self.mixer(self.mixer_norm(x), cache, metadata, rotation)
-            x = self.rows.add_scaled(x, self.mixer_output_norm(mixed), self.branch_scale)
+            x = self._add(x, mixed, self.mixer_output_norm)
         if self.ffn:
             fed = self.ffn(self.ffn_norm(x), metadata.num_tokens, x)
-            x = self.rows.add_scaled(x, self.ffn_output_norm(fed), self.branch_scale)
+            x = self._add(x, fed, self.ffn_output_norm)
         if self.input_gate:
             x += self.input_gate(x, own_input, metadata.num_tokens)
         return x if self.scale is None else x * self.scale[...], cache
+
+    def _add(self, x: jax.Array, branch: jax.Array, norm: Norm) -> jax.Array:
+        if self.norms_after_sum:
+            return norm(self.rows.add_scaled(x, branch, self.branch_scale))
+        return self.rows.add_scaled(x, norm(branch), self.branch_scale)
 
 
 class Decoder(nnx.Module):
@@ -80,6 +87,7 @@ class Decoder(nnx.Module):
         self.positions = (
             scope.enter("positions").array("embedding") if spec.learned_positions else None
         )
+        self.encoder_inputs = EncoderInputs(scope, spec.encoder) if spec.encoder else None
         self.layers = nnx.List(
             DecoderLayer(scope.enter(f"layers/{index}"), layer, spec.layer_inputs)
             for index, layer in enumerate(spec.layers)
@@ -101,7 +109,8 @@ class Decoder(nnx.Module):
         if images is not None:
             x = jnp.where(is_image, images[0], x)
         if self.positions is not None:
-            x += self.positions[...][inputs.positions]
+            table, encoder = self.positions[...], self.encoder_inputs
+            x = encoder(x, table, inputs) if encoder else x + table[inputs.positions]
         rotations = {
             rope: rope and rotation_at(rope_positions(inputs, rope, self.vision), rope, max_length)
             for rope in dict.fromkeys(layer.rope for layer in self.layers)

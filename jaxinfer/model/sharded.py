@@ -33,6 +33,7 @@ class ShardedModel:
         self.spec = config.spec
         self.mesh = mesh
         self.dtype = np.dtype(config.kernels.dtype)
+        self.pooler = config.pooler
         self.image_tokens = config.image_tokens
         self._config = config
         # The mesh of `jaxinfer plan` has no local devices.
@@ -45,16 +46,18 @@ class ShardedModel:
         self.lora = (
             LoraLayout(self.modules, config.lora, self.backends.lora) if config.lora else None
         )
-        self.padded_vocab = self.modules.head.weight.get_value().outputs * mesh.size
+        self.padded_vocab = self.modules.decoder.embed.weight.get_value().outputs * mesh.size
         # Walking an NNX graph is slow, so it is done once.
         self._params = {str(name): params(child) for name, child in nnx.iter_children(self.modules)}
         everything = {p.source.name: p for own in self._params.values() for p in own}
         self._sources = [param.source for param in everything.values()]
-        if not config.image_tokens:  # such a tower is read only for the checkpoint's digest
-            for param in self._params.pop("vision", []):
-                del everything[param.source.name]
-        self._served = set(everything)
-        shapes = {name: param.get_value() for name, param in everything.items()}
+        # A part that is not served is read only for the checkpoint's digest.
+        for name, is_served in {"vision": config.image_tokens, "head": not config.pooler}.items():
+            if not is_served:
+                self._params.pop(name, None)
+        served = {p.source.name: p for own in self._params.values() for p in own}
+        self._served = set(served)
+        shapes = {name: param.get_value() for name, param in served.items()}
         self.store = self.backends.matmul.weight_store(
             jax.tree.map(lambda leaf: global_shape(leaf, mesh), shapes),
             [source.name for source in self._sources if source.unit.startswith("layers/")],
@@ -92,7 +95,7 @@ class ShardedModel:
         self.store.fill(arrays, self._updater.weights(update, partial(self.store.fetch, arrays)))
 
     def discard_text_model(self, arrays: Arrays) -> None:
-        own = (param for child in ("decoder", "head") for param in self._params[child])
+        own = (param for child in self._params.keys() - {"vision"} for param in self._params[child])
         self.store.discard(arrays, (param.source.name for param in own))
 
     @cached_property

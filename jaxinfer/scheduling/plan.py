@@ -26,6 +26,7 @@ Drafts = Mapping[Sequence, list[int]]  # draft tokens, which follow each sequenc
 # by these axes, so a new field of StepInputs reaches the layers with no other change.
 PerToken = Annotated[Any, "tokens"]
 PerSequence = Annotated[Any, "sequences"]
+_ZEROS = np.zeros(0, np.int32)  # once it is padded
 _NO_OFFSETS = np.zeros((AXES, 0), np.int32)
 
 
@@ -35,6 +36,7 @@ class StepInputs(NamedTuple):
     token_ids: PerToken
     positions: PerToken
     rope_offsets: Annotated[Any, AXES, "tokens"]  # which M-RoPE adds to the positions
+    token_types: PerToken  # 1 in the second text of a pair
     token_slots: PerToken
     adapters: PerToken  # 1 + the slot of its LoRA adapter, or 0
     pages: Annotated[Any, "tables", "tokens"]  # where each token's KV is written
@@ -148,9 +150,10 @@ def _inputs(
     return StepInputs(
         token_ids=np.array(token_ids, np.int32),
         positions=np.array(positions, np.int32),
+        token_types=_token_types(sequences, query_lens, positions),
         rope_offsets=_rope_offsets(sequences, query_lens, seq_lens),
         token_slots=np.array(token_slots, np.int32),
-        adapters=np.array([s.adapter_slot + 1 for s in sequences], np.int32).repeat(query_lens),
+        adapters=_adapters(sequences, query_lens),
         pages=cache.pages(blocks).repeat(block_tokens, axis=1),
         slots=np.array([sequence.slot for sequence in sequences], np.int32),
         states=np.array([*map(cache.states.index, sequences)] if cache.states else [], np.int32),
@@ -166,6 +169,18 @@ def _token_ids(sequence: Sequence, start: int, end: int) -> list[int]:
             rows = sequence.tile_rows[tile.key][first - tile.start : last - tile.start]
             ids[first - start : last - start] = (IMAGE - rows).tolist()
     return ids
+
+
+def _token_types(sequences: list[Sequence], query_lens: list[int], positions: list[int]) -> Any:
+    if not any(starts := [sequence.second_text for sequence in sequences]):
+        return _ZEROS
+    by_token = np.repeat(starts, query_lens)
+    return ((by_token > 0) & (by_token <= positions)).astype(np.int32)
+
+
+def _adapters(sequences: list[Sequence], query_lens: list[int]) -> Any:
+    slots = [sequence.adapter_slot + 1 for sequence in sequences]
+    return np.array(slots, np.int32).repeat(query_lens) if any(slots) else _ZEROS
 
 
 def _rope_offsets(sequences: list[Sequence], query_lens: list[int], seq_lens: list[int]) -> Any:

@@ -45,6 +45,7 @@ class Scheduler:
         self.waiting = WaitingQueue()
         self.running: list[Sequence] = []  # in order of admission
         self.preemptions = 0
+        self._whole = config.whole_prompts
         self._forked: list[Sequence] = []  # since the last step
         self._max_step_tokens = config.max_step_tokens
         self._shares: Counter[Owner] = Counter()  # running sequences
@@ -89,7 +90,7 @@ class Scheduler:
         admitted += [s for s in self._forked if s.slot >= 0 and s not in admitted]
         self._forked.clear()
         tower_work = self._images.plan(self.running) if self._images else []
-        decodes, prefills = self._share_tokens()
+        decodes, prefills = ({}, self._pack_prompts()) if self._whole else self._share_tokens()
         if not ((counts := decodes | prefills) or tower_work or admitted):
             return None
         drafts = self._fit(drafts, counts) if drafts else {}
@@ -227,6 +228,15 @@ class Scheduler:
             counts[sequence] = min(longest[sequence], given + budget)
             budget -= counts[sequence] - given
         return dict.fromkeys(decodes, 1), {s: count for s, count in counts.items() if count}
+
+    def _pack_prompts(self) -> dict[Sequence, int]:
+        """Whole prompts: the oldest, and then each that still fits."""
+        counts, budget = {}, self._max_step_tokens
+        for sequence in self.running:
+            if 0 < sequence.uncomputed <= budget:
+                counts[sequence] = sequence.uncomputed
+                budget -= sequence.uncomputed
+        return counts
 
     def _fit(self, drafts: Drafts, counts: dict[Sequence, int]) -> Drafts:
         """Draft tokens get only the token budget and the blocks that are left over."""

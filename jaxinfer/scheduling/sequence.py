@@ -50,6 +50,7 @@ class Sequence:
     tiles: tuple[Tile, ...] = ()
     owner: Owner = field(default_factory=Owner)
     adapter: Adapter | None = None
+    second_text: int = 0  # where the tokens of type 1 begin, for a cross-encoder; 0 is nowhere
     # For a beam: all those of its search. Each needs every one's logits for its next token.
     siblings: "Collection[Sequence]" = ()
     is_held: bool = False  # it is left out of steps for now

@@ -12,6 +12,7 @@ MAX_LOGPROBS = 1 << 20
 EXPECTED_TOKENS = 1024
 SEQUENCE_BYTES = 2 << 10
 LOGPROB_BYTES = 200
+POOLED_BYTES = 24 << 10  # a thousand values, and their JSON
 
 
 class Cost(NamedTuple):
@@ -34,6 +35,7 @@ def expected_cost(requests: list[Request], is_streamed: bool) -> Cost:
             reply_tokens += tokens
             reply_logprobs += tokens * (1 + (params.logprobs or 0)) if params.scores_reply else 0
         memory += TOKEN_BYTES * length + SEQUENCE_BYTES * sequences
+        memory += POOLED_BYTES if request.pooling else 0
         memory += sum(tile.pixels.nbytes for tile in request.tiles)
     if prompt_tokens > MAX_PROMPT_TOKENS:
         raise RequestError(

@@ -53,7 +53,7 @@ class ApiError(Exception):
 
     def body(self, path: str) -> dict[str, Any]:
         """In Triton's or Anthropic's form on their routes, and elsewhere in OpenAI's."""
-        if path == "/v2" or path.startswith("/v2/"):
+        if f"{path}/".startswith("/v2/") and path != "/v2/rerank":
             return {"error": str(self)}
         if path.startswith("/v1/messages"):
             kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")

@@ -43,9 +43,9 @@ class Exchange(ABC):
     def whole(self, choices: list[Output], stream: OutputStream) -> Any:
         """The body of an answer that is not streamed."""
 
-    @abstractmethod
     def delta(self, output: Output) -> bytes:
-        """The events for one output, which may be none."""
+        """The events for one output, which may be none. Only a dialect that streams has any."""
+        return b""
 
     def closing(self, stream: OutputStream) -> bytes:
         """What follows the last delta of a stream that succeeded."""
@@ -174,7 +174,7 @@ def _size(outputs: list[Output]) -> int:
     """About how many bytes their JSON has."""
     size = 0
     for output in outputs:
-        size += len(output.text)
+        size += len(output.text) + (0 if output.pooled is None else 20 * len(output.pooled))
         for scores in (output.logprobs, output.prompt_logprobs):
             size += 50 * len(scores) * (1 + len(scores[0].top)) if scores else 0
     return size

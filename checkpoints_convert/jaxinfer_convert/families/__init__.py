@@ -2,6 +2,7 @@
 
 from jaxinfer_convert.config import Config
 from jaxinfer_convert.families import (
+    bert,
     by_path,
     deepseek,
     gemma,
@@ -31,6 +32,7 @@ from jaxinfer_convert.families.lacking import refuse_lacking_model
 from jaxinfer_convert.quantization import PublishedFp8
 
 FAMILIES = {
+    "bert": bert.BERT,
     "deepseek_v3": deepseek.DEEPSEEK_V3,
     "gemma2": gemma.GEMMA2,
     "gemma3": gemma.GEMMA3,
@@ -70,7 +72,9 @@ FAMILIES = {
     "qwen3_next": qwen3_5.QWEN3_NEXT,
     "qwen3_vl": qwen3_vl.QWEN3_VL,
     "qwen3_vl_moe": qwen3_vl.QWEN3_VL_MOE,
+    "roberta": bert.ROBERTA,
     "smollm3": smollm3.SMOLLM3,
+    "xlm-roberta": bert.XLM_ROBERTA,
 }
 
 

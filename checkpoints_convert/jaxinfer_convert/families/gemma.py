@@ -34,6 +34,7 @@ def _read_shared(config: Config, slides: Callable[[int], bool]) -> ModelSpec:
         tie_word_embeddings=True,
     ).with_values(hidden_act=config.get("hidden_activation", "gelu_pytorch_tanh"))
     spec = read_decoder(config, slides)
+    assert spec.final_norm
     norm = replace(spec.final_norm, offset=1.0)
     spec = with_attention(
         with_layers(spec, norms=LayerNorms(input=norm, output=norm)),

@@ -71,6 +71,7 @@ def _read_hybrid(config: Config) -> ModelSpec:
     for key in ("hidden_act", "output_gate_type"):
         config.require(key, "silu", "swish")
     spec = read_decoder(config, rope_reader=read_partial_rope)
+    assert spec.final_norm
     delta, norm = _read_delta(config, spec.final_norm), replace(spec.final_norm, offset=1.0)
     spec = with_attention(with_layers(spec, norms=LayerNorms(norm)), qk_norm=norm, output_gate=True)
     layers = (

@@ -180,7 +180,8 @@ class _Layout:
             return view, np.transpose
         if leaf == "a_log":
             return view, lambda decay: np.float32(np.log(-np.float64(decay)))
-        offset = self._spec.final_norm.offset  # which llama.cpp has added already
+        norm = self._spec.final_norm
+        offset = norm.offset if norm else 0  # which llama.cpp has added already
         if offset and module.endswith("norm") and module != "delta/norm":
             return view, lambda scale: scale - np.float32(offset)
         return view, None

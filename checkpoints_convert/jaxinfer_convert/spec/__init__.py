@@ -6,6 +6,7 @@ checkpoints written without it.
 
 from jaxinfer_convert.spec.attention import AttentionSpec, QueryGain, RopeSpec
 from jaxinfer_convert.spec.blocks import SMALLEST_BLOCK, BlockFormat, leaves_of
+from jaxinfer_convert.spec.encoder import EncoderSpec
 from jaxinfer_convert.spec.ffn import Activation, ClampedGLU, ExpertsSpec, MLPSpec, RouterSpec
 from jaxinfer_convert.spec.latent import LatentAttentionSpec
 from jaxinfer_convert.spec.layer_inputs import LayerInputsSpec
@@ -25,6 +26,7 @@ __all__ = [
     "Axis",
     "BlockFormat",
     "ClampedGLU",
+    "EncoderSpec",
     "ExpertsSpec",
     "GatedDeltaSpec",
     "LatentAttentionSpec",

@@ -65,6 +65,7 @@ class AttentionSpec(Spec, frozen=True, tag="attention"):
     keys_as_values: bool = False  # the values are the keys before their norm and rotation
     value_norm_eps: float | None = None  # of an RMS norm without weights on each head's value
     kv_source: int | None = None  # an earlier layer, whose keys and values this one reads
+    is_causal: bool = True  # or else a token sees its whole sequence, as in an encoder
 
     @property
     def head_axes(self) -> tuple[Axis, Axis]:

@@ -21,8 +21,9 @@ MixerSpec = AnyAttentionSpec | RecurrentSpec
 class LayerNorms(Spec, frozen=True):
     """The mixer and the FFN each have their own copy of these."""
 
-    input: NormSpec
+    input: NormSpec | None
     output: NormSpec | None = None  # on what the part adds to the residual stream
+    after_sum: bool = False  # `output` is on the residual stream with that added, as in BERT
 
 
 class LayerSpec(Spec, frozen=True):
@@ -48,7 +49,7 @@ class LayerSpec(Spec, frozen=True):
         return isinstance(self.mixer, RecurrentSpec)
 
     def parameters(self, hidden: Axis) -> Parameters:
-        before = self.norms.input.parameters(hidden.size)
+        before = self.norms.input.parameters(hidden.size) if self.norms.input else None
         after = self.norms.output.parameters(hidden.size) if self.norms.output else None
         parameters: Parameters = {}
         if self.mixer:

@@ -5,6 +5,7 @@ from typing import Literal
 import msgspec
 
 from jaxinfer_convert.spec.blocks import BlockFormat
+from jaxinfer_convert.spec.encoder import EncoderSpec
 from jaxinfer_convert.spec.layer_inputs import LayerInputsSpec
 from jaxinfer_convert.spec.layers import AnyAttentionSpec, LayerSpec
 from jaxinfer_convert.spec.norm import NormSpec
@@ -53,7 +54,7 @@ class ModelSpec(Spec, frozen=True):
     hidden_size: int
     context: int
     layers: tuple[LayerSpec, ...]
-    final_norm: NormSpec
+    final_norm: NormSpec | None
     tied_head: bool = False
     embedding_scale: float = 1.0
     learned_positions: bool = False
@@ -65,6 +66,8 @@ class ModelSpec(Spec, frozen=True):
     logit_scale: float = 1.0
     layer_inputs: LayerInputsSpec | None = None
     blocks: dict[str, BlockFormat] = msgspec.field(default_factory=dict)  # by path
+    has_head: bool = True  # without one, it cannot generate
+    encoder: EncoderSpec | None = None
 
     @property
     def longest_context(self) -> int:
@@ -107,15 +110,17 @@ class ModelSpec(Spec, frozen=True):
 
     def text_parameters(self) -> Parameters:
         vocab, hidden = Axis("vocab", self.vocab_size), plain_axis(self.hidden_size)
-        positions = {"embedding": Parameter((plain_axis(self.context), hidden))}
+        table = plain_axis(self.context + (self.encoder.first_position if self.encoder else 0))
+        positions = {"embedding": Parameter((table, hidden))}
         inputs = self.layer_inputs.parameters(hidden, len(self.layers)) if self.layer_inputs else {}
+        inputs |= self.encoder.parameters(hidden) if self.encoder else {}
         return inputs | nested(
             {
                 "embed": {"embedding": Parameter((vocab, hidden), input_axis=-1, quantizable=True)},
                 "positions": positions if self.learned_positions else None,
                 **{f"layers/{i}": layer.parameters(hidden) for i, layer in enumerate(self.layers)},
-                "final_norm": self.final_norm.parameters(self.hidden_size),
-                "head": None if self.tied_head else linear(hidden, vocab),
+                "final_norm": self.final_norm.parameters(hidden.size) if self.final_norm else None,
+                "head": linear(hidden, vocab) if self.has_head and not self.tied_head else None,
             }
         )
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
-from tokenizers import decoders, normalizers, pre_tokenizers, processors
+from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from jaxinfer.frontend.tokenizers.base import SPACE_MARK
 from jaxinfer.frontend.tokenizers.settings import GENERIC_CLASS, Token, TokenizerSettings
@@ -28,6 +28,7 @@ def from_tokenizer_json(path: Path, settings: TokenizerSettings) -> Any:
         raise CheckpointError(f"{path} cannot be read ({error}). Download it again.") from None
     backend.no_truncation()
     backend.no_padding()
+    _set_encoder_rules(backend, settings)
     _set_prefix_space(backend, settings)
     _add_tokens(backend, settings)
     return backend
@@ -47,7 +48,7 @@ def from_vocab_and_merges(path: Path, settings: TokenizerSettings) -> Any:
     if not pairs and any(len(piece) == 2 for piece in vocabulary):
         raise CheckpointError(f"{merges} holds no merges. Download it again.")
     try:
-        backend: Any = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, pairs))
+        backend: Any = tokenizers.Tokenizer(models.BPE(vocabulary, pairs))
     except Exception as error:  # the library raises plain Exception
         raise CheckpointError(
             f"{path} and {merges.name} do not fit together ({error}). Download them again."
@@ -83,6 +84,21 @@ def _read_merges(path: Path) -> list[tuple[str, str]]:
             case _:
                 raise CheckpointError(f"{path}, line {number}, is no pair. Download it again.")
     return pairs
+
+
+def _set_encoder_rules(backend: Any, settings: TokenizerSettings) -> None:
+    """transformers builds these steps from the class, whatever tokenizer.json has."""
+    config = settings.config
+    if settings.class_name == "BertTokenizer" and isinstance(backend.model, models.WordPiece):
+        backend.normalizer = normalizers.BertNormalizer(
+            handle_chinese_chars=bool(config.get("tokenize_chinese_chars", True)),
+            strip_accents=config.get("strip_accents"),
+            lowercase=bool(config.get("do_lower_case", True)),
+        )
+    elif settings.class_name == "XLMRobertaTokenizer":
+        scheme = "always" if config.get("add_prefix_space", True) else "never"
+        steps = [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace(SPACE_MARK, scheme)]
+        backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
 
 
 def _set_prefix_space(backend: Any, settings: TokenizerSettings) -> None:

@@ -4,11 +4,21 @@ import re
 import secrets
 from abc import ABC, abstractmethod
 from functools import cached_property
+from typing import NamedTuple
 
 from jaxinfer.errors import RequestError
 from jaxinfer.frontend.tokenizers.phrases import Phrases
 
 SPACE_MARK = "▁"
+
+
+class PairFrame(NamedTuple):
+    """The special tokens around two texts that a cross-encoder reads together."""
+
+    before: list[int]
+    between: list[int]
+    after: list[int]
+    second_type: int | None  # how many of `between` come before type 1, if there is such a type
 
 
 class Tokenizer(ABC):
@@ -32,7 +42,7 @@ class Tokenizer(ABC):
         ids = self._encode(text)
         if not add_special_tokens:
             return ids
-        before, after = self._frame
+        before, after = self.frame
         # A prompt that was rendered from a template brings its own BOS.
         return (ids if ids[: len(before)] == before else before + ids) + after
 
@@ -72,8 +82,13 @@ class Tokenizer(ABC):
         return self.control_phrases.pattern
 
     @property
+    def pair_frame(self) -> PairFrame:
+        before, after = self.frame
+        return PairFrame(before, after + before, after, None)
+
+    @property
     @abstractmethod
-    def _frame(self) -> tuple[list[int], list[int]]:
+    def frame(self) -> tuple[list[int], list[int]]:
         """The special tokens that go before and after a text."""
 
     @abstractmethod

@@ -15,7 +15,7 @@ from jaxinfer.frontend.tokenizers.backend import (
     from_vocab_and_merges,
     named_tokens,
 )
-from jaxinfer.frontend.tokenizers.base import Tokenizer
+from jaxinfer.frontend.tokenizers.base import PairFrame, Tokenizer
 from jaxinfer.frontend.tokenizers.settings import TokenizerSettings
 from jaxinfer.platform.private import tokenizer_decoder_config
 from jaxinfer_convert.errors import CheckpointError
@@ -47,7 +47,7 @@ class JsonTokenizer(Tokenizer):
         for piece, index in vocabulary.items():
             literal = piece in self.control_ids or (piece in added and decode.byte_level)
             self.token_bytes[index] = piece.encode() if literal else decode(piece)
-        for key, tokens in zip(("add_bos_token", "add_eos_token"), self._frame, strict=True):
+        for key, tokens in zip(("add_bos_token", "add_eos_token"), self.frame, strict=True):
             if settings.config.get(key) not in (None, bool(tokens)):
                 logger.warning(
                     "tokenizer_config.json's %s disagrees with %s, which is followed, as in "
@@ -57,10 +57,22 @@ class JsonTokenizer(Tokenizer):
                 )
 
     @cached_property
-    def _frame(self) -> tuple[list[int], list[int]]:
+    def frame(self) -> tuple[list[int], list[int]]:
         encoding = self._backend.encode("a")
         own = [place for place, source in enumerate(encoding.sequence_ids) if source is not None]
         return (encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]) if own else (encoding.ids, [])
+
+    @cached_property
+    def pair_frame(self) -> PairFrame:
+        encoding = self._backend.encode("a", "b")
+        ids, types = encoding.ids, encoding.type_ids
+        first, second = (
+            [place for place, source in enumerate(encoding.sequence_ids) if source == text]
+            for text in (0, 1)
+        )
+        between = ids[first[-1] + 1 : second[0]]
+        second_type = types.index(1) - first[-1] - 1 if 1 in types else None
+        return PairFrame(ids[: first[0]], between, ids[second[-1] + 1 :], second_type)
 
     def _encode(self, text: str) -> list[int]:
         if self._nonce not in text:
@@ -127,6 +139,8 @@ def _flattened(decoder: dict[str, Any]) -> Iterator[dict[str, Any]]:
 def _strips_first_space(step: dict[str, Any]) -> bool:
     if step["type"] == "Metaspace":
         return bool(step["prepend_scheme"] != "never")
+    if step["type"] == "WordPiece":
+        return True
     return bool(step["type"] == "Strip" and step["content"] == " " and step["start"])
 
 
@@ -139,20 +153,25 @@ class _PieceDecoder:
         self._byte_fallback = "ByteFallback" in kinds
         self._prefix = "" if steps else " "  # with no decoder, tokens are words
         self._replacements = []
+        self._word_pieces: Any = None
         for step in steps:
             if step["type"] == "Metaspace":
                 self._replacements.append((step["replacement"], " "))
             elif step["type"] == "Replace" and "String" in step["pattern"]:
                 self._replacements.append((step["pattern"]["String"], step["content"]))
+            elif step["type"] == "WordPiece":
+                self._word_pieces = tokenizers.decoders.WordPiece(step["prefix"], step["cleanup"])
             elif step["type"] not in ("ByteLevel", "ByteFallback", "Fuse", "Strip"):
                 raise CheckpointError(
                     f"{path} has the decoder {step['type']}, whose text cannot be streamed. "
-                    "Use a byte-level or SentencePiece tokenizer."
+                    "Use a byte-level, SentencePiece or WordPiece tokenizer."
                 )
 
     def __call__(self, piece: str) -> bytes:
         if self._byte_fallback and re.fullmatch("<0x[0-9A-Fa-f]{2}>", piece):
             return bytes.fromhex(piece[3:5])
+        if self._word_pieces:  # as it reads after another piece
+            piece = self._word_pieces.decode(["", piece])
         for old, new in self._replacements:
             piece = piece.replace(old, new)
         if self.byte_level and _BYTE_ALPHABET.issuperset(piece):

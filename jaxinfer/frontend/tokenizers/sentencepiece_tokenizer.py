@@ -76,7 +76,7 @@ class SentencePieceTokenizer(Tokenizer):
             self.token_bytes[token["id"]] = content.encode()
 
     @property
-    def _frame(self) -> tuple[list[int], list[int]]:
+    def frame(self) -> tuple[list[int], list[int]]:
         def framing(name: str, default: bool) -> list[int]:
             token = self.control_ids.get(self.named_tokens.get(name, ""))
             return [token] if token is not None and self._config.get(f"add_{name}", default) else []

@@ -27,8 +27,10 @@ GENERIC_CLASS = "TokenizersBackend"  # takes tokenizer.json as it is
 _USUAL_CLASS = {
     **dict.fromkeys(("gemma2", "gemma3", "gemma3_text"), "GemmaTokenizer"),
     **dict.fromkeys(("qwen3", "qwen3_moe"), "Qwen2Tokenizer"),
+    "bert": "BertTokenizer",
     "gpt2": "GPT2Tokenizer",
     "mpt": "GPTNeoXTokenizer",
+    "xlm-roberta": "XLMRobertaTokenizer",
 }
 # By model type: the class that transformers takes, whichever the files name.
 _FORCED_CLASS = {

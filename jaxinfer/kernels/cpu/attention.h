@@ -30,7 +30,7 @@ struct Attention {
   const float* slopes;
   int64_t window;
   bool float8;
-  bool sees_ahead;  // a token attends to its whole sequence, as in a vision tower
+  bool sees_ahead;  // a token attends to its whole sequence, as in an encoder
   const float* sinks;  // [heads], or null
   int64_t latent_dim;  // if not 0, a value is this many leading elements of its key
 };

@@ -52,7 +52,6 @@ class CpuAttention(AttentionBackend):
         metadata: AttentionMetadata,
         params: AttentionParams,
         latent_dim: int = 0,
-        is_causal: bool = True,
     ) -> tuple[jax.Array, PoolSlice]:
         (tokens, heads, head_dim), absent = queries.shape, jnp.zeros(0, jnp.float32)
         results = [
@@ -77,7 +76,7 @@ class CpuAttention(AttentionBackend):
             soft_cap=np.float32(params.soft_cap),
             window=np.int64(params.window),
             float8=self.fp8_cache,
-            sees_ahead=not is_causal,
+            sees_ahead=not params.is_causal,
         )
         return out, cache._replace(pool=pool)
 
@@ -96,5 +95,8 @@ class CpuAttention(AttentionBackend):
             seq_lens=length,
             page_table=zero[None],
         )
-        cache, params = PoolSlice(pool, np.int32(0)), AttentionParams(head_dim**-0.5)
-        return backend.attend(queries, keys, values, cache, metadata, params, is_causal=False)[0]
+        cache, params = (
+            PoolSlice(pool, np.int32(0)),
+            AttentionParams(head_dim**-0.5, is_causal=False),
+        )
+        return backend.attend(queries, keys, values, cache, metadata, params)[0]

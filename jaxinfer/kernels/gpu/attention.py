@@ -71,9 +71,16 @@ class GpuAttention(XlaAttention):
         runs = metadata.pages[:, None] * page_runs + jnp.arange(page_runs)
         rows = runs * self.page_size + metadata.positions[:, None] % self.page_size
         is_real = jnp.arange(len(rows))[:, None] < metadata.num_tokens
+        newest, is_causal = metadata.positions, shape.params.is_causal
+        if not is_causal:  # every token sees what its sequence's last does
+            newest = jnp.repeat(
+                metadata.seq_lens - 1, metadata.query_lens, total_repeat_length=len(rows)
+            )
         plan = Plan(
-            schedule=schedule(metadata, group, config.window, config.block, context, aim),
-            line_positions=jnp.pad(jnp.repeat(metadata.positions, group), (0, TILE)),
+            schedule=schedule(
+                metadata, group, config.window, config.block, context, aim, is_causal
+            ),
+            line_positions=jnp.pad(jnp.repeat(newest, group), (0, TILE)),
             pool_rows=jnp.where(is_real, rows, jnp.iinfo(jnp.int32).max).ravel(),
         )
         return metadata._replace(plan=plan)

@@ -41,7 +41,13 @@ class Schedule(NamedTuple):
 
 
 def schedule(
-    metadata: AttentionMetadata, group: int, window: int, block: int, context: int, aim: int
+    metadata: AttentionMetadata,
+    group: int,
+    window: int,
+    block: int,
+    context: int,
+    aim: int,
+    is_causal: bool = True,
 ) -> Schedule:
     """A tile with more than 1 / `aim` of the batch's blocks is split, to even out the jobs.
 
@@ -57,7 +63,9 @@ def schedule(
     rank = row_tiles[row] - 1 - rank  # the last tile sees the most, so it starts first
     lines = jnp.minimum(row_lines[row] - rank * TILE, TILE)
     cached = (metadata.seq_lens - metadata.query_lens)[row]
-    newest = cached + (rank * TILE + lines - 1) // group
+    newest = (
+        cached + (rank * TILE + lines - 1) // group if is_causal else metadata.seq_lens[row] - 1
+    )
     oldest = jnp.maximum(cached + rank * TILE // group + 1 - (window or context), 0)
     blocks = jnp.where(used, newest // block - oldest // block + 1, 0)
     share = jnp.maximum(-(-blocks.sum() // aim), MIN_SPLIT_BLOCKS)

@@ -57,6 +57,9 @@ class XlaAttention(AttentionBackend):
             lengths = jnp.minimum(counts, offsets[-1] + 1) - counts + metadata.seq_lens[chosen]
             places = jnp.where(offsets < counts[:, None], starts[chosen, None] + offsets, tokens)
             positions = (metadata.seq_lens[chosen] - counts)[:, None] + offsets
+            if not params.is_causal:  # every token sees what the last does
+                lengths = metadata.seq_lens[chosen]
+                positions = jnp.broadcast_to(lengths[:, None] - 1, positions.shape)
             result = self._attend_blocks(
                 queries[places],
                 positions,

@@ -31,7 +31,9 @@ def attention_shape(spec: AttentionSpec, tp_size: int) -> AttentionShape:
     """On the first device. The others differ only in their ALiBi slopes."""
     heads, kv_heads = (shard_units(axis, tp_size).shape[1] for axis in spec.head_axes)
     slopes = tuple(_slopes(spec, tp_size)[0].tolist()) if spec.alibi_slopes else None
-    params = AttentionParams(spec.scale, spec.soft_cap, slopes, spec.window)
+    params = AttentionParams(
+        spec.scale, spec.soft_cap, slopes, spec.window, is_causal=spec.is_causal
+    )
     return AttentionShape(heads, kv_heads, spec.head_dim, params, has_sinks=spec.sinks)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from jaxinfer_server.dialects.anthropic import MessagesExchange
 from jaxinfer_server.dialects.openai_chat import ChatExchange
 from jaxinfer_server.dialects.openai_completions import CompletionExchange
+from jaxinfer_server.dialects.pooling import EmbeddingsExchange, RerankExchange, ScoreExchange
 from jaxinfer_server.dialects.responses import ResponsesExchange
 from jaxinfer_server.service import Exchange, Service
 
@@ -14,4 +15,7 @@ EXCHANGES: dict[str, Callable[[Service, dict[str, Any]], Exchange]] = {
     "/v1/completions": CompletionExchange,
     "/v1/responses": ResponsesExchange,
     "/v1/messages": MessagesExchange,
+    "/v1/embeddings": EmbeddingsExchange,
+    **dict.fromkeys(("/v1/score", "/score"), ScoreExchange),
+    **dict.fromkeys(("/v1/rerank", "/v2/rerank", "/rerank"), RerankExchange),
 }

@@ -63,7 +63,7 @@ class CompletionExchange(OpenAIExchange):
         if completion.echo and params.logprobs is not None:
             counts = params.logprobs, params.prompt_logprobs or 0
             params = replace(params, prompt_logprobs=-1 if -1 in counts else max(counts))
-        prompts = _prompts(completion.prompt)
+        prompts = prompts_of(completion.prompt, "prompt")
         if len(prompts) * params.candidates > MAX_REPLIES:
             raise RequestError(
                 f"A request yields at most {MAX_REPLIES} replies. Split the batch.", "prompt"
@@ -122,7 +122,7 @@ class CompletionExchange(OpenAIExchange):
         return top
 
 
-def _prompts(prompt: Any) -> list[Any]:
+def prompts_of(prompt: Any, param: str) -> list[Any]:
     if isinstance(prompt, str):
         return [prompt]
     if isinstance(prompt, list) and prompt:
@@ -132,5 +132,5 @@ def _prompts(prompt: Any) -> list[Any]:
         if kinds <= {str, list}:
             return prompt
     raise RequestError(
-        "prompt must be a text, a list of token ids, or a list of one or more of these.", "prompt"
+        f"{param} must be a text, a list of token ids, or a list of one or more of these.", param
     )
