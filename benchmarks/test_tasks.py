@@ -30,7 +30,8 @@ def test_adapters(alternate, report, pytestconfig, serve, ours, corpus, tmp_path
     ) as server:
         plain = WORKLOADS[1]
         mixed, alone = alternate(
-            rate(replace(plain, models=names), server.url, corpus), rate(plain, ours.url, corpus)
+            partial(rate, replace(plain, models=names), corpus, server.url),
+            partial(rate, plain, corpus, ours.url),
         )
     report(f"16 streams over 8 adapters: {mixed:.0f} against {alone:.0f}: {mixed / alone:.0%}")
 

@@ -1,6 +1,6 @@
 // y += (x · down) · up, with each row's own adapter. kernels/lora.py has the shapes of a table.
 //
-// A task is a few rows of one adapter in one part. Every row is summed in the same order in any task.
+// A task is a few rows of one adapter in one part. A row is summed in the same order in any task.
 #pragma once
 
 #include "formats.h"
@@ -26,12 +26,14 @@ class LoraKernel {
 
   void run(ThreadPool& pool) const {
     std::vector<int32_t> rows;
+    rows.reserve(p_.rows);
     for (int32_t row = 0; row < p_.rows; ++row)
       if (p_.adapters[row]) rows.push_back(row);
     std::sort(rows.begin(), rows.end(), [&](int32_t a, int32_t b) {
       return std::pair(p_.adapters[a], a) < std::pair(p_.adapters[b], b);
     });
     std::vector<Task> tasks;
+    tasks.reserve(rows.size() * p_.parts);
     for (size_t first = 0, end = 0; first < rows.size(); first = end) {
       const int32_t adapter = p_.adapters[rows[first]];
       while (end < std::min(rows.size(), first + kTaskRows) && p_.adapters[rows[end]] == adapter)
@@ -49,7 +51,8 @@ class LoraKernel {
 
  private:
   static constexpr size_t kTaskRows = 16;
-  static constexpr int kPassRows = kRegisters / 8, kSums = 4;  // a pass has their product of sums
+  static constexpr int kPassRows = kRegisters / 8, kStreams = 4;
+  static constexpr int64_t kLine = 64 / sizeof(Stored), kAhead = 16 * kLine;
 
   struct Task {
     const int32_t* rows;
@@ -60,14 +63,7 @@ class LoraKernel {
 
   static JAXINFER_INLINE Floats widen(const float* from) { return load<Floats>(from); }
   static JAXINFER_INLINE Floats widen(const uint16_t* from) {
-    using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
-#if defined(__AVX512F__)
-    return (Floats)((Words)_mm512_cvtepu16_epi32((__m256i)load<Halves>(from)) << 16);
-#elif defined(__AVX2__)
-    return (Floats)((Words)_mm256_cvtepu16_epi32((__m128i)load<Halves>(from)) << 16);
-#else
-    return (Floats)(__builtin_convertvector(load<Halves>(from), Words) << 16);
-#endif
+    return (Floats)(widen_shorts(from) << 16);
   }
 
   // The end of a row, followed by zeros.
@@ -78,66 +74,86 @@ class LoraKernel {
     return widen(padded);
   }
 
-  void add(const Task& t) const { add_from<kPassRows>(t, 0); }
+  void add(const Task& t) const {
+    for (int64_t i = 0; i < kAhead; i += kLine)
+      for (int s = 0; s < kStreams; ++s) {
+        __builtin_prefetch(t.down + row_of(t, s, 0) * p_.inputs + i, 0, 2);
+        __builtin_prefetch(t.up + row_of(t, s, 0) * p_.outputs + i, 0, 2);
+      }
+    add_from<kPassRows>(t, 0);
+  }
+
+  // A core gets more bandwidth from several streams, so each turn reads a row of each quarter.
+  static int turns(const Task& t) { return divide_up(t.rank, kStreams); }
+  static int row_of(const Task& t, int stream, int turn) {
+    return std::min(stream * turns(t) + turn, t.rank - 1);
+  }
 
   template <int kRows>
   void add_from(const Task& t, int first) const {
     thread_local Scratch scratch;
-    float* const low = scratch.get<float>(kPassRows * (t.rank + kSums));  // [rank, kRows]
+    using Low = float[kRows][kStreams];
+    Low* const low = scratch.get<Low>(turns(t));
     for (; first + kRows <= t.count; first += kRows) {
-      for (int k = 0; k < t.rank; k += kSums) narrow<kRows>(t, t.rows + first, k, low);
-      int64_t column = 0;
-      for (; column + kSums * kLanes <= t.width; column += kSums * kLanes)
-        spread<kRows, kSums>(t, t.rows + first, column, low);
-      for (; column + kLanes <= t.width; column += kLanes)
-        spread<kRows, 1>(t, t.rows + first, column, low);
-      for (int r = 0; r < kRows && column < t.width; ++r)
-        spread_rest(t, t.rows[first + r], column, low + r, kRows);
+      for (int turn = 0; turn < turns(t); ++turn) narrow(t, t.rows + first, turn, low[turn]);
+      for (int turn = 0; turn < turns(t); ++turn) spread(t, t.rows + first, turn, low[turn]);
     }
     if constexpr (kRows > 1) add_from<kRows - 1>(t, first);
   }
 
-  // The products of the rows with `down`, for kSums of the rank from `k` on.
+  // low = x · down, for one turn's rows of down.
   template <int kRows>
-  void narrow(const Task& t, const int32_t* rows, int k, float* low) const {
-    const Stored* down[kSums];
-    for (int v = 0; v < kSums; ++v) down[v] = t.down + std::min(k + v, t.rank - 1) * p_.inputs;
-    Floats sums[kRows][kSums] = {};
+  void narrow(const Task& t, const int32_t* rows, int turn, float (&low)[kRows][kStreams]) const {
+    const Stored* down[kStreams];
+    const float* x[kRows];
+    for (int s = 0; s < kStreams; ++s) down[s] = t.down + row_of(t, s, turn) * p_.inputs;
+    for (int r = 0; r < kRows; ++r) x[r] = p_.x + rows[r] * p_.inputs;
+    Floats sums[kRows][kStreams] = {};
     int64_t i = 0;
     for (; i + kLanes <= p_.inputs; i += kLanes)
-      for_each_sum(sums, [&](Floats& sum, int r, int v) {
-        if (!r) __builtin_prefetch(down[v] + i + kSums * p_.inputs, 0, 2);
-        sum = multiply_add(widen(p_.x + rows[r] * p_.inputs + i), widen(down[v] + i), sum);
+      for_each_sum(sums, [&](Floats& sum, int r, int s) {
+        if (!r) __builtin_prefetch(down[s] + i + kAhead, 0, 3);
+        sum = multiply_add(widen(x[r] + i), widen(down[s] + i), sum);
       });
-    for_each_sum(sums, [&](Floats& sum, int r, int v) {
+    for_each_sum(sums, [&](Floats& sum, int r, int s) {
       if (const int64_t rest = p_.inputs - i)
-        sum = multiply_add(widen_rest(p_.x + rows[r] * p_.inputs + i, rest),
-                           widen_rest(down[v] + i, rest), sum);
-      low[(k + v) * kRows + r] = sum_of_lanes(sum);
+        sum = multiply_add(widen_rest(x[r] + i, rest), widen_rest(down[s] + i, rest), sum);
+      low[r][s] = s * turns(t) + turn < t.rank ? sum_of_lanes(sum) : 0;
     });
   }
 
-  template <int kRows, int kVectors>
-  void spread(const Task& t, const int32_t* rows, int64_t column, const float* low) const {
-    Floats sums[kRows][kVectors] = {};
-    for (int k = 0; k < t.rank; ++k)
-      for_each_sum(sums, [&](Floats& sum, int r, int v) {
-        const Stored* const up = t.up + k * p_.outputs + column + v * kLanes;
-        if (!r) __builtin_prefetch(up + 2 * kSums * kLanes, 0, 2);
-        sum = multiply_add(splat(low[k * kRows + r]), widen(up), sum);
-      });
-    for_each_sum(sums, [&](Floats& sum, int r, int v) {
-      float* const y = p_.y + rows[r] * p_.outputs + t.column + column + v * kLanes;
-      store(y, load<Floats>(y) + sum);
-    });
-  }
-
-  void spread_rest(const Task& t, int32_t row, int64_t column, const float* low, int step) const {
-    const int64_t rest = t.width - column;
-    Floats sum = {};
-    for (int k = 0; k < t.rank; ++k)
-      sum = multiply_add(splat(low[k * step]), widen_rest(t.up + k * p_.outputs + column, rest), sum);
-    for (int i = 0; i < rest; ++i) p_.y[row * p_.outputs + t.column + column + i] += sum[i];
+  // y += low · up, for the same rows of up.
+  template <int kRows>
+  void spread(const Task& t, const int32_t* rows, int turn,
+              const float (&low)[kRows][kStreams]) const {
+    const Stored* up[kStreams];
+    float* y[kRows];
+    Floats factors[kRows][kStreams];
+    for (int s = 0; s < kStreams; ++s) up[s] = t.up + row_of(t, s, turn) * p_.outputs;
+    for (int r = 0; r < kRows; ++r) y[r] = p_.y + rows[r] * p_.outputs + t.column;
+    for_each_sum(factors, [&](Floats& factor, int r, int s) { factor = splat(low[r][s]); });
+    const int64_t width = t.width, to_next_row = p_.outputs - width;
+    int64_t i = 0;
+    for (; i + kLanes <= width; i += kLanes) {
+      Floats weights[kStreams];
+      JAXINFER_UNROLL
+      for (int s = 0; s < kStreams; ++s) {
+        __builtin_prefetch(up[s] + i + kAhead + (i + kAhead < width ? 0 : to_next_row), 0, 3);
+        weights[s] = widen(up[s] + i);
+      }
+      JAXINFER_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        Floats sum = load<Floats>(y[r] + i);
+        for (int s = 0; s < kStreams; ++s) sum = multiply_add(factors[r][s], weights[s], sum);
+        store(y[r] + i, sum);
+      }
+    }
+    for (int r = 0; r < kRows && i < width; ++r) {
+      Floats sum = widen_rest(y[r] + i, width - i);
+      for (int s = 0; s < kStreams; ++s)
+        sum = multiply_add(splat(low[r][s]), widen_rest(up[s] + i, width - i), sum);
+      std::memcpy(y[r] + i, &sum, (width - i) * sizeof(float));
+    }
   }
 
   const Lora<Stored> p_;
