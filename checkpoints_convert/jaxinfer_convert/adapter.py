@@ -35,7 +35,7 @@ _PARTS = {
     "lora_magnitude_vector.weight": "magnitude",
 }
 _TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
-_TASKS = "CAUSAL_LM", "IMAGE_TEXT_TO_TEXT", "FEATURE_EXTRACTION", "SEQ_CLS"
+_TASKS = "CAUSAL_LM", "IMAGE_TEXT_TO_TEXT", "FEATURE_EXTRACTION"
 
 
 @dataclass(frozen=True)

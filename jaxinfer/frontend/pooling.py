@@ -96,7 +96,9 @@ class PoolingInputs:
             self._processor.check_ids(text, name.partition("[")[0])
             return list(map(int, text))
         text = self.pooler.prefix + text if is_prefixed else text
-        text = text.lower() if self.pooler.lowercases else text
+        if self.pooler.lowercases:  # all but the special tokens
+            tokenizer = self._processor.tokenizer
+            text = tokenizer.unescape(tokenizer.escape(text).lower())
         keeps_end = self._options.truncation_side == "left"
         return list(self._processor.encode(text, False, keeps_end)[0])
 

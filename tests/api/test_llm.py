@@ -89,7 +89,7 @@ def test_llm_imports_no_server_package(tiny_folder):
 def test_llm_refuses_what_it_would_otherwise_ignore(tiny_folder):
     with pytest.raises(TypeError, match="no option max_len"):
         LLM(tiny_folder, max_len=3)
-    with pytest.raises(StartupError, match="serve the adapter's folder"):
-        LLM(tiny_folder, enable_lora=True)
+    with pytest.raises(StartupError, match="use --tensor-parallel-size"):
+        LLM(tiny_folder, pipeline_parallel_size=2)
     with pytest.raises(StartupError, match="--max-model-len 256 or less"):
         LLM(tiny_folder, max_model_len=257)

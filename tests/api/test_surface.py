@@ -14,7 +14,7 @@ from jaxinfer.api import outputs
 from jaxinfer.api.base import BaseLLM
 from jaxinfer.api.tokenizer import PublicTokenizer
 from jaxinfer.cli.main import COMMANDS
-from jaxinfer_server import control_routes
+from jaxinfer_server import control_routes, lora_routes
 from jaxinfer_server.app import create_app
 
 MANUAL = "".join(page.read_text() for page in (Path(__file__).parents[2] / "docs").glob("*.md"))
@@ -30,6 +30,12 @@ def python_names():
         outputs.CompletionOutput,
         outputs.Logprob,
         outputs.WeightVersionSpan,
+        outputs.BeamSearchOutput,
+        outputs.BeamSearchSequence,
+        outputs.PoolingRequestOutput,
+        outputs.EmbeddingOutput,
+        outputs.ScoringOutput,
+        jaxinfer.LoRARequest,
     ):
         for field in dataclasses.fields(shape):
             default = "" if field.default is dataclasses.MISSING else f"={field.default}"
@@ -55,9 +61,8 @@ def flags():
 
 def routes():
     service = mock.MagicMock(max_body_bytes=1)
-    for route in create_app(
-        service, None, None, control_routes.routes(service, None, None)
-    ).router.routes():
+    more = control_routes.routes(service, None, None) + lora_routes.routes(service, True, None)
+    for route in create_app(service, None, None, more).router.routes():
         if route.method != "HEAD":
             yield f"route {route.method} {route.resource.canonical}"
 

@@ -110,6 +110,8 @@ def test_an_adapter_s_config_without_its_weights_is_refused(tmp_path):
         ("tied-with-biases", {"modules_to_save": ["embed_tokens"]}),
         ("tied-with-biases", {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
         ("tied-with-biases", {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
+        ("llama", {"trainable_token_indices": [7, 3, 310]}),
+        ("tied-with-biases", {"trainable_token_indices": {"embed_tokens": [7, 3]}}),
         ("gpt2", {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True}),
         ("phi3", {"target_modules": "all-linear"}),
     ],

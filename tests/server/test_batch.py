@@ -40,7 +40,7 @@ def test_each_line_gets_its_row(tiny_folder, tiny_llm, tmp_path):
         "{not json",
         "{not json",
         request("good"),
-        request("url", "/v1/embeddings"),
+        request("url", "/v1/moderations"),
         request("long", prompt="x" * 999),
         request("stream", prompt="a", stream=True),
         request("model", prompt="a", model="other"),

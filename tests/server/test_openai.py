@@ -161,7 +161,8 @@ def test_neutral_values_nulls_and_unknown_fields_pass(server):
         {"response_format": {"type": "yaml"}},
         {"tools": [{"type": "function", "function": {}}]},
         {"web_search_options": {}},
-        {"use_beam_search": True},
+        {"length_penalty": 2},
+        {"presence_penalty": 1, "use_beam_search": True},
         {"temperature": "warm"},
         {"top_p": 2},
         {"max_tokens": 0},
@@ -203,3 +204,8 @@ def test_bad_bodies_get_an_error_in_openai_s_form(server, body, status):
     got, reply = server.call("/v1/completions", body)
     assert got == status
     assert reply["error"].keys() == {"message", "type", "param", "code"}
+
+
+def test_clients_load_no_adapters_unless_the_operator_allows_it(server):
+    status, reply = server.call("/v1/load_lora_adapter", {"lora_name": "a", "lora_path": "."})
+    assert (status, "--allow-runtime-lora-updating" in reply["error"]["message"]) == (404, True)

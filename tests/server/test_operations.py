@@ -115,7 +115,7 @@ def test_vllm_flags_with_nothing_to_do_are_logged(caplog, line):
 @pytest.mark.parametrize(
     "line",
     [
-        "--enable-lora",
+        "--lora-dtype float16",
         "--dtype half",
         "--quantization bitsandbytes",
         "--tokenizer x",

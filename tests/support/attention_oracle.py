@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxinfer.kernels.interfaces import AttentionMetadata
+from jaxinfer.kernels.interfaces import AttentionMetadata, AttentionParams
 
 
 def exact(values, dtype):
@@ -20,7 +20,9 @@ def dense_attention(queries, keys, values, params):
         scores = params.soft_cap * np.tanh(scores / params.soft_cap)
     if params.slopes is not None:
         scores -= params.slopes[:, None, None] * distances
-    scores = np.where((distances >= 0) & (distances < (params.window or np.inf)), scores, -np.inf)
+    if params.is_causal:
+        is_seen = (distances >= 0) & (distances < (params.window or np.inf))
+        scores = np.where(is_seen, scores, -np.inf)
     if params.sinks is not None:  # as one more key, whose value is zero
         scores = np.dstack([scores, np.tile(params.sinks[:, None], len(keys))])
         values = np.pad(values, [(0, 1), (0, 0), (0, 0)])
@@ -94,3 +96,33 @@ def random_sequences(dtype, heads, kv_heads, head_dim, lengths=(1, 37, 530), lat
         for length in lengths
     ]
     return [[q, k, k[..., :latent_dim] if latent_dim else v] for q, k, v in sequences]
+
+
+def check_encoder_attention(backend, tolerance, lengths=(1, 70, 3, 150), bucket=240):
+    """Whole sequences in one step. One of them is NaN, which the others must not notice."""
+    sequences, size = random_sequences(backend.dtype, 3, 3, 32, lengths), backend.page_size
+    sequences[2][1] = sequences[2][1].copy()
+    sequences[2][1][-1, 0, 0] = np.nan
+    params, width = AttentionParams(32**-0.5, is_causal=False), max(lengths) // size + 1
+    table = np.arange(len(lengths) * width)[::-1].reshape(-1, width)
+    positions = np.concatenate([np.arange(length) for length in lengths])
+    pages = table[np.repeat(range(len(lengths)), lengths), positions // size]
+
+    def padded(array, length=bucket):
+        return np.pad(array, [(0, length - len(array))] + [(0, 0)] * (np.ndim(array) - 1))
+
+    rows = (padded(each, len(lengths) + 2) for each in (range(len(lengths)), lengths, lengths))
+    metadata = AttentionMetadata(sum(lengths), padded(positions), padded(pages), *rows, table)
+    shape = backend.cache_shape(table.size, 3, 32)
+    cache = backend.layer_cache([jnp.zeros(shape.shape, shape.dtype)], level=0, depth=1)
+    inputs = (padded(np.concatenate(parts)) for parts in zip(*sequences, strict=True))
+    out, _ = jax.jit(attending(backend, params, 0))(
+        *inputs, cache, jax.tree.map(np.int32, metadata)
+    )
+    for index, own in enumerate(np.split(np.asarray(out), np.cumsum(lengths))[:-1]):
+        if index == 2:
+            assert np.isnan(own).any((1, 2)).all()
+        else:
+            np.testing.assert_allclose(
+                own, dense_attention(*sequences[index], params), atol=tolerance
+            )

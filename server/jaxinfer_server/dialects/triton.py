@@ -143,7 +143,12 @@ def _adapter(service: Service, model: str, lora_name: str) -> Adapter | None:
     by_route = service.adapter(model, USUAL_NAMES)
     if by_route and lora_name not in ("", model):
         raise RequestError("The route and lora_name name two adapters. Choose one.", "lora_name")
-    return service.adapter(lora_name) if lora_name else by_route
+    if not lora_name:
+        return by_route
+    if not (loaded := service.processor.adapters.find(lora_name)):
+        message = f"lora_name {lora_name!r:.200} is no adapter of this server. See /v1/models."
+        raise RequestError(message, "lora_name")
+    return loaded.adapter
 
 
 def routes(service: Service) -> list[web.RouteDef]:
