@@ -54,7 +54,7 @@ from jaxinfer_convert.update import WeightNames
 logger = logging.getLogger(__name__)
 
 # Hosts may find the same model in different places, and only the leader takes requests.
-_HOST_LOCAL_OPTIONS = "download_dir", "revision", "profile", "allowed_media_domains", "lora_modules"
+_HOST_LOCAL_OPTIONS = "download_dir", "revision", "profile", "allowed_media_domains"
 
 
 class LoadedModel(NamedTuple):
@@ -186,7 +186,7 @@ def load_checkpoints(
     if draft:
         _check_same_tokens(tokenizer, load_tokenizer(draft.assets))
     names = WeightNames(checkpoint.spec, checkpoint.assets)
-    adapters = _load_adapters(options, config, names)
+    adapters = _load_adapters(options, config, names, renderer)
 
     executors = start_executors(config, checkpoints, vocab_size, place)
     eos_ids = {*checkpoint.manifest.eos_token_ids}
@@ -225,12 +225,14 @@ def _log_pooler(pooler: PoolerConfig) -> None:
 
 
 def _load_adapters(
-    options: EngineOptions, config: EngineConfig, names: WeightNames
+    options: EngineOptions, config: EngineConfig, names: WeightNames, renderer: ChatRenderer
 ) -> AdapterRegistry:
     if not (lora := config.model.lora):
         return AdapterRegistry()
-    reader = AdapterReader(names, config.model.kernels.dtype, lora.max_rank, options.download_path)
-    adapters = AdapterRegistry(reader, lora.slots, options.max_cpu_loras)
+    template = renderer.template.source if renderer.template else None
+    dtype = config.model.kernels.dtype
+    reader = AdapterReader(names, dtype, lora.max_rank, options.download_path, template)
+    adapters = AdapterRegistry(reader, lora.slots, lora.max_on_host)
     for name, path in parse_modules(options.lora_modules or ()).items():
         try:
             adapters.load(name, name, path, is_pinned=True)

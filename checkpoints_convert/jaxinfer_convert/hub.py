@@ -67,7 +67,14 @@ def download(repo: str, commit: str, download_dir: Path | None) -> Path:
 
 def download_adapter(repo: str, download_dir: Path | None) -> Path:
     commit = fetch_config(repo, None, download_dir).name
-    return _fetch(repo, commit, download_dir, source.ADAPTER_CONFIG, source.ADAPTER_WEIGHTS)
+    return _fetch(
+        repo,
+        commit,
+        download_dir,
+        source.ADAPTER_CONFIG,
+        source.ADAPTER_WEIGHTS,
+        "chat_template.jinja",
+    )
 
 
 def list_files(

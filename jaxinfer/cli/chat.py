@@ -34,6 +34,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     vllm_options.review(vars(args), args.model)
     options = EngineOptions.from_arguments(args)
+    if options.lora_modules:
+        raise StartupError("A chat has one model. Give the adapter as MODEL, not --lora-modules.")
     given = {
         name: value
         for name in ("temperature", "max_tokens")
@@ -46,6 +48,8 @@ def run(args: argparse.Namespace) -> int:
     from jaxinfer.startup import load_model
 
     loaded = load_model(args.model, options)
+    if loaded.processor.pooler:
+        raise StartupError("This model embeds or scores, and cannot chat. Use `jaxinfer serve`.")
     if not loaded.processor.renderer.template:
         raise StartupError("This model has no chat template. Give one with --chat-template.")
     params = loaded.processor.defaults.for_chat(given)

@@ -9,21 +9,19 @@ from jaxinfer.errors import StartupError
 
 MAX_SLOTS = 1024
 MAX_RANK = 1024
-MOST_SLOTS_BY_DEFAULT = 8
 
 
 @dataclass(frozen=True)
 class LoraConfig:
     slots: int  # adapters on the device at once
     max_rank: int
+    max_on_host: int  # of those that are not pinned
 
-    @classmethod
-    def of(cls, slots: int | None, max_rank: int, num_modules: int) -> "LoraConfig":
-        if (slots or 0) > MAX_SLOTS or max_rank > MAX_RANK:
+    def __post_init__(self) -> None:
+        if self.slots > MAX_SLOTS or self.max_rank > MAX_RANK:
             raise StartupError(
                 f"--max-loras is at most {MAX_SLOTS}, and --max-lora-rank at most {MAX_RANK}."
             )
-        return cls(slots or min(max(num_modules, 1), MOST_SLOTS_BY_DEFAULT), max_rank)
 
 
 class _Module(msgspec.Struct, forbid_unknown_fields=True):

@@ -173,9 +173,11 @@ class EngineOptions:
     max_loras: int | None = _option(
         None, "adapters in one batch; by default those of --lora-modules, from 1 to 8", type=int
     )
-    max_lora_rank: int = _option(16, "the largest rank of an adapter", type=int)
-    max_cpu_loras: int = _option(
-        64, "unpinned adapters that the host keeps; others are read again when used", type=int
+    max_lora_rank: int | None = _option(
+        None, "the largest rank of an adapter; by default 16", type=int
+    )
+    max_cpu_loras: int | None = _option(
+        None, "unpinned adapters that the host keeps; by default 64", type=int
     )
     lora_modules: Sequence[str] | None = _option(
         None,
@@ -264,7 +266,8 @@ class EngineOptions:
     def lora(self) -> LoraConfig | None:
         if self.enable_lora:
             modules = parse_modules(self.lora_modules or ())
-            return LoraConfig.of(self.max_loras, self.max_lora_rank, len(modules))
+            slots = self.max_loras or min(len(modules), 8) or 1
+            return LoraConfig(slots, self.max_lora_rank or 16, self.max_cpu_loras or 64)
         if self.lora_modules:
             raise StartupError("--lora-modules needs --enable-lora. Add that too.")
         return None

@@ -206,7 +206,7 @@ def _for_pooling(
             f"This model reads a text in one step, and a text may have {length} tokens. Use "
             f"--max-num-batched-tokens {length}, or --max-model-len {step}."
         )
-    usual = 512 if platform == "cpu" else 8192
+    usual = 512 if platform == "cpu" else 2048
     step = step or max(usual, -(-length // INVARIANT_ROWS) * INVARIANT_ROWS)
     return replace(options, max_model_len=length, max_num_batched_tokens=step)
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from jaxinfer.errors import RequestError
+from jaxinfer.frontend.assets import own_templates
 from jaxinfer.scheduling.sequence import Adapter
 from jaxinfer_convert.errors import CheckpointError
 from jaxinfer_convert.finding import find_adapter
@@ -28,6 +29,7 @@ class AdapterReader:
     dtype: str
     max_rank: int
     download_dir: Path | None
+    chat_template: str | None
 
     def read(self, name: str, path: str) -> Adapter:
         """`path` is a folder or a hub id. Nothing of its files is needed afterwards."""
@@ -38,9 +40,17 @@ class AdapterReader:
                 "lora_name",
             )
         try:
-            read = read_factors(find_adapter(path, self.download_dir), self.names, self.max_rank)
+            folder = find_adapter(path, self.download_dir)
+            read = read_factors(folder, self.names, self.max_rank)
+            template = own_templates(folder, is_vision=False).get("default")
         except (CheckpointError, OSError) as error:
             raise RequestError(f"The adapter {name} cannot be used. {error}", "lora_path") from None
+        if self.chat_template and template not in (None, self.chat_template):
+            logger.warning(
+                "The adapter %s has a chat template of its own, and the model's is used. "
+                "To use the adapter's, give it as --chat-template",
+                name,
+            )
         digest, factors = hashlib.sha256(name.encode()), {}
         for kernel, pair in sorted(read.items()):
             factors[kernel] = Factors(*(np.ascontiguousarray(m, self.dtype) for m in pair))

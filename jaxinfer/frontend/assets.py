@@ -42,9 +42,9 @@ def load_chat_template(
 ) -> ChatTemplate | None:
     """`override` may also be the name of one of the model's own templates."""
     if override is not None:
-        named = _own_templates(folder, bool(image)) if override.isidentifier() else {}
+        named = own_templates(folder, bool(image)) if override.isidentifier() else {}
         return ChatTemplate(named.get(override) or resolve_template(override), tokenizer, image)
-    named = _own_templates(folder, bool(image))
+    named = own_templates(folder, bool(image))
     tool_use = ChatTemplate(named["tool_use"], tokenizer, image) if "tool_use" in named else None
     if "default" in named:
         return ChatTemplate(named["default"], tokenizer, image, tool_use)
@@ -69,7 +69,7 @@ def resolve_template(choice: str) -> str:
     return source
 
 
-def _own_templates(folder: Path, is_vision: bool) -> dict[str, str]:
+def own_templates(folder: Path, is_vision: bool) -> dict[str, str]:
     """By name. As in transformers, chat_template.jinja displaces all those in JSON files."""
     files = {file.stem: file for file in sorted(folder.glob("additional_chat_templates/*.jinja"))}
     if (folder / "chat_template.jinja").exists():

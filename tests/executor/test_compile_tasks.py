@@ -44,14 +44,17 @@ def check(case, target):
         return forward.executable.as_text()
 
 
-@pytest.mark.parametrize(("case", "target"), [("adapters", "h100-2"), ("encoder", "h100-1")])
+@pytest.mark.parametrize(
+    ("case", "target"),
+    [pytest.param("adapters", "h100-2", marks=pytest.mark.slow), ("encoder", "h100-1")],
+)
 def test_it_compiles_for_a_gpu_within_its_estimate(case, target):
     assert "mosaic_gpu" in in_new_process(check, case, target)
 
 
-@pytest.mark.parametrize(("case", "target"), [("adapters", "v6e-4"), ("encoder", "v6e-1")])
-def test_it_lowers_to_mosaic(case, target):
+@pytest.mark.parametrize("case", CASES)
+def test_it_lowers_to_mosaic(case):
     from lowering import lowering_only
 
     with lowering_only():
-        assert "tpu_custom_call" in check(case, target)
+        assert "tpu_custom_call" in check(case, "v6e-4")

@@ -20,8 +20,9 @@ from safetensors.numpy import load_file
 
 import cases
 import tiny
+from adapters import write_random
 from converting import flip
-from jaxinfer import LLM, SamplingParams, StartupError, StructuredOutputsParams
+from jaxinfer import LLM, LoRARequest, SamplingParams, StartupError, StructuredOutputsParams
 from jaxinfer.config.options import EngineOptions
 from jaxinfer.executor import multihost
 from jaxinfer.platform import host
@@ -146,6 +147,18 @@ def hosts(*commands, **env):
             stack.push(Server(*command, *flags, "--process-id", str(index), **env))
             for index, command in enumerate(commands)
         ]
+
+
+@pytest.mark.slow
+def test_adapters_and_beams_across_hosts(tiny_folder, tmp_path):
+    flags = "--enable-lora", "--lora-modules", f"a={write_random(tmp_path, tiny_folder)}"
+    params = SamplingParams(use_beam_search=True, n=3)
+    llm = tiny.start(tiny_folder, enable_lora=True)
+    (expected,) = llm.generate("Hi", params, lora_request=LoRARequest("a", 1, tmp_path))
+    with hosts((tiny_folder, *flags), (tiny_folder, *flags)) as (leader, _):
+        leader.wait_until_ready()
+        choices = leader.complete("Hi", model="a", use_beam_search=True, n=3)["choices"]
+    assert [choice["text"] for choice in choices] == [reply.text for reply in expected.outputs]
 
 
 def long_stream(server):

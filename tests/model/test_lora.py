@@ -116,6 +116,13 @@ def test_the_host_keeps_a_limited_number(tiny_folder, three, merged):
     asyncio.run(run())
 
 
+def test_an_adapter_s_own_template_is_not_passed_over_in_silence(llm, three, tmp_path, caplog):
+    folder = shutil.copytree(three[0].lora_path, tmp_path / "a")
+    (folder / "chat_template.jinja").write_text("{{ messages }}")
+    llm.add_lora(LoRARequest("own", 8, folder))
+    assert "own has a chat template of its own" in caplog.text
+
+
 def test_a_number_means_one_adapter(llm, tiny_llm, three):
     llm.add_lora(three[0])
     with pytest.raises(RequestError, match="lora_int_id 1 is a0"):
@@ -189,7 +196,7 @@ def test_every_projection_of_every_family(tmp_path, name):
         if {path for path, *_ in names.origins.get(usual, [("",)])} <= adaptable:
             shapes[module] = shape[::-1] if names.family.is_inputs_first(usual) else shape
     folder = write_random(shutil.copytree(base, tmp_path / "tuned"), shapes, 0, ".*", 0.03)
-    llm = tiny.start(base, tensor_parallel_size=2, **LORA)
+    llm = tiny.start(base, tensor_parallel_size=2, max_model_len=128, **LORA)
     plain, tuned = scored(llm, [None, LoRARequest("a", 1, folder)])
     assert np.abs(plain - tuned).max() > 0.01
-    np.testing.assert_allclose(tuned, scores(folder), atol=1e-3)
+    np.testing.assert_allclose(tuned, scores(folder, max_model_len=128), atol=1e-3)
