@@ -131,21 +131,19 @@ class SamplerPrograms:
             index, target = rows["index"][:, 0], rows["target"][:, 0]
             tokens = jnp.where(target < 0, drawn[index], target)
             source = rows["source"][:, 0]
-            listed = logits[jnp.where(rows["masks_alternatives"][:, 0] > 0, source, index)]
-            logits = logits[source if config.is_processed else index]
+            to_list = jnp.where(rows["masks_alternatives"][:, 0] > 0, source, index)
+            settings = stage.alternatives, config.is_normalized
+            if backends.logprobs and not config.is_processed and self._model.mesh.size == 1:
+                wanted = jnp.stack([index, to_list, jnp.where(_is_used(rows), tokens, -1)], 1)
+                return {}, backends.logprobs(logits, wanted, vocabulary, *settings)
+            logits, listed = logits[source if config.is_processed else index], logits[to_list]
             if config.is_processed:
                 unroll = backends.loops_wait_for_host
                 listed = logits = logprobs.processed(
                     logits, tokens, rows, vocabulary, backends.rows, stage.truncates, unroll
                 )
             return {}, logprobs.records(
-                logits,
-                tokens,
-                vocabulary,
-                backends.rows,
-                stage.alternatives,
-                config.is_normalized,
-                listed,
+                logits, tokens, vocabulary, backends.rows, *settings, listed
             )
 
         score.__name__ = f"logprobs_{stage.alternatives}{'_truncated' if stage.truncates else ''}"

@@ -51,6 +51,7 @@ class Backends:
     recurrence: dict[RecurrenceShape, RecurrenceBackend] = field(default_factory=dict)
     rows: RowBackend = RowBackend()
     draw: Callable[..., jax.Array] | None = field(default=None, repr=False)  # in place of XLA's
+    logprobs: Callable[..., jax.Array] | None = field(default=None, repr=False)  # likewise
     compiler_options: dict[str, Any] = field(default_factory=dict)
     loops_wait_for_host: bool = False  # as on a GPU, where the host reads each loop's condition
     orders_device_sums: bool = False  # every element in the order of the devices
@@ -139,6 +140,7 @@ def _cpu_backends(config: KernelConfig, device: Any, portable: Backends) -> Back
         lora=CpuLora(np.dtype(config.dtype), on_cpu=True),
         rows=CpuRows(),
         draw=sampler.draw,
+        logprobs=sampler.logprobs,
         compiler_options={
             # XLA's threads would compete with the kernels' for the cores.
             "xla_disable_hlo_passes": "cpu-parallel-task-assigner",

@@ -1,5 +1,6 @@
 #include "bind.h"
 #include "elementary.h"
+#include "logprobs.h"
 #include "rows.h"
 #include "sampler.h"
 
@@ -66,6 +67,21 @@ ffi::Error run_draw(int32_t device, F32 logits, S32 settings, ffi::Result<S32> o
   return ffi::Error::Success();
 }
 
+// `rows` has each one's row of logits, its row of listed logits, and its token, or -1 if unused.
+ffi::Error run_logprobs(int32_t device, F32 logits, S32 rows, ffi::Result<S32> out, int64_t usable,
+                        int64_t modelled, bool is_normalized) {
+  const int64_t width = logits.dimensions()[1], words = out->dimensions()[1];
+  ThreadPool(*workers, device).run(out->dimensions()[0], [&](int64_t i) {
+    const int32_t* const row = rows.typed_data() + 3 * i;
+    int32_t* const record = out->typed_data() + i * words;
+    if (row[2] < 0) return std::fill(record, record + words, 0);
+    write_record({logits.typed_data() + row[0] * width, logits.typed_data() + row[1] * width, row[2],
+                  usable, modelled, words / 2 - 1, is_normalized},
+                 record);
+  });
+  return ffi::Error::Success();
+}
+
 // The parts are runs of heads. Queries and keys are the first two.
 ffi::Error run_split_heads(int32_t device, F32 x, F32 turns, ffi::RemainingRets results) {
   const int64_t size = x.dimensions()[2], width = x.dimensions()[1] * size;
@@ -111,5 +127,13 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxinfer_split_heads, run_split_heads,
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     jaxinfer_draw, run_draw,
     bind_rows().Arg<S32>().Ret<S32>().Attr<int64_t>("usable").Attr<bool>("is_greedy"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxinfer_logprobs, run_logprobs,
+                              bind_rows()
+                                  .Arg<S32>()
+                                  .Ret<S32>()
+                                  .Attr<int64_t>("usable")
+                                  .Attr<int64_t>("modelled")
+                                  .Attr<bool>("is_normalized"));
 
 #pragma GCC visibility pop

@@ -29,7 +29,8 @@ LIBRARY_FLAGS = ["-shared", "-fPIC", "-fvisibility=hidden"]
 KERNELS = (
     *("linear", "linear_blocks", "block_columns", "pack", "lora"),
     *("attention", "new_pool", "convolve", "scan"),
-    *("apply", "sums", "weighted_sums", "normalize", "activate", "split_heads", "draw"),
+    *("apply", "sums", "weighted_sums", "normalize", "activate", "split_heads"),
+    *("draw", "logprobs"),
 )
 _CACHE_CURE = "set JAXINFER_CACHE to a folder with room and write access"
 
