@@ -1,7 +1,7 @@
 """The settings for serving LoRA adapters beside a model."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import msgspec
 
@@ -15,7 +15,7 @@ MAX_RANK = 1024
 class LoraConfig:
     slots: int  # adapters on the device at once
     max_rank: int
-    max_on_host: int  # of those that are not pinned
+    max_on_host: int = field(repr=False)  # of the unpinned; no compiled program depends on it
 
     def __post_init__(self) -> None:
         if self.slots > MAX_SLOTS or self.max_rank > MAX_RANK:

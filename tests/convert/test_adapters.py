@@ -112,6 +112,8 @@ def test_an_adapter_s_config_without_its_weights_is_refused(tmp_path):
         ("tied-with-biases", {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
         ("llama", {"trainable_token_indices": [7, 3, 310]}),
         ("tied-with-biases", {"trainable_token_indices": {"embed_tokens": [7, 3]}}),
+        ("tied-with-biases", {"trainable_token_indices": [7, 3], "save_embedding_layers": True}),
+        ("llama", {"trainable_token_indices": [7, 3], "save_embedding_layers": True}),
         ("gpt2", {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True}),
         ("phi3", {"target_modules": "all-linear"}),
     ],
@@ -123,13 +125,15 @@ def test_the_merged_model_scores_as_peft_s_does(tmp_path, case, settings):
     import reference
 
     folder = cases.write_case(tmp_path / "tiny", case)
-    config = peft.LoraConfig(r=4, lora_alpha=6, task_type="CAUSAL_LM", **copy.deepcopy(settings))
+    settings = copy.deepcopy(settings)
+    saves_embeddings = settings.pop("save_embedding_layers", "auto")  # as after added tokens
+    config = peft.LoraConfig(r=4, lora_alpha=6, task_type="CAUSAL_LM", **settings)
     tuned = peft.get_peft_model(reference.load(folder), config).eval()
     torch.manual_seed(0)
     for parameter in filter(lambda parameter: parameter.requires_grad, tuned.parameters()):
         parameter.data += 0.1 * torch.randn_like(parameter)
     plain = shutil.copytree(folder, tmp_path / "tiny-merged")
-    tuned.save_pretrained(folder)
+    tuned.save_pretrained(folder, save_embedding_layers=saves_embeddings)
     converted(folder)
 
     config = source.read_config(folder)

@@ -1,7 +1,7 @@
 """The sampling fields that every route takes, and the options that every route refuses."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import msgspec
 
@@ -47,7 +47,6 @@ class _Sampling(msgspec.Struct):
     use_beam_search: bool | None = None
     beam_width: Annotated[int, msgspec.Meta(ge=1, le=MAX_CHOICES)] | None = None
     length_penalty: float | None = None
-    early_stopping: bool | Literal["never"] | None = None
 
 
 class _Priority(msgspec.Struct):
@@ -108,4 +107,6 @@ def sampling_fields(fields: dict[str, Any], logprobs: int | None) -> dict[str, A
                 "beam_width disagrees with best_of or use_beam_search. Send only it.", "beam_width"
             )
         given |= {"best_of": width, "use_beam_search": True}
+    if given.get("use_beam_search"):  # without beams it has no effect, whatever it holds
+        given["early_stopping"] = fields.get("early_stopping", False)
     return given | {"logprobs": logprobs, "structured_outputs": response_format(fields)}
