@@ -65,6 +65,7 @@ class Dialects:
             responses=ResponseStore(),
             max_body_bytes=wire.MAX_BODY_BYTES,
             model_name=lambda asked: "tiny",
+            adapter=lambda *asked: None,
         )
         self.says, self.cached_tokens = "Hi.", 0
         options = {"api_key": "none", "max_retries": 0, "_strict_response_validation": True}
