@@ -37,6 +37,7 @@ PARTS = {
         "models compare_images qwen3_vl",
         "models check_sampling",
     ],
+    "tasks": [f"tasks check_{name}" for name in ("adapters", "beams", "embeddings")],
     "widths": [f"widths compare {name}" for name in WIDE_MODELS],
     "invariance": [f"invariance check {name}" for name in WIDE_MODELS],
     "layers": [
@@ -52,7 +53,7 @@ PARTS = {
     "qwen-16": ["server measure qwen 16", "peer measure qwen"],
     "qwen-8": ["server measure qwen 8"],
 }
-UNTIMED = "kernels", "models", "widths", "invariance"
+UNTIMED = "kernels", "models", "tasks", "widths", "invariance"
 
 
 def main():

@@ -49,11 +49,11 @@ def read_pooling(assets: Path, is_cross_encoder: bool) -> StatedPooling:
         pooling.require("include_prompt", True)
     use_activation = ("Normalize" in modules) if pooling else None
     # A tokenizer with no limit states a huge one.
-    longest = transformer.get("max_seq_length") or tokenizer.get("model_max_length")
+    limits = (transformer, "max_seq_length"), (tokenizer, "model_max_length")
     return StatedPooling(
         pooling_type=_pooling_type(pooling) if pooling else None,
         use_activation=_has_sigmoid(assets, general) if is_cross_encoder else use_activation,
-        max_length=int(longest) if isinstance(longest, int | float) and longest >= 2 else None,
+        max_length=next((place.count(key) for place, key in limits if place.get(key)), None),
         dimensions=general.count("truncate_dim") if general.get("truncate_dim") else None,
         prefix=str(prefix),
         lowercases=transformer.flag("do_lower_case", False),

@@ -45,9 +45,7 @@ class CausalLM(nnx.Module):
 
     def cache_layout(self) -> CacheLayout:
         specs = [layer.mixer and layer.mixer.cache_spec for layer in self.decoder.layers]
-        if (
-            self.decoder.encoder_inputs
-        ):  # no later step reads its KV, so layers take turns in a page
+        if self.decoder.encoder_inputs:  # no later step reads its KV, so layers share a page
             specs[1:] = [SharedKV(0)] * (len(specs) - 1)
         return CacheLayout.of(specs, self.block_size)
 

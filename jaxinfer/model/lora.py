@@ -33,11 +33,11 @@ class Product:
 
     @property
     def inputs(self) -> int:
-        return shard_size(self.parameters[0][1].axes[0], self.tp_size)
+        return shard_size(self.parameters[0][1].outputs_first[1], self.tp_size)
 
     @property
     def widths(self) -> tuple[int, ...]:
-        return tuple(shard_size(kernel.axes[1], self.tp_size) for _, kernel in self.parameters)
+        return tuple(shard_size(p.outputs_first[0], self.tp_size) for _, p in self.parameters)
 
 
 class LoraVariable(nnx.Variable[Any]):
@@ -91,10 +91,9 @@ class LoraLayout:
                 for part, (path, kernel) in enumerate(product.parameters):
                     if own := factors.get(f"{product.unit}/{path}"):
                         rank[0, part] = len(own.down)
-                        for target, factor, axis in zip(
-                            (down[0, part], by_part[part]), own, kernel.axes, strict=True
-                        ):
-                            self._fill(target, factor, axis, device, product.tp_size)
+                        outputs, inputs = kernel.outputs_first
+                        self._fill(down[0, part], own.down, inputs, device, product.tp_size)
+                        self._fill(by_part[part], own.up, outputs, device, product.tp_size)
         return tables
 
     def _fill(

@@ -140,10 +140,8 @@ class CacheManager:
     def fork(self, parent: Sequence, child: Sequence) -> bool:
         """Share the parent's full blocks, and copy one that is partly filled: all, or nothing."""
         self.commit(parent)
-        full, end = (
-            parent.computed // self._block_size,
-            blocks_for(parent.computed, self._block_size),
-        )
+        full = parent.computed // self._block_size
+        end = blocks_for(parent.computed, self._block_size)
         own, missing = self._holdings[parent], [range(full, end)] * len(self.layout.groups)
         has_state = not self.states or self.states.pool.free_pages
         if not (has_state and self._has_room(missing, [0] * len(self._pools))):

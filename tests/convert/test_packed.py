@@ -11,8 +11,9 @@ from safetensors import safe_open
 import cases
 import families
 import tiny
+from adapters import write_random
 from converting import converted, edit_json, write_adapter
-from jaxinfer import CheckpointError
+from jaxinfer import CheckpointError, LoRARequest, SamplingParams
 from jaxinfer_convert import source
 from jaxinfer_convert.blocks import Blocks
 from jaxinfer_convert.locate import read_architecture
@@ -348,3 +349,22 @@ def test_packed_weights_are_served_exactly(tmp_path, case, options):
 
     expected = scores(tiny.write_model(tmp_path / "wide", widen, num_hidden_layers=1))
     np.testing.assert_allclose(scores(folder, dtype="float32", **options), expected, atol=2e-4)
+
+
+@pytest.mark.parametrize(
+    ("case", "options"),
+    [
+        ("awq", {}),
+        pytest.param("gptq_act_order", SHARDED_XLA, marks=pytest.mark.slow),
+        pytest.param("nvfp4", {"tensor_parallel_size": 2}, marks=pytest.mark.slow),
+    ],
+)
+def test_an_adapter_adds_to_the_decoded_weight(tmp_path, case, options):
+    folder = write(tmp_path, case)
+    weight = {f"{KEY}.weight": decoded(folder, PATH).copy()}
+    tuned = tiny.write_model(tmp_path / "tuned", lambda t: t.update(weight), num_hidden_layers=1)
+    adapter = LoRARequest("a", 1, write_random(tuned, tuned))
+    llm = tiny.start(folder, dtype="float32", enable_lora=True, **options)
+    params = SamplingParams(max_tokens=1, prompt_logprobs=0, logprobs=0)
+    (result,) = llm.generate(cases.TINY_PROMPT, params, lora_request=adapter)
+    np.testing.assert_allclose(cases.logprobs_of(result)[:-1], scores(tuned), atol=2e-4)

@@ -11,6 +11,7 @@ from safetensors.numpy import load_file
 
 import cases
 import families
+import gguf_files
 import tiny
 from adapters import matrices, write_random
 from converting import write_adapter
@@ -183,10 +184,7 @@ def test_three_adapters_and_the_base_match_peft(request, tmp_path, real):
     np.testing.assert_allclose(scored(llm, [None, *adapters]), np.array(expected), atol=1e-3)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", [*cases.FAMILIES, *families.TINY])
-def test_every_projection_of_every_family(tmp_path, name):
-    base = (families if name in families.TINY else cases).write_case(tmp_path / "base", name)
+def adaptable_shapes(base):
     checkpoint = open_model(str(base))
     names, adaptable = (
         WeightNames(checkpoint.spec, checkpoint.assets),
@@ -197,8 +195,31 @@ def test_every_projection_of_every_family(tmp_path, name):
         usual = names.family.name_of(f"{module}.weight")
         if {path for path, *_ in names.origins.get(usual, [("",)])} <= adaptable:
             shapes[module] = shape[::-1] if names.family.is_inputs_first(usual) else shape
-    folder = write_random(shutil.copytree(base, tmp_path / "tuned"), shapes, 0, ".*", 0.03)
+    return shapes
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [*cases.FAMILIES, *families.TINY])
+def test_every_projection_of_every_family(tmp_path, name):
+    base = (families if name in families.TINY else cases).write_case(tmp_path / "base", name)
+    folder = shutil.copytree(base, tmp_path / "tuned")
+    write_random(folder, adaptable_shapes(base), 0, ".*", 0.03)
     llm = tiny.start(base, tensor_parallel_size=2, max_model_len=128, **LORA)
     plain, tuned = scored(llm, [None, LoRARequest("a", 1, folder)])
     assert np.abs(plain - tuned).max() > 0.01
     np.testing.assert_allclose(tuned, scores(folder, max_model_len=128), atol=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["llama", "gpt2", "phi3", "gemma3", "qwen3_5", "nemotron_h"])
+def test_a_gguf_base_takes_the_adapters_of_its_source(tmp_path, case):
+    """llama.cpp renames, splits and permutes what PEFT was trained on."""
+    base = gguf_files.source_of(tmp_path / "base", case)
+    adapter = LoRARequest("a", 1, write_random(tmp_path / "a", adaptable_shapes(base), 0, ".*"))
+    file = gguf_files.write_case(tmp_path / "gguf", case)
+    packed = gguf_files.Contents.read(file).quantized()
+    wide = packed.dequantized().write(tmp_path / "wide.gguf")
+    for pair in (base, file), (wide, packed.write(tmp_path / "packed.gguf")):
+        options = LORA | SHARDED_XLA | {"dtype": "float32", "max_model_len": 80}
+        expected, ours = (scored(tiny.start(str(m), **options), [None, adapter]) for m in pair)
+        assert np.abs(ours - expected).max() < np.abs(expected[1] - expected[0]).max() / 50

@@ -142,6 +142,7 @@ def test_word_pieces_are_decoded(tmp_path):
         (lambda f: with_pooling(f, more=["Dense"]), {}, "module Dense"),
         (lambda f: with_pooling(f, "weightedmean_tokens"), {}, "weightedmean"),
         (lambda f: (with_pooling(f) / "1_Pooling/config.json").unlink(), {}, "1_Pooling/config"),
+        (lambda f: with_pooling(f, sentence_bert_config={"max_seq_length": "40"}), {}, "max_seq"),
         (lambda f: edit_json(f / "config.json", is_decoder=True), {}, "is_decoder"),
         (lambda f: write_encoder(f, scores=True, num_labels=3), {}, "one label"),
         (str, {"runner": "generate"}, "no head"),

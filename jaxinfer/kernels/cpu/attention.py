@@ -95,8 +95,6 @@ class CpuAttention(AttentionBackend):
             seq_lens=length,
             page_table=zero[None],
         )
-        cache, params = (
-            PoolSlice(pool, np.int32(0)),
-            AttentionParams(head_dim**-0.5, is_causal=False),
-        )
+        cache = PoolSlice(pool, np.int32(0))
+        params = AttentionParams(head_dim**-0.5, is_causal=False)
         return backend.attend(queries, keys, values, cache, metadata, params)[0]
