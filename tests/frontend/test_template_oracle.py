@@ -1,6 +1,7 @@
 """Every chat template that trl ships, against transformers."""
 
 import importlib.util
+import itertools
 from pathlib import Path
 
 import pytest
@@ -82,6 +83,13 @@ def test_any_chat_is_answered_with_no_text_lost(renderers):
             messages, words = conversation(shape)
             prompt = renderer.render(Chat(messages, TOOLS if "c" in shape else None)).text
             assert all(word in prompt for word in words), (name, shape)
+
+
+def test_every_short_chat_suits_a_template_that_counts_turns_across_calls(renderers):
+    for shape in map("".join, itertools.product("suact", repeat=5)):
+        messages, words = conversation(shape)
+        prompt = renderers["mistral_nemo"].render(Chat(messages, TOOLS)).text
+        assert all(word in prompt for word in words), shape
 
 
 def keeps_prefix(renderer, shape):

@@ -3,8 +3,8 @@
 A conversation's shape has a letter for each turn: `s` for system, `u` for user, `a` for assistant,
 `c` for an assistant turn with tool calls, and `t` for a tool's result. `^` is the start.
 
-How a turn is rewritten depends only on its neighbours, so a conversation that grows keeps its
-prefix. Turns that the template takes are left as they are.
+How a turn is rewritten depends only on the turns before it and the next, so a conversation that
+grows keeps its prefix. Turns that the template takes are left as they are.
 """
 
 from collections.abc import Iterator, Sequence
@@ -32,6 +32,7 @@ class TurnRules:
     writes_calls: bool  # otherwise they are written as text
     takes_results: bool  # as turns of their own
     shows_text_with_calls: bool
+    alternates_across_calls: bool  # `u` and `a` take turns, whatever calls and results lie between
     fillers: dict[str, str]  # for `u` and `a`: the content of a turn that has nothing to say
 
     @classmethod
@@ -83,6 +84,7 @@ class TurnRules:
             writes_calls=writes_calls,
             takes_results=writes_calls or (takes_only_results and takes(sample("uat"))),
             shows_text_with_calls=shows_text,
+            alternates_across_calls=takes(sample("uactu")) and not takes(sample("uactau")),
             fillers={
                 kind: "" if is_selective or takes_content("uau", index, "") else _FILLER
                 for index, kind in enumerate("ua")
@@ -96,10 +98,11 @@ class TurnRules:
             # Joined to a result, an empty turn would not count as the user's.
             content = _FILLER if "t" in kinds else self.fillers["u"]
             turns = [*turns[:first], turn_of(content), *turns[first:]]
-        shown, pairs = list(self._with_calls_shown(turns, calls)), self.pairs
-        if self.system_needs_last_user and _kind(shown[-1]) in "act":
-            pairs -= {"^s"}
-        adapted = list(map(_joined, _groups(shown, pairs)))
+        shown = list(self._with_calls_shown(turns, calls))
+        groups = _groups(shown, self.pairs, self.alternates_across_calls)
+        if self.system_needs_last_user and _kind(groups[-1][0]) in "act":
+            groups = _groups(shown, self.pairs - {"^s"}, self.alternates_across_calls)
+        adapted = list(map(_joined, groups))
         for index, turn in enumerate(adapted[:-1]):
             if not turn["content"]:
                 adapted[index] = turn | {"content": self.fillers.get(_kind(turn), "")}
@@ -121,10 +124,10 @@ class TurnRules:
             yield turn
 
 
-def _groups(turns: list[Turn], pairs: frozenset[str]) -> list[list[Turn]]:
+def _groups(turns: list[Turn], pairs: frozenset[str], alternates: bool) -> list[list[Turn]]:
     """The turns of each group are to be joined."""
     groups: list[list[Turn]] = []
-    last = "^"
+    last = last_plain = "^"  # the second passes over calls and results
     for turn in turns:
         kind = _kind(turn)
         if kind == "s" and last + kind not in pairs:
@@ -133,15 +136,16 @@ def _groups(turns: list[Turn], pairs: frozenset[str]) -> list[list[Turn]]:
                 groups[-1].append(turn)
                 continue
             turn, kind = _Moved(turn_of(turn["content"])), "u"
-        is_refused = last + kind not in pairs
+        is_refused = (last_plain if alternates and kind in "ua" else last) + kind not in pairs
         has_moved = last == kind == "u" and _Moved in (type(turn), type(groups[-1][-1]))
         if has_moved or (is_refused and last + kind in ("uu", "aa", "ac")):
             groups[-1].append(turn)
         elif is_refused:
             groups += [turn_of("", "assistant" if kind == "u" else "user")], [turn]
+            last_plain = _kind(groups[-2][0])
         else:
             groups.append([turn])
-        last = kind
+        last, last_plain = kind, last_plain if kind in "ct" else kind
     return groups
 
 
