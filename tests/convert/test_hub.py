@@ -13,6 +13,7 @@ from huggingface_hub import constants
 import tiny
 from converting import edit_json, write_adapter
 from jaxinfer import CheckpointError
+from jaxinfer_convert.finding import find_adapter
 from jaxinfer_convert.locate import open_model, read_architecture
 from serving import SMALL, Server, run_cli
 
@@ -146,6 +147,15 @@ def test_the_last_conversion_serves_offline_after_a_plan_of_a_newer_commit(hub, 
     (hub.folder / "model.safetensors").unlink()
     with pytest.raises(CheckpointError, match=r"no model\.safetensors"):
         open_model("owner/model")
+
+
+def test_an_adapter_for_a_batch_is_fetched_without_any_base(hub, set_online):
+    write_adapter(hub.folder, base_model_name_or_path="owner/gated")
+    for online in (True, False):
+        set_online(online)
+        names = {file.name for file in find_adapter("owner/model", None).iterdir()}
+        assert names >= {"adapter_config.json", "adapter_model.safetensors"}
+        assert "model.safetensors" not in names
 
 
 def test_a_repository_with_only_an_adapter_is_served(hub, set_online, tiny_folder):
