@@ -15,17 +15,12 @@ from gpu_check.models import MEAN_ERROR, start
 from jaxinfer import BeamSearchParams, LoRARequest, SamplingParams
 from scoring import scores
 
-SCORED = SamplingParams(max_tokens=0, prompt_logprobs=0)
+SCORED = SamplingParams(max_tokens=0, prompt_logprobs=0, logprobs=0)
 LEAST_COSINE = 0.999
 
 
 def tuned(is_tiny):
     return {"dtype": "bfloat16", "attention_backend": open_device(is_tiny).platform}
-
-
-def logprobs(result):
-    pairs = zip(result.prompt_token_ids[1:], result.prompt_logprobs[1:], strict=True)
-    return np.array([table[token].logprob for token, table in pairs])
 
 
 def check_adapters(is_tiny):
@@ -39,7 +34,7 @@ def check_adapters(is_tiny):
         results = llm.generate([cases.TINY_PROMPT] * 2, SCORED, lora_request=requests)
         for path, result in zip(folders, results, strict=True):
             merged = scores(shutil.copytree(base, path, dirs_exist_ok=True), **options)
-            error = np.abs(logprobs(result) - merged).mean()
+            error = np.abs(cases.logprobs_of(result) - merged).mean()
             print(f"An adapter's logprobs are {error:.3f} from those of the merged model")
             assert error < MEAN_ERROR
 
@@ -49,7 +44,7 @@ def check_beams(is_tiny):
     llm, length = start("llama", is_tiny), 12
     (found,) = llm.beam_search([tiny.prompt(9)], BeamSearchParams(4, length, ignore_eos=True))
     rescored = llm.generate([beam.tokens for beam in found.sequences], SCORED)
-    totals = [logprobs(result)[-length:].sum() for result in rescored]
+    totals = [sum(cases.logprobs_of(result)[-length:]) for result in rescored]
     error = np.abs(np.subtract(totals, [beam.cum_logprob for beam in found.sequences])).max()
     print(f"Beams are at most {error / length:.3f} a token from their texts' scores")
     assert error / length < MEAN_ERROR / 2

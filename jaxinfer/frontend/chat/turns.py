@@ -3,8 +3,8 @@
 A conversation's shape has a letter for each turn: `s` for system, `u` for user, `a` for assistant,
 `c` for an assistant turn with tool calls, and `t` for a tool's result. `^` is the start.
 
-How a turn is rewritten depends only on the turns before it and the next, so a conversation that
-grows keeps its prefix. Turns that the template takes are left as they are.
+How a turn is rewritten depends on no later turn but the next, so a conversation that grows
+keeps its prefix. Turns that the template takes are left as they are.
 """
 
 from collections.abc import Iterator, Sequence
@@ -127,7 +127,7 @@ class TurnRules:
 def _groups(turns: list[Turn], pairs: frozenset[str], alternates: bool) -> list[list[Turn]]:
     """The turns of each group are to be joined."""
     groups: list[list[Turn]] = []
-    last = last_plain = "^"  # the second passes over calls and results
+    last = last_plain = "^"  # `last_plain` is the last turn that is no call or result
     for turn in turns:
         kind = _kind(turn)
         if kind == "s" and last + kind not in pairs:
