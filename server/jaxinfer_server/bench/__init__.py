@@ -1,0 +1,1 @@
+"""`jaxinfer bench`: a load generator for any OpenAI-compatible server."""
