@@ -213,9 +213,24 @@ class Metrics:
 
 @dataclass(slots=True)
 class _Progress:
+    admitted_at: float
     first_at: float
     last_at: float
     tokens: int = 0
+
+
+@dataclass(frozen=True)
+class RequestUsage:
+    """What one HTTP request took. With no token, it counts as queued until it was closed."""
+
+    prompt_tokens: int
+    cached_tokens: int
+    generated_tokens: int
+    finish: str  # the distinct reasons of its choices, joined by commas
+    queue: float  # seconds from its arrival to a slot
+    prefill: float  # from there to the first token
+    first_token: float  # the sum of those two
+    decode: float  # from the first token to the last
 
 
 class RequestTracker:
@@ -223,6 +238,7 @@ class RequestTracker:
 
     def __init__(self, metrics: Metrics, arrived_at: float) -> None:
         self.summary = ""  # set by `close`
+        self.usage: RequestUsage | None = None  # set by `close`
         self._metrics = metrics
         self._arrived_at = arrived_at
         self._progress: dict[tuple[Request, int], _Progress] = {}
@@ -234,7 +250,8 @@ class RequestTracker:
         if progress := self._progress.get((output.request, output.index)):
             metrics.token_gaps.add(now - progress.last_at)
         else:
-            progress = self._progress[output.request, output.index] = _Progress(now, now)
+            progress = _Progress(output.admitted_at or now, now, now)
+            self._progress[output.request, output.index] = progress
             metrics.started(output, self._arrived_at, now)
         progress.last_at = now
         progress.tokens += tokens
@@ -247,6 +264,18 @@ class RequestTracker:
         self._metrics.cut_short(stream.unfinished, reason)
         endings = self._endings + collections.Counter({reason: stream.unfinished})
         first_at = min((p.first_at for p in self._progress.values()), default=time.monotonic())
+        admitted_at = min((p.admitted_at for p in self._progress.values()), default=first_at)
+        last_at = max((p.last_at for p in self._progress.values()), default=first_at)
+        self.usage = RequestUsage(
+            prompt_tokens=stream.prompt_tokens,
+            cached_tokens=stream.cached_tokens,
+            generated_tokens=stream.completion_tokens,
+            finish=",".join(sorted(endings)),
+            queue=admitted_at - self._arrived_at,
+            prefill=first_at - admitted_at,
+            first_token=first_at - self._arrived_at,
+            decode=last_at - first_at,
+        )
         self.summary = (
             f"prompt={stream.prompt_tokens} cached={stream.cached_tokens} "
             f"generated={stream.completion_tokens} finish={','.join(sorted(endings))} "
