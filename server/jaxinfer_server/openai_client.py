@@ -45,6 +45,7 @@ class Delta:
     calls_tool: bool = False
     finish_reason: str | None = None
     usage: Usage | None = None
+    has_token: bool = False  # perhaps one with no text; not if it only names the role or ends
 
 
 class OpenAIClient:
@@ -88,9 +89,11 @@ class OpenAIClient:
     async def stream(self, route: str, body: dict[str, Any]) -> AsyncGenerator[Delta]:
         """The events of a reply from CHAT or COMPLETIONS. It ends only if the reply is whole.
 
+        A field that is None is left out, such as "stream_options" for a server that refuses it.
         To leave early, close the generator (`contextlib.aclosing`), which aborts the request.
         """
         body = {"stream": True, "stream_options": {"include_usage": True}} | body
+        body = {name: value for name, value in body.items() if value is not None}
         finished = False
         async with self._request("POST", route, body) as response:
             async for event in _events(response):
@@ -241,6 +244,7 @@ class _Models(msgspec.Struct):
 
 
 class _Message(msgspec.Struct):
+    role: str | None = None
     content: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
@@ -288,12 +292,15 @@ def _delta(event: Event) -> Delta | None:
     if counts and counts.prompt_tokens is not None and counts.completion_tokens is not None:
         cached = (counts.prompt_tokens_details or _Details()).cached_tokens
         usage = Usage(counts.prompt_tokens, counts.completion_tokens, cached)
+    text, reasoning = choice.text or said.content, said.reasoning or said.reasoning_content
+    is_blank_token = "" in (choice.text, said.content) and not (said.role or choice.finish_reason)
     return Delta(
-        choice.text or said.content or "",
-        said.reasoning or said.reasoning_content or "",
+        text or "",
+        reasoning or "",
         bool(said.tool_calls),
         choice.finish_reason or None,
         usage,
+        has_token=bool(text or reasoning or said.tool_calls or is_blank_token),
     )
 
 
