@@ -35,7 +35,7 @@ if [[ ! $runtime ]]; then
     v5litepod-*) runtime=v2-alpha-tpuv5-lite ;;
     v5p-*) runtime=v2-alpha-tpuv5 ;;
     v6e-*) runtime=v2-alpha-tpuv6e ;;
-    tpu7x*) die "The Cloud TPU API does not offer $type. Create it in Compute Engine or GKE." ;;
+    tpu7x*) die "The Cloud TPU API does not offer $type. Use GKE: see docs/deployment.md." ;;
     *) die "No image is known for $type. Use a v4, v5e, v5p or v6e, or pass --runtime-version." ;;
   esac
 fi

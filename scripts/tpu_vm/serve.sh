@@ -103,6 +103,13 @@ wait_for_health() {
 
 parse 'MODEL --' "$@"
 need_number --wait "$wait"
+for word in "${forwarded[@]}"; do
+  flag=${word%%=*}
+  case ${flag//_/-} in
+    --ssl-* | --uds) die "These scripts need plain HTTP on a port. Leave out $flag: tunnel.sh encrypts." ;;
+    --config) die "These scripts cannot read the port from a --config file. Give its flags after --." ;;
+  esac
+done
 port=$(forwarded_value --port 8000)
 need_port --port "$port"
 drain=$(forwarded_value --shutdown-timeout 25)

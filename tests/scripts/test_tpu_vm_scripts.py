@@ -62,7 +62,7 @@ case "$program $*" in
   "systemctl is-active --quiet "*) [[ -f $HOME/active ]] ;;
   "systemctl is-active "*) [[ -f $HOME/active ]] && echo active || { echo inactive; exit 3; } ;;
   "systemctl show "*) cat "$HOME/restarts" 2>/dev/null || echo 0 ;;
-  "curl "*) [[ -f $HOME/active ]] ;;
+  "curl --fail "*) [[ -f $HOME/active ]] ;; # without that flag, a loading server's 503 would pass
   "make "*) [[ ! -f $HOME/active ]] ;;
   "python3 -m pip install "*) mkdir -p tools/bin; ln -s "$0" tools/bin/uv ;;
   "uv venv "*) mkdir -p venv/bin; ln -s "$CLOUD/bin/gcloud" venv/bin/python ;;
@@ -178,7 +178,7 @@ def test_help_and_dry_run_change_nothing(cloud, action):
     ("arguments", "cure"),
     [
         (["create", "--type", "v9-8"], "--runtime-version"),
-        (["create", "--type", "tpu7x-8"], "Compute Engine or GKE"),
+        (["create", "--type", "tpu7x-8"], "docs/deployment.md"),
         (["create", "--type", "--spot"], "--type needs a value"),
         (["create", "--name", "My TPU"], "lower-case"),
         (["create", "--cheap"], "Unknown option --cheap"),
@@ -188,6 +188,9 @@ def test_help_and_dry_run_change_nothing(cloud, action):
         (["serve", "m", "--", "--api_key=dollar"], "Export JAXINFER_API_KEY"),
         (["serve", "m", "--", "--hf-token", "dollar"], "Export HF_TOKEN"),
         (["serve", "m", "--", "--port", "70000"], "1 to 65535"),
+        (["serve", "m", "--", "--ssl_certfile=cert.pem"], "Leave out --ssl_certfile"),
+        (["serve", "m", "--", "--uds", "socket"], "plain HTTP"),
+        (["serve", "m", "--", "--config", "flags.yaml"], "Give its flags"),
         (["logs", "--lines", "many"], "whole number"),
         (["delete", "other-tpu"], "Expected only options"),
     ],
