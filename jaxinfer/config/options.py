@@ -1,20 +1,28 @@
 """The engine's options as users give them: every command's flags, and the keywords of `LLM`."""
 
 import argparse
+import logging
+import math
 import os
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import Field, dataclass, field, fields
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from jaxinfer.config.images import ImageConfig
+from jaxinfer.config import overrides, synonyms
+from jaxinfer.config.images import ImageConfig, image_limit, pixel_bounds
+from jaxinfer.config.json_option import JsonOption
 from jaxinfer.config.lora import LoraConfig, parse_modules
 from jaxinfer.config.pooling import PoolerOverrides
 from jaxinfer.config.quantization import QUANTIZATIONS
 from jaxinfer.config.sampling_params import DEFAULT_MAX_LOGPROBS
-from jaxinfer.config.speculative import SpeculativeConfig
+from jaxinfer.config.speculative import SpeculativeConfig, speculative_settings
 from jaxinfer.errors import StartupError
+
+logger = logging.getLogger(__name__)
 
 MODEL_HELP = "a hub id, a Hugging Face folder, a GGUF file, REPO:QUANT or a converted checkpoint"
 TOOL_CALL_PARSERS = (
@@ -57,12 +65,19 @@ REASONING_PARSERS = (
 
 def token_count(text: str) -> int | None:
     """A count as vLLM reads it: 8000, 8k (8,000), 8K (8,192), or `auto` for the default."""
-    if text in ("auto", "-1"):
+    if text.lower() in ("auto", "-1"):
         return None
     scales = {"k": 10**3, "m": 10**6, "K": 1 << 10, "M": 1 << 20}
     if match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmKM])", text):
         return int(float(match[1]) * scales[match[2]])
     return int(text)
+
+
+_PLAIN_FORMS = {
+    "limit_mm_per_prompt": image_limit,
+    "mm_processor_kwargs": pixel_bounds,
+    "speculative_config": speculative_settings,
+}
 
 
 def _option(default: Any, description: str, *aliases: str, **argument: Any) -> Any:
@@ -73,6 +88,15 @@ def _option(default: Any, description: str, *aliases: str, **argument: Any) -> A
 class EngineOptions:
     revision: str | None = _option(None, "a branch, tag or commit of a hub model")
     download_dir: str | Path | None = _option(None, "where downloads and checkpoints are kept")
+    tokenizer: str | Path | None = _option(
+        None, "a folder or hub id, whose tokenizer and chat template replace the model's"
+    )
+    tokenizer_revision: str | None = _option(None, "a branch, tag or commit of the tokenizer")
+    hf_overrides: JsonOption = _option(
+        None, "values in place of those in the model's config.json", metavar="JSON"
+    )
+    rope_scaling: JsonOption = _option(None, "the same as in --hf-overrides", metavar="JSON")
+    rope_theta: float | None = _option(None, "the same as in --hf-overrides", type=float)
     runner: str = _option(
         "auto",
         "whether the model generates, or embeds and scores; auto asks its files",
@@ -81,12 +105,20 @@ class EngineOptions:
     convert: str = _option(
         "auto", "embed is --runner pooling, as in vLLM", choices=("auto", "none", "embed")
     )
-    pooler_config: str | Mapping[str, Any] | None = _option(
+    pooler_config: JsonOption = _option(
         None, "pooling_type and use_activation, in place of the model's own", metavar="JSON"
     )
     chat_template: str | None = _option(None, "a Jinja file, a template's text, or `chatml`")
-    generation_config: str = _option(
-        "auto", "sampling defaults: the model's, or neutral ones", choices=("auto", "vllm")
+    default_chat_template_kwargs: JsonOption = _option(
+        None, "variables for the chat template, unless a request sets them", metavar="JSON"
+    )
+    generation_config: str | Path = _option(
+        "auto",
+        "sampling defaults: the model's, neutral ones, or those of a folder",
+        metavar="auto|vllm|DIR",
+    )
+    override_generation_config: JsonOption = _option(
+        None, "sampling defaults on top of those; max_new_tokens is also a limit", metavar="JSON"
     )
     seed: int | None = _option(None, "seeds the requests that bring no seed", type=int)
     logprobs_mode: str = _option(
@@ -164,8 +196,8 @@ class EngineOptions:
     enable_prefix_caching: bool = _option(
         True, "reuse the KV blocks of shared prefixes", action=argparse.BooleanOptionalAction
     )
-    speculative_config: str | Mapping[str, Any] | None = _option(
-        None, "speculative decoding, by n-gram lookup or with a draft model", metavar="JSON"
+    speculative_config: JsonOption = _option(
+        None, "speculative decoding, by n-gram lookup or with a draft model", "-sc", metavar="JSON"
     )
     enable_lora: bool = _option(
         False, "serve LoRA adapters beside the model", action=argparse.BooleanOptionalAction
@@ -202,10 +234,10 @@ class EngineOptions:
     allowed_media_domains: Sequence[str] | None = _option(
         None, "the hosts from which images may be fetched", nargs="+", metavar="HOST"
     )
-    limit_mm_per_prompt: str | Mapping[str, Any] | None = _option(
+    limit_mm_per_prompt: JsonOption = _option(
         None, 'images in a request, as {"image": 64}; 0 turns them off', metavar="JSON"
     )
-    mm_processor_kwargs: str | Mapping[str, Any] | None = _option(
+    mm_processor_kwargs: JsonOption = _option(
         None, "the min_pixels and max_pixels to which images are resized", metavar="JSON"
     )
     language_model_only: bool = _option(
@@ -229,33 +261,50 @@ class EngineOptions:
     )
 
     def __post_init__(self) -> None:
-        # vLLM takes None for auto, and any letter case.
-        object.__setattr__(self, "load_format", str(self.load_format or "auto").lower())
+        """Each value takes its one spelling, so a copy of the options logs nothing again."""
+        faults: list[str] = []
         for option in fields(self):
-            value, choices = getattr(self, option.name), option.metadata.get("choices")
-            if choices and value not in (*choices, option.default):
-                raise StartupError(
-                    f"{flag(option.name)} {value} is not supported. Use {' or '.join(choices)}."
-                )
-            is_count = option.metadata.get("type") in (int, token_count) and option.name != "seed"
-            least = {"max_model_len": 2, "max_logprobs": -1}.get(option.name, 1)
-            if is_count and value is not None and (type(value) is not int or value < least):
-                raise StartupError(f"{flag(option.name)} must be a whole number, {least} or more.")
+            given = getattr(self, option.name)
+            object.__setattr__(self, option.name, option.default)  # for the checks after a fault
+            with _noting(faults):
+                object.__setattr__(self, option.name, _read(option, given))
+        for check in (
+            self._check_memory,
+            self._check_domains,
+            self._check_special_tokens,
+            self._check_runner,
+            lambda: self.speculative,
+            lambda: self.lora,
+            lambda: PoolerOverrides.parse(self.pooler_config),
+            lambda: self.config_overrides,
+            lambda: self.generation_folder,
+            lambda: self.generation_overrides,
+            lambda: self.template_variables,
+        ):
+            with _noting(faults):
+                check()
+        if faults:
+            raise StartupError("\n".join(faults))
+
+    def _check_memory(self) -> None:
         if not 0 < self.gpu_memory_utilization <= 1:
             raise StartupError("--gpu-memory-utilization must be above 0 and at most 1.")
+
+    def _check_domains(self) -> None:
         if isinstance(self.allowed_media_domains, str) or any(
             "/" in name for name in self.allowed_media_domains or ()
         ):
             raise StartupError(
                 "--allowed-media-domains takes a list of hosts, such as example.com."
             )
+
+    def _check_special_tokens(self) -> None:
         if isinstance(self.allowed_special_tokens, str):
             raise StartupError("--allowed-special-tokens takes a list of tokens.")
-        if self.speculative_config is not None:
-            SpeculativeConfig.parse(self.speculative_config)
+
+    def _check_runner(self) -> None:
         if (self.runner, self.convert) == ("generate", "embed"):
             raise StartupError("--convert embed contradicts --runner generate. Leave one out.")
-        _ = self.images, self.lora, PoolerOverrides.parse(self.pooler_config)  # which checks them
 
     def pools(self, by_default: bool) -> bool:
         if self.runner == "auto":
@@ -283,6 +332,22 @@ class EngineOptions:
         return None if config is None else SpeculativeConfig.parse(config)
 
     @property
+    def config_overrides(self) -> dict[str, Any]:
+        return overrides.config_overrides(self.hf_overrides, self.rope_scaling, self.rope_theta)
+
+    @property
+    def generation_folder(self) -> Path | None:
+        return overrides.generation_folder(self.generation_config)
+
+    @property
+    def generation_overrides(self) -> dict[str, Any]:
+        return overrides.generation_overrides(self.override_generation_config)
+
+    @property
+    def template_variables(self) -> dict[str, Any]:
+        return overrides.template_variables(self.default_chat_template_kwargs)
+
+    @property
     def num_devices(self) -> int | None:
         """None is all."""
         return self.tensor_parallel_size and self.tensor_parallel_size * self.data_parallel_size
@@ -303,7 +368,8 @@ class EngineOptions:
         for option in fields(cls):
             argument = dict(option.metadata)
             names = flag(option.name), *argument.pop("aliases")
-            if choices := argument.pop("choices", None):  # checked above, with a better message
+            argument.pop("type", None)  # argparse would stop at the first fault
+            if choices := argument.pop("choices", None):
                 argument["metavar"] = "|".join(choices)
             group.add_argument(*names, default=option.default, **argument)
 
@@ -314,3 +380,56 @@ class EngineOptions:
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+@contextmanager
+def _noting(faults: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except StartupError as fault:
+        faults.append(" ".join(str(fault).splitlines()))
+
+
+def _read(option: Field[Any], given: Any) -> Any:
+    """As in vLLM, `None` and the empty string leave an option unset."""
+    choices = option.metadata.get("choices", ())
+    is_unset = given in ("", "None") if isinstance(given, str) else given is None
+    if is_unset and not (given == "None" and "none" in choices):
+        return option.default
+    if choices:
+        return _read_choice(option.name, str(given), choices)
+    if "type" in option.metadata:
+        return _read_number(option, given)
+    if option.name == "lora_modules" and not isinstance(given, str):
+        return [module for module in given if module not in ("", "None")] or None
+    return _PLAIN_FORMS[option.name](given) if option.name in _PLAIN_FORMS else given
+
+
+def _read_choice(name: str, given: str, choices: tuple[str, ...]) -> str:
+    if given.lower() in choices:
+        return given.lower()
+    if not (synonym := synonyms.find_synonym(name, given.lower())):
+        shown = given if given.isprintable() else ascii(given)
+        refusal = f"{flag(name)} {shown:.200} is not supported. Use {' or '.join(choices)}."
+        raise StartupError(f"{refusal} {synonyms.ADVICE.get(name, '')}".rstrip())
+    if synonym.note:
+        logger.warning("%s %s is taken as %s: %s", flag(name), given, synonym.value, synonym.note)
+    return synonym.value
+
+
+def _read_number(option: Field[Any], given: Any) -> Any:
+    name, kind = option.name, option.metadata["type"]
+    if isinstance(given, str) or (kind is token_count and given == -1):
+        with suppress(ValueError, OverflowError):
+            given = kind(str(given).strip())
+    if kind is float:
+        if not (isinstance(given, Real) and math.isfinite(given)):
+            raise StartupError(f"{flag(name)} must be a number.")
+    elif name == "seed":
+        if isinstance(given, str):
+            raise StartupError("--seed must be a whole number.")
+    elif given is not None:
+        least = {"max_model_len": 2, "max_logprobs": -1}.get(name, 1)
+        if type(given) is not int or given < least:
+            raise StartupError(f"{flag(name)} must be a whole number, {least} or more.")
+    return given

@@ -42,6 +42,7 @@ class PoolerConfig:
 
 class PoolerOverrides(msgspec.Struct, forbid_unknown_fields=True):
     pooling_type: Literal["CLS", "LAST", "MEAN", "MAX"] | None = None
+    seq_pooling_type: Literal["CLS", "LAST", "MEAN", "MAX"] | None = None  # vLLM's newer name
     use_activation: bool | None = None
     normalize: bool | None = None  # vLLM's older name for that
 
@@ -63,7 +64,8 @@ def resolve_pooler(
     """With no files, an encoder pools as in sentence-transformers, and a decoder as in vLLM."""
     scores = bool(spec.encoder and spec.encoder.scores)
     usual = "cls" if scores else "mean" if spec.encoder else "last"
-    kind: Any = (overrides.pooling_type or stated.pooling_type or usual).lower()
+    asked = overrides.pooling_type or overrides.seq_pooling_type
+    kind: Any = (asked or stated.pooling_type or usual).lower()
     if scores and kind != usual:
         raise StartupError("A cross-encoder scores its first token. Leave pooling_type out.")
     choices = overrides.use_activation, overrides.normalize, stated.use_activation

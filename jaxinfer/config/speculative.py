@@ -1,14 +1,27 @@
 """vLLM's --speculative-config."""
 
-from collections.abc import Mapping
+import logging
 from typing import Annotated, Any, Literal, NoReturn
 
 import msgspec
 
+from jaxinfer.config.json_option import JsonOption, json_object
 from jaxinfer.config.quantization import QUANTIZATIONS
 from jaxinfer.errors import StartupError
 
+logger = logging.getLogger(__name__)
+
 MAX_DRAFT_TOKENS = 15
+_FLAG, _EXAMPLE = "--speculative-config", '{"method": "ngram", "num_speculative_tokens": 5}'
+# How vLLM runs its draft. None of them changes a reply.
+_IDLE_KEYS = (
+    "attention_backend",
+    "disable_logprobs",
+    "disable_padded_drafter_batch",
+    "draft_tensor_parallel_size",
+    "enforce_eager",
+    "max_model_len",
+)
 Count = Annotated[int, msgspec.Meta(ge=1)]
 
 
@@ -24,15 +37,13 @@ class SpeculativeConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknow
     disable_by_batch_size: Count = 1 << 30
 
     @classmethod
-    def parse(cls, config: str | Mapping[str, Any]) -> "SpeculativeConfig":
-        try:
-            loaded = msgspec.json.decode(config) if isinstance(config, str) else config
-            given = {key: value for key, value in loaded.items() if value is not None}
-        except (ValueError, AttributeError):
-            _refuse("must be a JSON object")
-        if given.get("model") in ("ngram", "[ngram]"):  # vLLM's older spelling
-            del given["model"]
-            given.setdefault("method", "ngram")
+    def parse(cls, config: JsonOption) -> "SpeculativeConfig":
+        given = speculative_settings(config)
+        if (method := given.get("method", "ngram")) not in ("ngram", "draft_model"):
+            _refuse(
+                f"has the method {method!r:.40}, which jaxinfer lacks. Leave it out, or use "
+                "`ngram`, or `draft_model` with a small `model` of the same family"
+            )
         try:
             parsed = msgspec.convert(given, cls)
         except msgspec.ValidationError as error:
@@ -50,6 +61,18 @@ class SpeculativeConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknow
         )
 
 
+def speculative_settings(config: JsonOption) -> dict[str, Any]:
+    """Those that have an effect, under today's names."""
+    given = {k: v for k, v in json_object(_FLAG, config, _EXAMPLE).items() if v is not None}
+    if idle := [key for key in _IDLE_KEYS if given.pop(key, None) is not None]:
+        logger.info(
+            "%s has nothing to do here with %s: a draft runs as its model does", _FLAG, idle
+        )
+    if given.get("model") in ("ngram", "[ngram]"):  # vLLM's older spelling
+        del given["model"]
+        given.setdefault("method", "ngram")
+    return given | {"method": "ngram"} if given.get("method") == "ngram_gpu" else given
+
+
 def _refuse(problem: str) -> NoReturn:
-    example = '{"method": "ngram", "num_speculative_tokens": 5}'
-    raise StartupError(f"--speculative-config {problem}. For example: {example}") from None
+    raise StartupError(f"{_FLAG} {problem}. For example: {_EXAMPLE}") from None

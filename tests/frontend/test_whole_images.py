@@ -177,9 +177,9 @@ def test_an_image_past_a_limit_is_refused_from_its_header(tmp_path, size, count,
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"limit_mm_per_prompt": '{"video": 1}'}, "allows video"),
-        ({"limit_mm_per_prompt": "image=2"}, "JSON object"),
-        ({"mm_processor_kwargs": '{"fps": 2}'}, "has fps"),
+        ({"limit_mm_per_prompt": '{"smell": 1}'}, "a count for each kind"),
+        ({"limit_mm_per_prompt": "image:2"}, "JSON object"),
+        ({"mm_processor_kwargs": '{"num_crops": 2}'}, "has num_crops"),
         ({"mm_processor_kwargs": {"max_pixels": 0}}, "above 0"),
     ],
 )
