@@ -32,8 +32,10 @@ from jaxinfer.scheduling.cache_layout import CacheLayout
 from jaxinfer.scheduling.cache_specs import FullKV
 from jaxinfer_convert.locate import open_model
 from jaxinfer_server.admission import Admission
-from jaxinfer_server.app import Gate, create_app
+from jaxinfer_server.app import routes
+from jaxinfer_server.gate import Gate
 from jaxinfer_server.metrics import Metrics
+from jaxinfer_server.options import ServerOptions
 from jaxinfer_server.service import Service
 
 STREAMS, STEPS, STEP_SECONDS = 256, 100, 0.02
@@ -150,8 +152,11 @@ async def serve_both(model, listener):
     async def clock(_):
         return web.json_response(time.thread_time())
 
-    app = create_app(service, metrics, Gate([], 60))
-    app.add_routes([web.post("/bare", bare), web.get("/clock", clock)])
+    options = ServerOptions(source="model", names=service.names)
+    gate = Gate(options)
+    app = gate.application()
+    own = [web.post("/bare", bare), web.get("/clock", clock)]
+    gate.open([*routes(service, None, options, metrics.render), *own])
     gc.freeze()
     await (runner := web.AppRunner(app, access_log=None)).setup()
     await web.SockSite(runner, listener, backlog=2048).start()

@@ -1,5 +1,9 @@
 """What can go wrong. Each message gives the cause and the cure."""
 
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Self
+
 
 class RequestError(ValueError):
     """A request cannot be served as it stands. `param` names the field at fault."""
@@ -20,3 +24,32 @@ class EngineError(RuntimeError):
 
 class BackendUnavailable(Exception):
     """This machine lacks what a tuned backend needs. The portable one can serve instead."""
+
+
+class Refusals:
+    """Gathers the faults of a command line, which are raised together as the block ends."""
+
+    def __init__(self, known: Iterable[str] = ()) -> None:
+        self._lines = list(known)
+
+    def add(self, line: str) -> None:
+        self._lines.append(line)
+
+    @contextmanager
+    def noting(self) -> Iterator[None]:
+        """A StartupError ends only the inner block."""
+        try:
+            yield
+        except StartupError as error:
+            self.add(str(error))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if isinstance(error, StartupError):
+            self.add(str(error))
+        elif error:
+            return
+        if self._lines:
+            raise StartupError("\n".join(self._lines)) from None

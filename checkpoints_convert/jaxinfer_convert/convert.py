@@ -11,8 +11,6 @@ from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
-from rich.console import Console
-from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
 from jaxinfer_convert import generation, int4, source, store
 from jaxinfer_convert.blocks import BlockTensor
@@ -20,6 +18,7 @@ from jaxinfer_convert.errors import CheckpointError, WriteError
 from jaxinfer_convert.families import find_family
 from jaxinfer_convert.families.base import Origin
 from jaxinfer_convert.packed.settings import Packing
+from jaxinfer_convert.progress import phase
 from jaxinfer_convert.quantization import PublishedFp8
 from jaxinfer_convert.reader import Leaves, ParameterReader
 from jaxinfer_convert.source import Tensors
@@ -81,14 +80,12 @@ def write_checkpoint(
     size = sum(leaf.size * np.dtype(leaf.dtype).itemsize for leaf in stored.values())
     _check_disk(checkpoint.path, size)
 
-    columns = "Converting", BarColumn(), DownloadColumn(), TimeRemainingColumn()
-    with Progress(*columns, console=Console(stderr=True)) as progress:
-        task = progress.add_task(manifest.source, total=size)
+    with phase(f"Converting {size / 1e9:.3g} GB of weights", size) as advance:
 
         def parameters() -> Iterator[tuple[str, np.ndarray]]:
             for path in spec.declared_parameters():
                 leaves = read(path)
-                progress.advance(task, sum(array.nbytes for array in leaves.values()))
+                advance(sum(array.nbytes for array in leaves.values()))
                 while leaves:  # so that nothing here keeps an array once it is written
                     yield leaves.popitem()
 

@@ -1,66 +1,97 @@
 """The settings of vLLM that jaxinfer lacks. Each is accepted with a log line, or refused."""
 
 import argparse
+import json
 import logging
-from collections.abc import Mapping
+import os
+import re
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from jaxinfer.config.options import flag
-from jaxinfer.errors import StartupError
+from jaxinfer.config import vllm_flags
+from jaxinfer.config.options import EngineOptions, flag
+from jaxinfer.errors import Refusals, StartupError
 
 logger = logging.getLogger(__name__)
+
+POOLING_TASKS = ("embed", "embedding", "score")
 
 
 @dataclass(frozen=True)
 class VllmOption:
-    harmless: tuple[str, ...]  # the values that match what jaxinfer does anyway, in lower case
+    values: str | None  # what follows `=` in the table; None for a switch
     advice: str
-    switch: bool = False
+    is_refused: bool
+
+    def asks_for_nothing(self, value: Any) -> bool:
+        if value in (False, "", "None", [], {}):
+            return True
+        allowed = (self.values or "").strip("{}").split("|")
+        if not (self.values or "").startswith("{"):
+            return str(value).lower().removesuffix(".0") in allowed
+        try:
+            return set(json.loads(value) if isinstance(value, str) else value) <= set(allowed)
+        except (ValueError, TypeError, RecursionError):
+            return False
 
 
-def _no_effect(advice: str) -> VllmOption:
-    return VllmOption(("true", "false"), advice, switch=True)
+def _read_tables() -> Iterator[tuple[str, VllmOption]]:
+    for table, is_refused in [(vllm_flags.NO_EFFECT, False), (vllm_flags.REFUSED, True)]:
+        for advice, entries in table.items():
+            for entry in entries.split():
+                name, takes_values, values = entry.removeprefix("--").partition("=")
+                option = VllmOption(values if takes_values else None, advice, is_refused)
+                yield name.replace("-", "_"), option
 
 
-VLLM_ONLY = {
-    "trust_remote_code": _no_effect("jaxinfer never runs a model's own code"),
-    "enforce_eager": _no_effect("every step is a compiled program"),
-    "disable_log_requests": _no_effect("request logs hold only counts and timings"),
-    "enable_chunked_prefill": VllmOption(
-        ("true",), "prefill is always chunked; --max-num-batched-tokens sets the chunk", True
-    ),
-    "lora_dtype": VllmOption(("auto",), "adapters follow --dtype"),
-    "fully_sharded_loras": _no_effect("an adapter is sharded as its base's weights are"),
-    "enable_auto_tool_choice": VllmOption(("true",), "tool calls are always parsed", True),
-    "allowed_local_media_path": VllmOption((), "local files are never read for a client"),
-    "tokenizer": VllmOption((), "the model's own tokenizer is used; put another in its folder"),
-    "tokenizer_mode": VllmOption(("auto",), "tokenizer.json is used, or else tokenizer.model"),
-    "pipeline_parallel_size": VllmOption(("1",), "use --tensor-parallel-size for more devices"),
-    "swap_space": VllmOption(("0",), "preempted requests are recomputed, never swapped"),
+VLLM_ONLY = dict(_read_tables())
+_ARGUMENTS: dict[str, dict[str, Any]] = {
+    "hf_token": {"nargs": "?"},
+    "middleware": {"action": "append"},
 }
 _ALIASES = {"pipeline_parallel_size": ["-pp"]}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name, option in VLLM_ONLY.items():
-        parser.add_argument(
-            flag(name),
-            *_ALIASES.get(name, []),
-            action=argparse.BooleanOptionalAction if option.switch else "store",
-            help=argparse.SUPPRESS,
-        )
+        argument = _ARGUMENTS.get(name, {})
+        if option.values is None:
+            argument = {"action": argparse.BooleanOptionalAction}
+        elif option.values == "...":
+            argument = {"nargs": "+"}
+        parser.add_argument(flag(name), *_ALIASES.get(name, []), help=argparse.SUPPRESS, **argument)
 
 
-def review(settings: Mapping[str, Any], model: str) -> None:
+def engine_options(args: argparse.Namespace) -> EngineOptions:
+    """From a command's flags. All that is wrong with them is refused at once."""
+    settings = dict(vars(args))
+    if token := settings.pop("hf_token"):
+        os.environ["HF_TOKEN"] = token
+    if settings["task"] in POOLING_TASKS:
+        settings |= {"task": None, "runner": "pooling"}
+    with Refusals(settings.get("unknown_flags", ())) as refusals:
+        with refusals.noting():
+            review(settings)
+        return EngineOptions.from_arguments(argparse.Namespace(**settings))
+
+
+def review(settings: Mapping[str, Any], model: Any = None) -> None:
     """Log or refuse each of vLLM's settings that is present."""
+    refusals = [] if model is None else list(settings.get("unknown_flags", ()))
     for name, option in VLLM_ONLY.items():
-        value = settings.get(name)
-        if value is None:
+        if (value := settings.get(name)) is None:
             continue
-        given = f"{flag(name)} {value}"
-        if option.switch:
+        given = flag(name)
+        if option.values is None:
             given = flag(name if value else f"no_{name}")
-        if str(value).lower() not in option.harmless and (name, value) != ("tokenizer", model):
-            raise StartupError(f"{given} is not supported: {option.advice}. Leave it out.")
-        logger.info("%s has nothing to do here: %s", given, option.advice)
+        elif name != "hf_token" and re.fullmatch(r"[\w./-]{1,80}", str(value)):
+            given += f" {value}"  # JSON is not shown: it may hold credentials
+        if not option.is_refused:
+            logger.info("%s has nothing to do here: %s", given, option.advice)
+        elif option.asks_for_nothing(value):
+            logger.info("%s has nothing to do here", given)
+        else:
+            refusals.append(f"{given} is not supported: {option.advice}. Leave it out.")
+    if refusals:
+        raise StartupError("\n".join(refusals))

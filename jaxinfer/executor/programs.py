@@ -29,6 +29,7 @@ from jaxinfer.model.vision.inputs import image_embeddings
 from jaxinfer.platform import host
 from jaxinfer.platform.compile_cache import compiled
 from jaxinfer.scheduling.plan import LAST_SAMPLED
+from jaxinfer_convert.progress import phase
 
 
 class Programs:
@@ -40,6 +41,7 @@ class Programs:
         self.model = model
         self.config = config
         self.plan = plan
+        self._is_compiled = False
         self.tower = _tower_programs(model, config, plan)
         self.buffers = self._buffer_shapes()  # the State, without the weights
         shapes = self.buffers | model.by_child(model.store.shapes)
@@ -191,13 +193,20 @@ class Programs:
 
     def compile_all(self) -> None:
         """Tracing holds the GIL, but compiling runs on every core."""
+        if self._is_compiled:
+            return
         buckets = reversed(self.config.token_buckets)
         jobs: list[Any] = [partial(self.forward, tokens) for tokens in buckets]
         jobs.append(self.tower_programs)
         for stage in self.sampler.stages.values():
             jobs += [partial(stage, rows) for rows in self.sampler.buckets]
-        with ThreadPoolExecutor(min(host.cpu_threads(), 16)) as pool:
-            list(pool.map(operator.call, jobs))
+        with (
+            phase("Compiling the programs, or reading them from the cache", len(jobs)) as advance,
+            ThreadPoolExecutor(min(host.cpu_threads(), 16)) as pool,
+        ):
+            for _ in pool.map(operator.call, jobs):
+                advance(1)
+        self._is_compiled = True
 
     def scratch_bytes(self) -> int:
         """On each device, for the largest step. A forward pass may be launched before the last

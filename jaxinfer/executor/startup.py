@@ -13,6 +13,7 @@ from jaxinfer.executor.programs import Programs
 from jaxinfer.model.sharded import Arrays
 from jaxinfer.model.sharding import build_meshes
 from jaxinfer.platform import cluster, compile_cache, devices, host
+from jaxinfer_convert.progress import phase
 from jaxinfer_convert.store import Checkpoint
 
 logger = logging.getLogger(__name__)
@@ -54,8 +55,9 @@ def start_executors(
 
 def _warm_executor(programs: Programs, weights: Arrays) -> DeviceExecutor:
     programs.compile_all()  # has work to do only if the plan has shrunk
-    executor = DeviceExecutor(programs, weights)
-    executor.warm_up()
+    with phase("Running each program once"):
+        executor = DeviceExecutor(programs, weights)
+        executor.warm_up()
     return executor
 
 

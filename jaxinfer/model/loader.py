@@ -13,6 +13,7 @@ from jaxinfer.model.sharding import SHARDED, stored_partition
 from jaxinfer.model.sources import ArraySource, MatrixSource
 from jaxinfer.platform import host
 from jaxinfer.platform.compile_cache import compiled
+from jaxinfer_convert.progress import phase
 from jaxinfer_convert.spec import Parameters, leaves_of
 from jaxinfer_convert.store import BATCH_BYTES, Checkpoint
 
@@ -45,9 +46,15 @@ class WeightLoader:
         One thread launches both, so several hosts meet their collectives in the same order.
         After the last weight, it raises if they do not match the checkpoint's digest.
         """
-        with host.releasing_freed_arrays(), ThreadPoolExecutor(host.cpu_threads()) as threads:
+        with (
+            phase("Reading the weights", sum(map(len, self._sources.values()))) as advance,
+            host.releasing_freed_arrays(),
+            ThreadPoolExecutor(host.cpu_threads()) as threads,
+        ):
             check = DigestCheck(checkpoint, threads, list(self._mesh.devices.flat))
-            yield from self._weights(checkpoint, check)
+            for named in self._weights(checkpoint, check):
+                yield named
+                advance(1)
             check.finish()
 
     def _weights(self, checkpoint: Checkpoint, check: DigestCheck) -> Iterator[tuple[str, Any]]:

@@ -1,16 +1,19 @@
 """Failures that have an HTTP status."""
 
 import logging
+import traceback
 from typing import Any
 
 from aiohttp import web
 
 from jaxinfer.errors import EngineError, RequestError
+from jaxinfer_server.redaction import without_content
 
 logger = logging.getLogger(__name__)
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _ANTHROPIC_TYPES = _TYPES | {
+    403: "permission_error",
     404: "not_found_error",
     413: "request_too_large",
     500: "api_error",
@@ -42,7 +45,9 @@ class ApiError(Exception):
                 return cls(413, f"{error.text} Send less at once.", "request_too_large")
             case web.HTTPException():
                 return cls(error.status, f"{error.reason}. Check the path and the method.")
-        logger.error("A request failed", exc_info=error)
+        frames = "".join(traceback.format_tb(error.__traceback__))
+        cause = f"{type(error).__name__}: {without_content(str(error))}"
+        logger.error("A request failed\nTraceback (most recent call last):\n%s%s", frames, cause)
         return cls(500, "The server failed on this request. Its log has the details.")
 
     @property

@@ -1,6 +1,7 @@
 """Reading and preparing requests, within a bound on their memory and off the event loop."""
 
 import asyncio
+import contextvars
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -93,7 +94,8 @@ class Intake:
             except BaseException as error:
                 future.set_exception(error)
 
-        threading.Thread(target=run, name="input", daemon=True).start()
+        context = contextvars.copy_context()  # for the request's id in the log
+        threading.Thread(target=context.run, args=[run], name="input", daemon=True).start()
         try:
             return await asyncio.wrap_future(future)
         finally:

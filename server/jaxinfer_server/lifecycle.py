@@ -1,95 +1,177 @@
-"""Serving until a signal or a failure. Every open request then finishes or gets an error."""
+"""From an open port, through loading and serving, to a signal or a failure.
+
+Every open request then finishes or gets an error.
+"""
 
 import asyncio
 import logging
 import os
 import signal
 import socket
-from dataclasses import dataclass
+import threading
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from functools import partial
-from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 from aiohttp import web
 
-from jaxinfer.engine.control import EngineControl
-from jaxinfer.errors import StartupError
-from jaxinfer.executor.multihost import Followers
-from jaxinfer.frontend.input_processor import InputProcessor
-from jaxinfer_server import control_routes, lora_routes
-from jaxinfer_server.admission import Admission
-from jaxinfer_server.app import Gate, create_app
+from jaxinfer_convert import progress
+from jaxinfer_server import listener, open_routes
 from jaxinfer_server.errors import ApiError
-from jaxinfer_server.metrics import Metrics
-from jaxinfer_server.service import Service
+from jaxinfer_server.gate import Gate
+from jaxinfer_server.options import ServerOptions
+from jaxinfer_server.tracing import Tracer
+
+if TYPE_CHECKING:  # these take seconds to import, and the probes should answer before that
+    from jaxinfer.engine.control import EngineControl
+    from jaxinfer.executor.multihost import Followers
+    from jaxinfer.frontend.input_processor import InputProcessor
+    from jaxinfer_server.admission import Admission
 
 logger = logging.getLogger(__name__)
 
 # How long errors get to reach their clients, and a failed server's 503 to reach a probe.
 GRACE_SECONDS = 3
-BACKLOG = 2048
+SHUTTING_DOWN = "The server is shutting down. Try another."
 
 
-@dataclass(frozen=True)
-class ServerOptions:
-    source: str
-    names: list[str]
-    api_keys: list[str]
-    max_queued_requests: int
-    step_timeout: float
-    shutdown_timeout: float
-    client_timeout: float
-    has_control_routes: bool
-    weights_root: Path | None
-    may_load_adapters: bool
+class Engine(NamedTuple):
+    control: "EngineControl"
+    processor: "InputProcessor"
+    followers: "Followers | None"
+
+
+class _Signals:
+    def __init__(self) -> None:
+        self.arrived = asyncio.Event()
+        self.last = 0
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, self._note, number)
+
+    def _note(self, number: int) -> None:
+        self.last = number
+        self.arrived.set()
 
 
 async def serve(
-    control: EngineControl,
-    processor: InputProcessor,
-    followers: Followers | None,
-    listener: socket.socket,
-    options: ServerOptions,
-) -> int:
-    """Returns the exit code."""
-    listen(listener)
-    metrics = Metrics(options.names[0], control.client, processor.adapters.device_slots)
-    admission = Admission(control.client, metrics, options.max_queued_requests)
-    service = Service(processor, admission, options.names, options.source, options.client_timeout)
-    gate = Gate(options.api_keys, options.client_timeout)
+    load: Callable[[], Engine | None], sock: socket.socket, options: ServerOptions
+) -> int | None:
+    """Returns the exit code, or None if `load` finds that another host is the one to serve."""
+    gate, signals = Gate(options), _Signals()
+    url = listener.url(sock, is_secure=bool(options.certificate))
+    if options.traces_endpoint:
+        gate.tracer = Tracer(options.traces_endpoint, options.names[0])
+    async with _accepting(gate, sock, options):
+        logger.info("Listening on %s. Requests wait until the model has loaded", url)
+        refusal = ApiError(503, "The model failed to load. The log has the cause.", "load_failed")
+        try:
+            loading, loaded = asyncio.ensure_future(asyncio.to_thread(load)), asyncio.Event()
+            loading.add_done_callback(lambda _: loaded.set())
+            await _until_any(None, loaded, signals.arrived)
+            if not loading.done():
+                await _abandon_start(gate, signals.last)
+            if not (engine := loading.result()):
+                refusal = ApiError(503, "Another host serves this model.", "not_the_leader")
+                return None
+            admission, chores = _open(gate, engine, options)
+        finally:
+            if not gate.is_open:
+                gate.never_open(refusal)
+                await _until_any(GRACE_SECONDS, gate.idle)
+        logger.info("Ready: %s on %s", options.names[0], url)
+        await _until_drained(gate, admission, engine.followers, signals.arrived, options)
+        for chore in chores:
+            chore.cancel()
+    code = int(admission.failed.is_set())
+    if code or not admission.engine.close(GRACE_SECONDS):
+        os._exit(code)  # an ordinary exit would wait for the device, which may never answer
+    if engine.followers:
+        engine.followers.dismiss()
+    return code
+
+
+@asynccontextmanager
+async def _accepting(
+    gate: Gate, sock: socket.socket, options: ServerOptions
+) -> AsyncIterator[None]:
     # aiohttp's own log quotes malformed requests, keys and prompts included.
     logging.getLogger("aiohttp.server").setLevel(logging.CRITICAL)
-    more = lora_routes.routes(service, options.may_load_adapters, options.weights_root)
-    if options.has_control_routes:
-        more += control_routes.routes(service, control, options.weights_root)
     runner = web.AppRunner(
-        create_app(service, metrics, gate, more),
+        gate.application(open_routes.while_loading(gate.metrics.render)),
         handler_cancellation=True,  # so a client that disconnects aborts its request
         access_log=None,
         shutdown_timeout=0.1,
     )
-    signalled = asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, signalled.set)
+    await runner.setup()
+    assert runner.server is not None
+    context = refreshing = None
+    if options.certificate:
+        context = options.certificate.context()
+        refreshing = asyncio.create_task(options.certificate.refresh(context))
+    server = await asyncio.get_running_loop().create_server(
+        gate.connections.watching(runner.server),
+        sock=sock,
+        backlog=listener.BACKLOG,
+        ssl=context,
+        ssl_handshake_timeout=options.client_timeout if context else None,
+    )
+    try:
+        yield
+    finally:
+        if refreshing:
+            refreshing.cancel()
+        server.close()
+        await runner.cleanup()
+        if gate.tracer:  # a collector that is gone must not hold up the exit
+            (flushing := threading.Thread(target=gate.tracer.flush, daemon=True)).start()
+            flushing.join(GRACE_SECONDS)
+
+
+async def _abandon_start(gate: Gate, signal_number: int) -> None:
+    """A compiler or a download cannot be interrupted. The cache is safe against a kill."""
+    logger.info("Stopping before the model has loaded")
+    gate.never_open(ApiError(503, SHUTTING_DOWN, "shutting_down"))
+    await _until_any(GRACE_SECONDS, gate.idle)
+    progress.hide_bars()
+    os._exit(130 if signal_number == signal.SIGINT else 0)
+
+
+def _open(
+    gate: Gate, engine: Engine, options: ServerOptions
+) -> tuple["Admission", list[asyncio.Task[None]]]:
+    from jaxinfer_server import app
+    from jaxinfer_server.admission import Admission
+    from jaxinfer_server.metrics import Metrics
+    from jaxinfer_server.service import Service
+
+    control, processor, _ = engine
+    metrics = Metrics(options.names[0], control.client, processor.adapters.device_slots)
+    admission = Admission(control.client, metrics, options.max_queued_requests)
+    service = Service(processor, admission, options.names, options.source, options.client_timeout)
+    gate.open(
+        app.routes(service, control, options, lambda: metrics.render() + gate.metrics.render())
+    )
+    chores = [admission.watch(options.step_timeout)]
+    if options.logs_throughput:
+        chores.append(metrics.log_throughput())
+    return admission, list(map(asyncio.create_task, chores))
+
+
+async def _until_drained(
+    gate: Gate,
+    admission: "Admission",
+    followers: "Followers | None",
+    signalled: asyncio.Event,
+    options: ServerOptions,
+) -> None:
     follower_signalled = asyncio.Event()
     if followers:
         _watch_followers(followers, admission, follower_signalled)
-    await runner.setup()
-    assert runner.server is not None
-    accepting = await asyncio.get_running_loop().create_server(
-        gate.connections.watching(runner.server), sock=listener, backlog=BACKLOG
-    )
-    chores = [admission.watch(options.step_timeout), metrics.log_throughput()]
-    tasks = list(map(asyncio.create_task, chores))
-    host, port = listener.getsockname()[:2]
-    address = f"[{host}]" if ":" in host else host
-    logger.info("Ready: %s on http://%s:%d", options.names[0], address, port)
-
     await _until_any(None, signalled, follower_signalled, admission.failed)
     if not admission.failed.is_set():
         logger.info("Draining for up to %g s. A second signal ends it", options.shutdown_timeout)
-        admission.refusal = ApiError(
-            503, "The server is shutting down. Try another.", "shutting_down"
-        )
+        admission.refusal = ApiError(503, SHUTTING_DOWN, "shutting_down")
         if not signalled.is_set():  # systemd signals every host at once, in any order
             await _until_any(1, signalled, gate.idle)
         signalled.clear()
@@ -101,30 +183,11 @@ async def serve(
         await asyncio.sleep(GRACE_SECONDS)
     else:
         await _until_any(GRACE_SECONDS, gate.idle)
-    for task in tasks:
-        task.cancel()
-    accepting.close()
-    await runner.cleanup()
-    code = int(admission.failed.is_set())
-    if code or not admission.engine.close(GRACE_SECONDS):
-        os._exit(code)  # an ordinary exit would wait for the device, which may never answer
-    if followers:
-        followers.dismiss()
-    return code
 
 
-def listen(listener: socket.socket) -> None:
-    """Two starts can both bind a port. Only the first to be ready can listen on it."""
-    try:
-        listener.listen(BACKLOG)
-    except OSError as error:
-        raise StartupError(
-            f"Port {listener.getsockname()[1]} was taken while the model loaded ({error}). "
-            "Choose another --port."
-        ) from None
-
-
-def _watch_followers(followers: Followers, admission: Admission, signalled: asyncio.Event) -> None:
+def _watch_followers(
+    followers: "Followers", admission: "Admission", signalled: asyncio.Event
+) -> None:
     def on_loss() -> None:
         logger.error("A host is gone")
         admission.die("A host of the model is gone")

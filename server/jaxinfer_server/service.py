@@ -18,12 +18,11 @@ from jaxinfer_server import wire
 from jaxinfer_server.admission import Admission
 from jaxinfer_server.errors import ApiError
 from jaxinfer_server.intake import Intake
-from jaxinfer_server.metrics import RequestTracker
+from jaxinfer_server.record import RECORD
 from jaxinfer_server.response_store import ResponseStore
 
 T = TypeVar("T")
 
-TRACKER = web.RequestKey("tracker", RequestTracker)
 BODY_BYTES = web.RequestKey("body_bytes", int)
 # Less than this is handled on the event loop: a change of thread would cost more.
 SMALL_BYTES = 2 << 10
@@ -119,7 +118,7 @@ class Service:
         with self.admission.generate(
             exchange.requests, arrived_at, exchange.streamed, request[BODY_BYTES]
         ) as (stream, tracker):
-            request[TRACKER] = tracker
+            request[RECORD].tracker, request[RECORD].params = tracker, exchange.requests[0].params
             if exchange.streamed:
                 return await self._stream(request, exchange, stream)
             choices = await stream.whole()
@@ -160,7 +159,8 @@ class Service:
         except ConnectionError:
             raise
         except Exception as error:
-            await send(exchange.failure(ApiError.of(error), request.path))
+            request[RECORD].error = failure = ApiError.of(error)
+            await send(exchange.failure(failure, request.path))
         return response
 
     async def _compute(self, size: int, work: Callable[[], T]) -> T:

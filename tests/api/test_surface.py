@@ -1,22 +1,24 @@
 """What users are promised. A name may be added to expected/surface.txt, but never taken from it."""
 
-import argparse
 import dataclasses
-import importlib
 import inspect
 import re
 from pathlib import Path
 from unittest import mock
+
+from aiohttp import web
 
 import cases
 import jaxinfer
 from jaxinfer.api import outputs
 from jaxinfer.api.base import BaseLLM
 from jaxinfer.api.tokenizer import PublicTokenizer
-from jaxinfer.cli.main import COMMANDS
-from jaxinfer_server import control_routes, lora_routes
-from jaxinfer_server.app import create_app
+from jaxinfer.cli.main import COMMANDS, command_parser
+from jaxinfer.config.vllm_options import VLLM_ONLY
+from jaxinfer_server import app
+from jaxinfer_server.options import ServerOptions
 
+PINNED = (cases.EXPECTED / "surface.txt").read_text().splitlines()
 MANUAL = "".join(page.read_text() for page in (Path(__file__).parents[2] / "docs").glob("*.md"))
 
 
@@ -52,17 +54,19 @@ def python_names():
 
 
 def flags():
-    for command, (module, _) in COMMANDS.items():
-        parser = argparse.ArgumentParser(add_help=False)
-        importlib.import_module(module).add_arguments(parser)
-        for action in parser._actions:
-            yield from (f"flag {command} {flag}" for flag in action.option_strings)
+    """vLLM's own are pinned by tests/cli/vllm_flags.txt, unless they are here already."""
+    for command in COMMANDS:
+        for action in command_parser(command)._actions[1:]:  # after --help
+            for line in (f"flag {command} {flag}" for flag in action.option_strings):
+                if action.dest not in VLLM_ONLY or line in PINNED:
+                    yield line
 
 
 def routes():
     service = mock.MagicMock(max_body_bytes=1)
-    more = control_routes.routes(service, None, None) + lora_routes.routes(service, True, None)
-    for route in create_app(service, None, None, more).router.routes():
+    options = ServerOptions(source="", names=[], has_control_routes=True, may_load_adapters=True)
+    router = web.UrlDispatcher()
+    for route in router.add_routes(app.routes(service, None, options, None)):
         if route.method != "HEAD":
             yield f"route {route.method} {route.resource.canonical}"
 
@@ -72,7 +76,7 @@ def surface():
 
 
 def test_the_surface_is_the_pinned_one():
-    assert surface() == (cases.EXPECTED / "surface.txt").read_text().splitlines()
+    assert surface() == PINNED
 
 
 def is_documented(name):

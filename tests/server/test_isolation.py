@@ -11,11 +11,11 @@ import pytest
 
 import heavy
 import text_engine
-from jaxinfer import RequestError, StartupError
+from jaxinfer import RequestError
 from jaxinfer.frontend import pacing
 from jaxinfer.frontend.multimodal.sources import read_url
 from jaxinfer.frontend.request import Output, TokenLogprobs
-from jaxinfer_server import command, cost, intake, lifecycle
+from jaxinfer_server import cost, intake
 from jaxinfer_server.dialects import tokenization
 from jaxinfer_server.errors import ApiError
 from serving import JAXINFER, SMALL, Server, wait_for
@@ -82,16 +82,6 @@ def test_idle_connections_hold_up_nobody(server, sent):
         assert stream.read().endswith(b"data: [DONE]\n\n")
         if not sent:
             assert last.recv(1) == b""  # at --client-timeout
-
-
-def test_of_two_starts_on_one_port_the_slower_names_the_cause():
-    with (
-        command._bind("127.0.0.1", 0) as slower,
-        command._bind(*slower.getsockname()) as faster,
-    ):
-        lifecycle.listen(faster)
-        with pytest.raises(StartupError, match="was taken while the model loaded"):
-            lifecycle.listen(slower)
 
 
 def test_what_prompts_share_is_prepared_once():

@@ -68,13 +68,16 @@ class Server:
             raise
         return self
 
-    def wait_until_ready(self):
+    def wait_until_ready(self, words="Ready: .* on"):
         def ready():
             assert self.process.poll() is None, self.log
-            return re.search(r"Ready: .* on (http://127.0.0.1:(\d+))\n", self.log)
+            return re.search(rf"{words} (https?://127.0.0.1:(\d+)|unix:)", self.log)
 
         found = wait_for(ready, 600)
-        self.url, self.port = found[1], int(found[2])
+        self.url, self.port = found[1], int(found[2] or 0)
+
+    def wait_until_listening(self):
+        self.wait_until_ready("Listening on")
 
     @cached_property
     def client(self):

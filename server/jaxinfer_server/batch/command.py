@@ -52,8 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    vllm_options.review(vars(args), args.model)
-    options = EngineOptions.from_arguments(args)
+    options = vllm_options.engine_options(args)
     shard = re.fullmatch(r"(\d+)/(\d+)", args.shard)
     if not shard or int(shard[1]) >= int(shard[2]):
         raise StartupError(f"--shard {args.shard} must be I/N, with I from 0 to N - 1.")

@@ -17,10 +17,10 @@ from jaxinfer_server import wire
 from jaxinfer_server.admission import Admission
 from jaxinfer_server.batch.backlog import Task
 from jaxinfer_server.batch.results import Results
-from jaxinfer_server.command import STEP_TIMEOUT
 from jaxinfer_server.dialects import EXCHANGES
 from jaxinfer_server.errors import ApiError
 from jaxinfer_server.metrics import Metrics
+from jaxinfer_server.options import STEP_TIMEOUT
 from jaxinfer_server.service import Exchange, Service
 
 READ_AHEAD = 16  # requests that are tokenized before there is room for them
