@@ -10,6 +10,7 @@ from pathlib import Path
 
 from jaxinfer_convert import source
 from jaxinfer_convert.files import refuse_placeholder
+from jaxinfer_convert.upkeep import limit, locks
 
 # Raise this when the same source would convert differently.
 CONVERTER_VERSION = 2
@@ -17,6 +18,9 @@ CONVERTER_VERSION = 2
 OLDEST_USABLE_VERSION = 1
 # File times are coarse: a file changed this recently could change again and look the same.
 SETTLED_SECONDS = 2
+
+# The caches in which this process has looked for a checkpoint. It evicts from no other.
+_roots: set[Path] = set()
 
 
 def cache_root() -> Path:
@@ -52,11 +56,28 @@ class LastUse:
 
 
 def cached_path(root: Path, name: str, key: str) -> Path:
-    """The newest usable conversion, or else the place for a new one."""
+    """The newest usable conversion, or else the place for a new one. This process holds it."""
     stem = f"{re.sub('[/:]', '--', name):.100}-{key:.24}"
     versions = range(CONVERTER_VERSION, OLDEST_USABLE_VERSION - 1, -1)
     paths = [root / "checkpoints" / f"{stem}-v{version}" for version in versions]
-    return next((path for path in paths if path.exists()), paths[0])
+    _roots.add(root)
+    for path in paths:
+        locks.hold(root, path.name)
+        if path.exists():
+            return path
+    return paths[0]
+
+
+def make_room(path: Path, size: int) -> None:
+    """For a checkpoint that is about to be written, if `cached_path` chose its place."""
+    if path.parent.name == "checkpoints" and path.parents[1] in _roots:
+        limit.make_room(path.parents[1], size)
+
+
+def enforce_limit() -> None:
+    """Call this once a start holds all that it uses."""
+    for root in {cache_root(), *_roots}:
+        limit.enforce(root)
 
 
 def folder_key(folder: Path, root: Path) -> str:

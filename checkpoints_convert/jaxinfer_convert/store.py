@@ -22,12 +22,13 @@ import numpy as np
 from flax import traverse_util
 from orbax.checkpoint import v1 as ocp
 
-from jaxinfer_convert import checksums, migration
+from jaxinfer_convert import cache, checksums, migration
 from jaxinfer_convert.digest import format_digest
 from jaxinfer_convert.errors import CheckpointError, DamagedCheckpoint, WriteError
 from jaxinfer_convert.files import read_json
 from jaxinfer_convert.host_device import host_device
 from jaxinfer_convert.spec import ModelSpec
+from jaxinfer_convert.upkeep import entries, locks
 
 FORMAT_VERSION = 2
 MANIFEST = "jaxinfer.json"
@@ -64,6 +65,8 @@ class Checkpoint:
     @classmethod
     def open(cls, path: Any) -> "Checkpoint":
         """Checks every file but the weights, whose digest is checked as they load."""
+        if isinstance(path, Path):
+            _hold_if_cached(path.resolve())
         fields = _read_manifest(path)
         try:
             is_first = fields["format_version"] == 1
@@ -187,7 +190,8 @@ def write(
     `parameters` come in `digest_order`. The caller holds `locked(checkpoint.path)`.
     """
     staging = _beside(checkpoint.path, "partial")
-    shutil.rmtree(staging, ignore_errors=True)  # left by a conversion that was killed
+    stored = checkpoint.spec.parameters().values()
+    cache.make_room(checkpoint.path, sum(p.size * np.dtype(p.dtype).itemsize for p in stored))
     try:
         copy_assets(assets, staging / "assets")
         digest = _write_parameters(staging / "params", parameters)
@@ -213,13 +217,21 @@ def locked(path: Path) -> Iterator[None]:
     """Keep other processes from writing the checkpoint at `path`."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
+        _hold_if_cached(path)
         with filelock.FileLock(_beside(path, "lock")):
+            shutil.rmtree(_beside(path, "partial"), ignore_errors=True)  # of a killed conversion
             try:
                 yield
             finally:  # filelock makes a waiter whose file has gone try again
                 _beside(path, "lock").unlink(missing_ok=True)
     except OSError as error:
         raise WriteError(f"{path} cannot be written ({error}).") from None
+
+
+def _hold_if_cached(path: Path) -> None:
+    if entries.is_checkpoint(path):
+        locks.hold(path.parents[1], path.name)
+        locks.mark_used(path)
 
 
 def _beside(path: Path, suffix: str) -> Path:

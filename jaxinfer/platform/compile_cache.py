@@ -8,6 +8,7 @@ import hashlib
 import logging
 import os
 import pickle
+import platform
 import secrets
 import tempfile
 import threading
@@ -23,8 +24,9 @@ import jax
 from jax.experimental import serialize_executable
 
 import jaxinfer_convert
-from jaxinfer.platform import host
-from jaxinfer_convert.cache import cache_root
+from jaxinfer.platform import instructions
+from jaxinfer_convert.cache import cache_root, enforce_limit
+from jaxinfer_convert.upkeep import entries, locks
 
 logger = logging.getLogger(__name__)
 
@@ -56,6 +58,9 @@ def compiled(
     path = cache_root() / "executables" / key
     # A program for several hosts is tied to its cluster.
     is_kept = jax.process_count() == 1 and can_run(devices[0])
+    locks.hold(cache_root(), entries.JAX_PROGRAMS)
+    locks.hold(cache_root(), key[:8])  # which covers JAX's copy too
+    locks.mark_used(path)
     if is_kept and (found := _read(path, devices)):
         _record("kept")
         return found
@@ -85,6 +90,7 @@ def can_run(device: Any) -> bool:
 
 @contextmanager
 def log_compilation() -> Iterator[None]:
+    """Around a start. Its programs are held afterwards, so the cache is brought to its size."""
     before, started = _events.copy(), time.monotonic()
     yield
     counts: Counter[str] = Counter()
@@ -96,6 +102,7 @@ def log_compilation() -> Iterator[None]:
         counts["kept"] + counts["cache_hits"],
         counts["compile_requests_use_cache"] - counts["cache_hits"],
     )
+    enforce_limit()
 
 
 def _read(path: Path, devices: Sequence[Any]) -> Any:
@@ -119,7 +126,7 @@ def _write(path: Path, program: Any) -> None:
     try:
         data = pickle.dumps(serialize_executable.serialize(program))
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as work:
+        with tempfile.TemporaryDirectory(entries.PARTIAL, f".{path.name:.8}.", path.parent) as work:
             written = Path(work) / path.name
             written.write_bytes(hashlib.sha256(data).digest() + data)
             written.replace(path)
@@ -139,7 +146,7 @@ def _warn_not_kept(reason: str) -> None:
 
 @functools.cache
 def _installation() -> str:
-    digest = hashlib.sha256(host.cpu_features().encode())
+    digest = hashlib.sha256(repr((platform.machine(), sorted(instructions.available()))).encode())
     folders = [Path(__file__).parents[1] / name for name in _TRACED]
     for folder in (*folders, Path(jaxinfer_convert.__file__).parent):
         for source in sorted(folder.rglob("*.py")):

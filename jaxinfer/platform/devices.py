@@ -12,6 +12,7 @@ from jaxinfer.config.parallel import Hardware
 from jaxinfer.errors import StartupError
 from jaxinfer.platform import cuda, host, private
 from jaxinfer_convert.cache import cache_root
+from jaxinfer_convert.upkeep import limit as cache_limit
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +36,7 @@ def start_jax(memory_share: float, num_devices: int | None = None) -> None:
 
     If JAX has not started, and its default pool on a GPU is too small, it starts with a larger one.
     """
+    cache_limit.chosen()  # refuses a bad value before the model loads
     is_chosen = any(name in os.environ for name in _SHARE_VARIABLES)
     if is_chosen or _asked_for_cpu() or private.backends_are_initialized():
         return
@@ -52,6 +54,7 @@ def configure_jax(memory_share: float, num_devices: int | None = None) -> None:
 
     The first `num_devices` will be used, or else all.
     """
+    cache_limit.chosen()  # refuses a bad value before the model loads
     os.environ.pop("XLA_CLIENT_MEM_FRACTION", None)  # JAX refuses to have both names
     if not (_asked_for_cpu() or private.backends_are_initialized()):
         memory_share = _share_that_is_free(memory_share, num_devices)

@@ -26,6 +26,7 @@ def choose(backend):
 
 def no_compiler(monkeypatch):
     monkeypatch.setattr(build, "register", build.register.__wrapped__)
+    monkeypatch.setattr(build, "_cached", lambda _: {})
     monkeypatch.setenv("CXX", "no-such-compiler")
     return "no-such-compiler", "xla xla xla"
 
