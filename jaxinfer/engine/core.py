@@ -1,5 +1,6 @@
 """The step loop: schedule, execute, and hand the results to the tasks. One thread drives it."""
 
+from collections import Counter
 from concurrent.futures import Future
 from typing import NamedTuple
 
@@ -30,6 +31,12 @@ class SchedulerStats(NamedTuple):
     accepted_tokens: int = 0
     running_adapters: tuple[str, ...] = ()
     waiting_adapters: tuple[str, ...] = ()
+    prompt_tokens: int = 0  # computed or found in the cache, and each only once for a request
+    step_tokens: int = 0  # all that the steps have computed
+    # Steps by their tokens, rounded up to a power of two, and drafts by their accepted tokens.
+    # These are copies that nothing changes, so other threads may read them.
+    step_sizes: Counter[int] = Counter()  # noqa: RUF012
+    verified_drafts: Counter[int] = Counter()  # noqa: RUF012
 
 
 class InFlight(NamedTuple):
@@ -60,6 +67,9 @@ class EngineCore:
         self._gate = MaskGate(factory.mask_patience)
         self._unverified: dict[Task, _Unverified] = {}
         self._settings = np.zeros(executor.info.num_slots, ROW)  # by slot
+        self._prompt_counted: dict[Request, int] = {}  # tokens of each open request
+        self._prompt_tokens = self._step_tokens = 0
+        self._step_sizes: Counter[int] = Counter()
         self._has_launched = False
         self._launched: Step | None = None  # its forward pass is submitted, and its sampling not
         self._in_flight: InFlight | None = None
@@ -114,6 +124,7 @@ class EngineCore:
     def _process(self, in_flight: InFlight) -> list[Output]:
         outputs = []
         results = in_flight.results.result()
+        self._count(in_flight.step)
         for index, result in zip(in_flight.step.logits_indices, results, strict=True):
             task = self._tasks.get(index.sequence)  # None if it has ended since the step began
             output = task and task.update(index, result)
@@ -125,6 +136,16 @@ class EngineCore:
                 if not output.finish_reason or self._finish(task, output):
                     outputs.append(output)
         return outputs
+
+    def _count(self, step: Step) -> None:
+        """A prompt counts as far as any of its sequences has got, so no token counts twice."""
+        if size := len(step.plan.inputs.token_ids):
+            self._step_tokens += size
+            self._step_sizes[1 << (size - 1).bit_length()] += 1
+        for sequence, end in step.prompt_ends.items():
+            if (task := self._tasks.get(sequence)) and end > self._prompt_counted[task.request]:
+                self._prompt_tokens += end - self._prompt_counted[task.request]
+                self._prompt_counted[task.request] = end
 
     def _branch(self, branching: Branching) -> list[Output]:
         for task in branching.ended:
@@ -196,6 +217,7 @@ class EngineCore:
     def _track(self, task: Task) -> None:
         self._tasks[task.sequence] = task
         self._open.setdefault(task.request, set()).add(task)
+        self._prompt_counted.setdefault(task.request, 0)
         if task.constraint:
             self._constraints[task.sequence] = task.constraint
 
@@ -226,7 +248,7 @@ class EngineCore:
     def _forget(self, task: Task) -> None:
         self._open[task.request].remove(task)
         if not self._open[task.request]:
-            del self._open[task.request]
+            del self._open[task.request], self._prompt_counted[task.request]
 
     @property
     def requests(self) -> list[Request]:
@@ -261,4 +283,7 @@ class EngineCore:
             preemptions=scheduler.preemptions,
             running_adapters=scheduler.adapters.in_use,
             waiting_adapters=tuple(scheduler.waiting.adapters),
+            prompt_tokens=self._prompt_tokens,
+            step_tokens=self._step_tokens,
+            step_sizes=self._step_sizes.copy(),
         )

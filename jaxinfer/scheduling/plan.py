@@ -77,6 +77,7 @@ class Step(NamedTuple):
     admitted: list[Sequence]
     logits_indices: list[LogitsIndex]
     drafts: Drafts
+    prompt_ends: dict[Sequence, int]  # for each that is in its prompt: how far the step gets
 
 
 def build_step(
@@ -90,7 +91,7 @@ def build_step(
     """Lay out `counts` tokens of each sequence and then its drafts, and advance `computed`."""
     prefix_pages = {s.slot: cache.page_table(s) for s in admitted if s.computed}
     # Plain decodes are nearly all of the work, so they skip the general loop below.
-    decodes, chunks = [], []
+    decodes, chunks, prompt_ends = [], [], {}
     for sequence in counts:
         if sequence.computed == len(sequence.tokens) and sequence not in drafts:
             sequence.computed += 1
@@ -112,6 +113,8 @@ def build_step(
         token_ids += own_drafts
         indices += _prompt_indices(sequence, end, shift)
         sequence.computed = end
+        if start < sequence.prompt_length:
+            prompt_ends[sequence] = min(end, sequence.prompt_length)
         if end == len(sequence.tokens) + sequence.pending:
             indices += _sampled_indices(sequence, own_drafts, shift)
             sequence.pending += 1
@@ -121,7 +124,7 @@ def build_step(
     restores, snapshots = cache.states.plan_copies(counts) if cache.states else ([], [])
     copies = cache.take_block_copies()
     plan = StepPlan(inputs, prefix_pages, tower_work, restores, snapshots, adapter_loads, copies)
-    return Step(plan, admitted, indices, drafts)
+    return Step(plan, admitted, indices, drafts, prompt_ends)
 
 
 def _inputs(

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from prometheus_client import (
     CollectorRegistry,
     Counter,
@@ -17,48 +16,45 @@ from prometheus_client import (
     ProcessCollector,
     generate_latest,
 )
-from prometheus_client.core import GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from jaxinfer.engine.async_client import OutputStream
 from jaxinfer.engine.client import EngineClient
 from jaxinfer.frontend.request import Output, Request
+from jaxinfer_server import histograms
 
 logger = logging.getLogger(__name__)
 
 LOG_SECONDS = 10
-_SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5, 7.5)]
-_TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
-
-
-class _TokenGaps(Collector):
-    """A histogram that is filled in bulk: `Histogram.observe` is too slow for every token."""
-
-    def __init__(self, labels: dict[str, str]) -> None:
-        self._unbinned: list[float] = []
-        self._labels = labels
-        self._counts = np.zeros(len(_SECONDS) + 1, int)
-        self._sum = 0.0
-
-    def add(self, seconds: float) -> None:
-        self._unbinned.append(seconds)
-        if len(self._unbinned) > 4096:
-            self._bin()
-
-    def _bin(self) -> None:
-        self._counts += np.bincount(
-            np.searchsorted(_SECONDS, self._unbinned), minlength=len(self._counts)
-        )
-        self._sum += sum(self._unbinned)
-        self._unbinned.clear()
-
-    def collect(self) -> Iterator[HistogramMetricFamily]:
-        self._bin()
-        name, text = "vllm:inter_token_latency_seconds", "From one token to the next"
-        family = HistogramMetricFamily(name, text, labels=list(self._labels))
-        buckets = zip([*map(str, _SECONDS), "+Inf"], self._counts.cumsum().tolist(), strict=True)
-        family.add_metric(list(self._labels.values()), list(buckets), self._sum)
-        yield family
+# The histograms that get one value from a request, by their bucket edges.
+_HISTOGRAMS = [
+    (histograms.FIRST_TOKEN_SECONDS, {"time_to_first_token_seconds": "From arrival to a token"}),
+    (
+        histograms.TOKEN_SECONDS,
+        {"request_time_per_output_token_seconds": "A request's mean time between tokens"},
+    ),
+    (
+        histograms.REQUEST_SECONDS,
+        {
+            "e2e_request_latency_seconds": "From arrival to the last token",
+            "request_queue_time_seconds": "From arrival to getting a slot",
+            "request_prefill_time_seconds": "From getting a slot to the first token",
+            "request_decode_time_seconds": "From the first token to the last",
+            "request_inference_time_seconds": "From getting a slot to the last token",
+        },
+    ),
+    (
+        histograms.TOKENS,
+        {
+            "request_prompt_tokens": "A request's prompt tokens",
+            "request_generation_tokens": "A request's generated tokens",
+            "request_max_num_generation_tokens": "The longest of a prompt's replies",
+            "request_params_max_tokens": "The most tokens that a request could generate",
+        },
+    ),
+    (histograms.CHOICES, {"request_params_n": "The replies that were asked for a prompt"}),
+]
 
 
 class _Adapters(Collector):
@@ -82,6 +78,17 @@ class _Adapters(Collector):
         yield family
 
 
+@dataclass(slots=True)
+class _Progress:
+    """Of one choice, since its first output."""
+
+    arrived_at: float
+    admitted_at: float
+    first_at: float
+    last_at: float
+    tokens: int = 0
+
+
 class Metrics:
     """Each choice of a request counts as one request, and its prompt counts once."""
 
@@ -91,9 +98,10 @@ class Metrics:
         self._client = client
         self._counted = client.stats  # the engine's counters at the last export
         self.generated_tokens = 0  # a plain count, since `Counter.inc` is too slow for each token
-        self._prompt_tokens = self._exported_tokens = 0
-        self.token_gaps = _TokenGaps(self._labels)
+        self._exported_tokens = 0
+        self.token_gaps = histograms.TokenGaps(self._labels)
         self._registry.register(self.token_gaps)
+        self._registry.register(histograms.StepSizes(self._labels, client))
         if adapter_slots:
             self._registry.register(_Adapters(client, adapter_slots))
         ProcessCollector(registry=self._registry)
@@ -114,8 +122,17 @@ class Metrics:
         self._preemptions = self._metric(Counter, "num_preemptions", "Preempted requests")
         self._queries = self._metric(Counter, "prefix_cache_queries", "Tokens looked up")
         self._hits = self._metric(Counter, "prefix_cache_hits", "Tokens found")
+        self._drafts = self._metric(
+            Counter, "spec_decode_num_drafts", "Drafts of one or more tokens"
+        )
         self._drafted = self._metric(Counter, "spec_decode_num_draft_tokens", "Draft tokens")
         self._accepted = self._metric(Counter, "spec_decode_num_accepted_tokens", "Accepted drafts")
+        self._accepted_at = Counter(
+            "vllm:spec_decode_num_accepted_tokens_per_pos",
+            "Accepted draft tokens, by their place in the draft",
+            [*self._labels, "position"],
+            registry=self._registry,
+        )
         endings = Counter(
             "vllm:request_success",
             "Requests that have ended",
@@ -127,64 +144,61 @@ class Metrics:
             for reason in ("stop", "length", "abort", "error")
         }
         self._histograms = {
-            name: self._metric(
-                Histogram, name, text, buckets=_SECONDS if name.endswith("seconds") else _TOKENS
-            )
-            for name, text in {
-                "time_to_first_token_seconds": "From arrival to the first token",
-                "e2e_request_latency_seconds": "From arrival to the last token",
-                "request_time_per_output_token_seconds": "A request's mean time between tokens",
-                "request_queue_time_seconds": "From arrival to getting a slot",
-                "request_prefill_time_seconds": "From getting a slot to the first token",
-                "request_decode_time_seconds": "From the first token to the last",
-                "request_prompt_tokens": "A request's prompt tokens",
-                "request_generation_tokens": "A request's generated tokens",
-            }.items()
+            name: self._metric(Histogram, name, text, buckets=edges)
+            for edges, texts in _HISTOGRAMS
+            for name, text in texts.items()
         }
 
     def render(self) -> bytes:
         before, now = self._counted, self._client.stats
         self._preemptions.inc(now.preemptions - before.preemptions)
+        self._prompt.inc(now.prompt_tokens - before.prompt_tokens)
+        for accepted, drafts in (now.verified_drafts - before.verified_drafts).items():
+            self._drafts.inc(drafts)
+            for position in range(accepted):
+                self._accepted_at.labels(**self._labels, position=position).inc(drafts)
         self._drafted.inc(now.draft_tokens - before.draft_tokens)
         self._accepted.inc(now.accepted_tokens - before.accepted_tokens)
         self._generated.inc(self.generated_tokens - self._exported_tokens)
         self._counted, self._exported_tokens = now, self.generated_tokens
         return generate_latest(self._registry)
 
-    def started(self, output: Output, arrived_at: float, now: float) -> None:
+    def started(self, output: Output, progress: _Progress) -> None:
         if not output.index:
-            tokens = len(output.request.prompt_ids)
-            self._prompt.inc(tokens)
-            self._prompt_tokens += tokens
-            self._queries.inc(tokens)
+            self._queries.inc(len(output.request.prompt_ids))
             self._hits.inc(output.cached_tokens)
         self._observe(
-            time_to_first_token_seconds=now - arrived_at,
-            request_queue_time_seconds=output.admitted_at - arrived_at,
-            request_prefill_time_seconds=now - output.admitted_at,
+            time_to_first_token_seconds=progress.first_at - progress.arrived_at,
+            request_queue_time_seconds=progress.admitted_at - progress.arrived_at,
+            request_prefill_time_seconds=progress.first_at - progress.admitted_at,
         )
 
-    def ended(
-        self, output: Output, tokens: int, arrived_at: float, first_at: float, now: float
-    ) -> None:
+    def ended(self, output: Output, progress: _Progress) -> None:
         self._endings[str(output.finish_reason)].inc()
+        decode = progress.last_at - progress.first_at
         self._observe(
-            e2e_request_latency_seconds=now - arrived_at,
-            request_decode_time_seconds=now - first_at,
-            request_time_per_output_token_seconds=(now - first_at) / max(tokens - 1, 1),
+            e2e_request_latency_seconds=progress.last_at - progress.arrived_at,
+            request_inference_time_seconds=progress.last_at - progress.admitted_at,
+            request_decode_time_seconds=decode,
+            request_time_per_output_token_seconds=decode / max(progress.tokens - 1, 1),
             request_prompt_tokens=len(output.request.prompt_ids),
-            request_generation_tokens=tokens,
+            request_generation_tokens=progress.tokens,
         )
+        if output.request.max_tokens:
+            self._observe(request_params_max_tokens=output.request.max_tokens)
+
+    def all_ended(self, request: Request, longest: int) -> None:
+        self._observe(request_params_n=request.params.n, request_max_num_generation_tokens=longest)
 
     def cut_short(self, count: int, reason: str) -> None:
         self._endings[reason].inc(count)
 
     async def log_throughput(self) -> None:
         while True:
-            prompt_before, generated_before = self._prompt_tokens, self.generated_tokens
+            before, generated_before = self._client.stats, self.generated_tokens
             await asyncio.sleep(LOG_SECONDS)
-            prompt = self._prompt_tokens - prompt_before
             generated, stats = self.generated_tokens - generated_before, self._client.stats
+            prompt = stats.prompt_tokens - before.prompt_tokens
             if prompt or generated or stats.running:
                 logger.info(
                     "Throughput: %.1f prompt tokens/s, %.1f generated tokens/s. "
@@ -211,14 +225,6 @@ class Metrics:
         return metric.labels(**labels)
 
 
-@dataclass(slots=True)
-class _Progress:
-    admitted_at: float
-    first_at: float
-    last_at: float
-    tokens: int = 0
-
-
 @dataclass(frozen=True)
 class RequestUsage:
     """What one HTTP request took. With no token, it counts as queued until it was closed."""
@@ -242,6 +248,7 @@ class RequestTracker:
         self._metrics = metrics
         self._arrived_at = arrived_at
         self._progress: dict[tuple[Request, int], _Progress] = {}
+        self._lengths: dict[Request, list[int]] = {}  # of the choices that have ended
         self._endings: collections.Counter[str] = collections.Counter()
 
     def observe(self, output: Output, now: float) -> None:
@@ -250,14 +257,19 @@ class RequestTracker:
         if progress := self._progress.get((output.request, output.index)):
             metrics.token_gaps.add(now - progress.last_at)
         else:
-            progress = _Progress(output.admitted_at or now, now, now)
+            # One that failed before it got a slot has no time of admission.
+            progress = _Progress(self._arrived_at, output.admitted_at or now, now, now)
             self._progress[output.request, output.index] = progress
-            metrics.started(output, self._arrived_at, now)
+            metrics.started(output, progress)
         progress.last_at = now
         progress.tokens += tokens
         if output.finish_reason:
             self._endings[output.finish_reason] += 1
-            metrics.ended(output, progress.tokens, self._arrived_at, progress.first_at, now)
+            metrics.ended(output, progress)
+            lengths = self._lengths.setdefault(output.request, [])
+            lengths.append(progress.tokens)
+            if len(lengths) == output.request.params.candidates:
+                metrics.all_ended(output.request, max(lengths))
 
     def close(self, stream: OutputStream) -> None:
         reason = "error" if stream.error else "abort"

@@ -1,6 +1,6 @@
 """The engine with speculation: which sequences get draft tokens, and how many."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -54,9 +54,15 @@ class SpeculativeEngine(EngineCore):
         self._config = config
         self._backoffs: defaultdict[Sequence, _Backoff] = defaultdict(_Backoff)
         self._drafted = self._accepted = 0
+        self._verified_drafts: Counter[int] = Counter()
 
     def stats(self) -> SchedulerStats:
-        return super().stats()._replace(draft_tokens=self._drafted, accepted_tokens=self._accepted)
+        stats = super().stats()
+        return stats._replace(
+            draft_tokens=self._drafted,
+            accepted_tokens=self._accepted,
+            verified_drafts=self._verified_drafts.copy(),
+        )
 
     def reset_cache(self) -> None:
         super().reset_cache()
@@ -110,6 +116,7 @@ class SpeculativeEngine(EngineCore):
     def _record(self, sequence: Sequence, drafted: int, accepted: int) -> None:
         self._drafted += drafted
         self._accepted += accepted
+        self._verified_drafts[accepted] += 1
         backoff = self._backoffs[sequence]
         if accepted == drafted:
             backoff.depth = min(2 * backoff.depth, self._config.num_speculative_tokens)
