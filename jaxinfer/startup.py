@@ -4,7 +4,6 @@ import gc
 import hashlib
 import logging
 import multiprocessing
-import operator
 import random
 import secrets
 from collections.abc import Callable, Sequence
@@ -20,8 +19,7 @@ from jaxinfer import __version__
 from jaxinfer.config.lora import parse_modules
 from jaxinfer.config.options import EngineOptions, flag
 from jaxinfer.config.pooling import PoolerConfig
-from jaxinfer.config.resolved import EngineConfig, FrontendConfig, resolve
-from jaxinfer.config.sampling_params import SamplingParams
+from jaxinfer.config.resolved import EngineConfig, resolve
 from jaxinfer.engine.client import EngineClient
 from jaxinfer.engine.control import EngineControl
 from jaxinfer.engine.factory import create_engine
@@ -35,17 +33,21 @@ from jaxinfer.executor.startup import start_executors
 from jaxinfer.frontend.adapters import AdapterReader, AdapterRegistry
 from jaxinfer.frontend.assets import load_tokenizer
 from jaxinfer.frontend.chat.renderer import ChatRenderer, load_renderer
-from jaxinfer.frontend.defaults import RequestDefaults
+from jaxinfer.frontend.generation_config import added_eos_ids, request_defaults
 from jaxinfer.frontend.input_processor import InputProcessor
 from jaxinfer.frontend.multimodal.settings import missing_for_images
+from jaxinfer.frontend.tokenizers import fit
 from jaxinfer.frontend.tokenizers.base import Tokenizer
 from jaxinfer.model.new_weights import NewWeights
 from jaxinfer.platform import cluster, devices
 from jaxinfer.platform.profiling import Profiler
 from jaxinfer.platform.settings import own_settings
+from jaxinfer_convert import generation
 from jaxinfer_convert.dummy import open_dummy
 from jaxinfer_convert.errors import DamagedCheckpoint
+from jaxinfer_convert.finding import find_tokenizer
 from jaxinfer_convert.locate import discard, open_model
+from jaxinfer_convert.overrides import NO_OVERRIDES, Overrides, effects
 from jaxinfer_convert.pooling import StatedPooling, is_embedding_model, read_pooling
 from jaxinfer_convert.spec import VisionSpec
 from jaxinfer_convert.store import Checkpoint
@@ -54,7 +56,14 @@ from jaxinfer_convert.update import WeightNames
 logger = logging.getLogger(__name__)
 
 # Hosts may find the same model in different places, and only the leader takes requests.
-_HOST_LOCAL_OPTIONS = "download_dir", "revision", "profile", "allowed_media_domains"
+_HOST_LOCAL_OPTIONS = (
+    "download_dir",
+    "revision",
+    "tokenizer",
+    "tokenizer_revision",
+    "profile",
+    "allowed_media_domains",
+)
 
 
 class LoadedModel(NamedTuple):
@@ -134,17 +143,18 @@ def _load(
     opener: Callable[..., Checkpoint] = _open_in_subprocess if hosts else open_model
     if options.load_format == "dummy":
         opener = open_dummy
-    models = [(model, options.revision, options.download_path, options.quantization == "int4")]
+    overrides, downloads = model_overrides(model, options), options.download_path
+    models = [(model, options.revision, downloads, options.quantization == "int4", overrides)]
     if (speculative := options.speculative) and speculative.model:
         as_int4 = speculative.quantization == "int4"
-        models.append((speculative.model, speculative.revision, options.download_path, as_int4))
+        models.append((speculative.model, speculative.revision, downloads, as_int4, NO_OVERRIDES))
     checkpoints = [opener(*each) for each in models]
     if hosts:
         hosts.join()
     rebuilt = set()
     while True:  # a damaged cache entry is converted again, once
         try:
-            return load_checkpoints(checkpoints, options, place)
+            return load_checkpoints(checkpoints, options, place, overrides)
         except DamagedCheckpoint as damage:
             index = [each.path for each in checkpoints].index(damage.path)
             if index in rebuilt or not discard(models[index][0], damage):
@@ -158,12 +168,24 @@ def _load(
         checkpoints = [opener(*each) for each in models]
 
 
+def model_overrides(model: str, options: EngineOptions) -> Overrides:
+    name, revision = str(options.tokenizer or model), options.tokenizer_revision
+    if name == model and revision in (None, options.revision):
+        return Overrides(options.config_overrides)
+    folder = find_tokenizer(name, revision, options.download_path)
+    load_tokenizer(folder)  # which refuses before the model is fetched
+    return Overrides(options.config_overrides, folder)
+
+
 def load_checkpoints(
-    checkpoints: list[Checkpoint], options: EngineOptions, place: devices.Place | None = None
+    checkpoints: list[Checkpoint],
+    options: EngineOptions,
+    place: devices.Place | None = None,
+    overrides: Overrides = NO_OVERRIDES,
 ) -> LoadedModel:
     """The model's, then any draft model's. Every cheap check comes before the weights load."""
     checkpoint, draft = checkpoints[0], checkpoints[1] if len(checkpoints) > 1 else None
-    tokenizer = load_tokenizer(checkpoint.assets)
+    tokenizer = load_tokenizer(overrides.tokenizer or checkpoint.assets)
     vocab_size = min(checkpoint.spec.vocab_size, len(tokenizer.token_bytes))
     if place is None:
         devices.refuse_idle_accelerator()
@@ -177,19 +199,30 @@ def load_checkpoints(
     renderer = (
         ChatRenderer(tokenizer)
         if pooling
-        else load_renderer(checkpoint.assets, vision, tokenizer, config.frontend)
+        else load_renderer(
+            checkpoint.assets, vision, tokenizer, config.frontend, overrides.tokenizer
+        )
     )
-    defaults = _request_defaults(checkpoint, config.frontend)
+    if overrides.tokenizer:
+        own, rows = load_tokenizer(checkpoint.assets), checkpoint.spec.vocab_size
+        templates = renderer.template.sources if renderer.template else ()
+        fit.check_replacement(own, tokenizer, rows, templates)
+    sampling = config.frontend.generation
+    if sampling.folder:
+        generation.warn_of_unused(sampling.folder, checkpoint.spec)
+    defaults = request_defaults(checkpoint.assets, checkpoint.manifest.generation, sampling)
+    eos_ids = {*checkpoint.manifest.eos_token_ids, *added_eos_ids(sampling, vocab_size)}
+    if overrides.tokenizer:
+        eos_ids.update(generation.read_eos_ids(overrides.tokenizer, vocab_size))
     if pooler := config.model.pooler:
         _log_pooler(pooler)
     profiler = Profiler(config.profile_dir) if config.profile_dir else None
     if draft:
-        _check_same_tokens(tokenizer, load_tokenizer(draft.assets))
-    names = WeightNames(checkpoint.spec, checkpoint.assets)
+        fit.check_draft(tokenizer, load_tokenizer(draft.assets))
+    names = WeightNames(checkpoint.spec, checkpoint.assets, overrides.config)
     adapters = _load_adapters(options, config, names, renderer)
 
     executors = start_executors(config, checkpoints, vocab_size, place)
-    eos_ids = {*checkpoint.manifest.eos_token_ids}
     eos_ids |= renderer.chat_format.end_ids if renderer.chat_format else set()
     if (named := tokenizer.named_tokens.get("eos_token")) in tokenizer.control_ids:
         eos_ids.add(tokenizer.control_ids[named])
@@ -273,39 +306,16 @@ def _require_same_on_all_hosts(
     )
 
 
-def _request_defaults(checkpoint: Checkpoint, config: FrontendConfig) -> RequestDefaults:
-    defaults = checkpoint.manifest.generation if config.uses_generation_config else {}
-    try:
-        SamplingParams(**defaults)
-    except RequestError as error:
-        raise StartupError(
-            f"In the model's generation_config.json, {error} Use --generation-config vllm."
-        ) from None
-    if defaults:
-        logger.info("Sampling defaults from the model's generation config: %s", defaults)
-    return RequestDefaults(defaults)
-
-
-def _check_same_tokens(own: Tokenizer, draft: Tokenizer) -> None:
-    """Models of one family may differ in a few added tokens, which only costs a rejected draft."""
-    same = sum(map(operator.eq, own.token_bytes, draft.token_bytes))
-    if same < 0.9 * len(own.token_bytes):
-        raise StartupError(
-            f"The draft model shares only {same} of the model's {len(own.token_bytes)} tokens. "
-            "Use a draft with the same tokenizer, or the method `ngram`."
-        )
-
-
 def _open_in_subprocess(
-    model: str, revision: str | None, download_dir: Path | None, as_int4: bool
+    model: str, revision: str | None, download_dir: Path | None, as_int4: bool, overrides: Overrides
 ) -> Checkpoint:
     """Converting starts JAX, after which this process could no longer join the other hosts."""
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, spawn) as pool:
-        path = pool.submit(_converted, model, revision, download_dir, as_int4).result()
-    return open_model(path)
+        path = pool.submit(_converted, model, revision, download_dir, as_int4, overrides).result()
+    return effects.applied(open_model(path), overrides.config)
 
 
-def _converted(model: str, revision: str | None, download_dir: Path | None, as_int4: bool) -> str:
+def _converted(*arguments: Any) -> str:
     jax.config.update("jax_platforms", "cpu")
-    return str(open_model(model, revision, download_dir, as_int4).path)
+    return str(open_model(*arguments).path)

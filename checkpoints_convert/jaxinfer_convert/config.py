@@ -13,9 +13,9 @@ T = TypeVar("T")
 class Config:
     """One JSON object of a config file. A null counts as absent; errors name the key."""
 
-    def __init__(self, values: dict[str, Any], path: Path) -> None:
+    def __init__(self, values: dict[str, Any], origin: Path | str) -> None:
         self._values = values
-        self._path = path
+        self.origin = origin
 
     def get(self, key: str, default: Any = None) -> Any:
         value = self._values.get(key)
@@ -24,12 +24,15 @@ class Config:
     def names(self) -> list[str]:
         return list(self._values)
 
+    def values(self) -> dict[str, Any]:
+        return dict(self._values)
+
     def with_defaults(self, **defaults: Any) -> "Config":
         """A family's defaults fill the keys that are left out, but not those that are null."""
-        return Config(defaults | self._values, self._path)
+        return Config(defaults | self._values, self.origin)
 
     def with_values(self, **values: Any) -> "Config":
-        return Config(self._values | values, self._path)
+        return Config(self._values | values, self.origin)
 
     def choice(self, key: str, meanings: Mapping[str, T]) -> T:
         if str(self.get(key)) not in meanings:
@@ -75,7 +78,7 @@ class Config:
         values = self.get(key, {})
         if not isinstance(values, dict):
             self.refuse(key, "it must be an object")
-        return Config(values, self._path)
+        return Config(values, self.origin)
 
     def require(self, key: str, *supported: Any) -> None:
         """Refuse a setting that would change the mathematics in a way that we do not follow."""
@@ -85,7 +88,7 @@ class Config:
     def refuse(self, key: str, cure: str) -> NoReturn:
         value = self.get(key)
         found = "missing" if value is None else f"{value!r:.80}"
-        raise CheckpointError(f"{self._path}: `{key}` is {found}; {cure}.")
+        raise CheckpointError(f"{self.origin}: `{key}` is {found}; {cure}.")
 
 
 def _is_number(value: Any) -> bool:

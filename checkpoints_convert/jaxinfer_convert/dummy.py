@@ -13,6 +13,8 @@ import numpy as np
 
 from jaxinfer_convert import finding, generation, int4, locate, source, store
 from jaxinfer_convert.gguf.finding import find_gguf
+from jaxinfer_convert.overrides import NO_OVERRIDES, Overrides
+from jaxinfer_convert.overrides.editing import edited
 from jaxinfer_convert.spec import Parameter
 
 PERIOD = 65521  # of the values; a prime, so that no two rows are alike
@@ -34,23 +36,34 @@ class DummyCheckpoint(store.Checkpoint):
 
 
 def open_dummy(
-    model: str, revision: str | None, download_dir: Path | None, as_int4: bool
+    model: str,
+    revision: str | None,
+    download_dir: Path | None,
+    as_int4: bool,
+    overrides: Overrides = NO_OVERRIDES,
 ) -> DummyCheckpoint:
-    spec = locate.read_architecture(model, revision, download_dir)
+    spec = locate.read_architecture(model, revision, download_dir, overrides)
     folder = Path(tempfile.mkdtemp(prefix="jaxinfer-"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     assets = folder / "assets"
     if locate.is_converted(model):
         shutil.copytree(locate.open_model(model).assets, assets)
-    elif gguf := find_gguf(model, revision, download_dir):
+    elif gguf := find_gguf(model, revision, download_dir, overrides.tokenizer):
         assets.mkdir()
         for name, values in gguf.preview().assets.items():
             (assets / name).write_text(json.dumps(values))
     else:
-        found = finding.find_model(model, revision, download_dir)
+        found = finding.find_model(model, revision, download_dir, overrides)
         assert isinstance(found, finding.Model)
-        source.require_tokenizer(found.folders)
+        if not overrides.tokenizer:
+            source.require_tokenizer(found.folders)
         store.copy_assets(found.assets(), assets)
+    if overrides.tokenizer and not source.has_tokenizer(assets):
+        lent = source.tokenizer_files(overrides.tokenizer)
+        store.copy_assets({Path(file.name): file for file in lent}, assets)
+    if overrides.config:
+        config = edited(source.read_config(assets), overrides.config)
+        (assets / "config.json").write_text(json.dumps(config.values()))
     spec = int4.with_int4(spec) if as_int4 else spec
     manifest = store.Manifest(
         source=model,

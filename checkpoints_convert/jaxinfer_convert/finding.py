@@ -8,10 +8,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from jaxinfer_convert import adapter, cache, source
+from jaxinfer_convert import adapter, cache, source, store
+from jaxinfer_convert.config import Config
 from jaxinfer_convert.errors import CheckpointError, WriteError
 from jaxinfer_convert.families import find_family
 from jaxinfer_convert.gguf.finding import GgufSource, find_gguf
+from jaxinfer_convert.overrides import NO_OVERRIDES, Overrides
+from jaxinfer_convert.overrides.editing import edited
 
 logger = logging.getLogger(__name__)
 
@@ -99,6 +102,12 @@ class Model:
     def assets(self) -> dict[Path, Path]:
         return self.folders.assets()
 
+    def config(self) -> Config:
+        return source.read_config(self.folders.weights)
+
+    def has_tokenizer(self) -> bool:
+        return self.folders.has_tokenizer()
+
     @contextmanager
     def fetched(self) -> Iterator[source.Folders]:
         """With the weights."""
@@ -112,11 +121,13 @@ class Model:
             part.remember()
 
 
-def find_model(name: str, revision: str | None, download_dir: Path | None) -> Model | GgufSource:
+def find_model(
+    name: str, revision: str | None, download_dir: Path | None, overrides: Overrides = NO_OVERRIDES
+) -> Model | GgufSource:
     """Every file but the weights is at hand afterwards."""
-    if gguf := find_gguf(name, revision, download_dir):
+    if gguf := find_gguf(name, revision, download_dir, overrides.tokenizer):
         return gguf
-    own = _with_assets(name, revision, download_dir)
+    own = _with_assets(name, revision, download_dir, overrides)
     if not source.has_adapter(own.path):
         return Model(own, None)
     adapter.read_config(own.path)
@@ -125,7 +136,7 @@ def find_model(name: str, revision: str | None, download_dir: Path | None) -> Mo
         return Model(own, None)
     base_name, base_revision = _named_base(own.path)
     try:
-        base = _with_assets(base_name, base_revision, download_dir)
+        base = _with_assets(base_name, base_revision, download_dir, overrides)
         if source.has_adapter(base.path):
             raise CheckpointError("It has an adapter of its own, which must be merged first.")
     except WriteError:
@@ -147,12 +158,38 @@ def find_adapter(name: str, download_dir: Path | None) -> Path:
     return hub.download_adapter(name, download_dir)
 
 
-def find_config(name: str, revision: str | None, download_dir: Path | None) -> Path:
+def find_tokenizer(name: str, revision: str | None, download_dir: Path | None) -> Path:
+    """The folder of --tokenizer, which is downloaded if `name` is a hub id."""
+    if (folder := Path(name).expanduser()).exists():
+        if revision is not None:
+            raise CheckpointError(
+                f"--tokenizer-revision is for hub ids, and {name} is local. Leave it out."
+            )
+        folder = folder / "assets" if store.is_checkpoint(folder) else folder
+    else:
+        from jaxinfer_convert import hub
+
+        try:
+            folder = hub.download_tokenizer(name, revision, download_dir)
+        except CheckpointError as error:
+            reason = str(error).replace("--revision", "--tokenizer-revision")
+            raise CheckpointError(f"--tokenizer {reason}") from None
+    if not source.has_tokenizer(folder):
+        raise CheckpointError(
+            f"--tokenizer {name} holds no tokenizer. Give a folder or a hub id that has "
+            "tokenizer.json or tokenizer.model."
+        )
+    return folder
+
+
+def find_config(
+    name: str, revision: str | None, download_dir: Path | None, overrides: Overrides
+) -> Path:
     """The folder with the model's config.json. Nothing else is downloaded."""
-    folder = _find(name, revision, download_dir).path
+    folder = _find(name, revision, download_dir, overrides).path
     if (folder / "config.json").exists():
         return folder
-    return _find(*_named_base(folder), download_dir).path
+    return _find(*_named_base(folder), download_dir, overrides).path
 
 
 def commit_for_offline_use(
@@ -173,13 +210,17 @@ def refuse_revision(name: str, revision: str | None) -> None:
         raise CheckpointError(f"--revision is for hub ids, and {name} is a folder. Leave it out.")
 
 
-def _with_assets(name: str, revision: str | None, download_dir: Path | None) -> _Folder | _Snapshot:
-    found = _find(name, revision, download_dir)
+def _with_assets(
+    name: str, revision: str | None, download_dir: Path | None, overrides: Overrides
+) -> _Folder | _Snapshot:
+    found = _find(name, revision, download_dir, overrides)
     found.fetch_assets()
     return found
 
 
-def _find(name: str, revision: str | None, download_dir: Path | None) -> _Folder | _Snapshot:
+def _find(
+    name: str, revision: str | None, download_dir: Path | None, overrides: Overrides
+) -> _Folder | _Snapshot:
     path = Path(name).expanduser()
     found: _Folder | _Snapshot
     if path.is_dir():
@@ -192,7 +233,8 @@ def _find(name: str, revision: str | None, download_dir: Path | None) -> _Folder
     else:
         found = _Snapshot(name, revision, download_dir)
     if (found.path / "config.json").exists() or not source.has_adapter(found.path):
-        find_family(source.read_config(found.path))  # refuse before the weights are downloaded
+        # Refuse before the weights are downloaded.
+        find_family(edited(source.read_config(found.path), overrides.config))
     return found
 
 

@@ -11,6 +11,7 @@ from msgspec.structs import asdict, replace
 from jaxinfer_convert import source, store
 from jaxinfer_convert.convert import open_weights
 from jaxinfer_convert.errors import CheckpointError
+from jaxinfer_convert.overrides import effects
 from jaxinfer_convert.reader import Leaves
 from jaxinfer_convert.spec import ModelSpec, leaves_of
 from jaxinfer_convert.update import WeightNames, WeightUpdate
@@ -27,13 +28,13 @@ def folder_update(folder: Path, names: WeightNames) -> WeightUpdate:
     if store.is_checkpoint(folder):
         checkpoint = store.Checkpoint.open(folder)
         spec, read = checkpoint.spec, checkpoint.read
-        _check_fit(folder, spec, names.spec)
+        _check_fit(folder, _as_served(spec, checkpoint.assets, names), names.spec)
         _check_digest(checkpoint)
     else:
         adapter = folder if source.has_adapter(folder) else None
         spec, read_parameter = open_weights(source.Folders(folder, adapter))
         read = partial(_leaves, read_parameter, set(spec.declared_parameters()))
-        _check_fit(folder, spec, names.spec)
+        _check_fit(folder, _as_served(spec, folder, names), names.spec)
     shapes = {
         path: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
         for path, leaf in spec.parameters().items()
@@ -43,6 +44,14 @@ def folder_update(folder: Path, names: WeightNames) -> WeightUpdate:
 
 def _leaves(read: Callable[[str], Leaves], parameters: set[str], wanted: list[str]) -> Leaves:
     return {leaf: a for path in wanted if path in parameters for leaf, a in read(path).items()}
+
+
+def _as_served(spec: ModelSpec, assets: Path, names: WeightNames) -> ModelSpec:
+    if not names.overrides:
+        return spec
+    config = source.read_config(assets)
+    effects.refuse_those_of_the_weights(str(assets), config, names.overrides)
+    return effects.with_overrides(spec, config, names.overrides)
 
 
 def _check_fit(folder: Path, new: ModelSpec, served: ModelSpec) -> None:

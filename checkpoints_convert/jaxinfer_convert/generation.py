@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ _FOLLOWED = {
     "max_new_tokens": "max_tokens",
     "min_new_tokens": "min_tokens",
     "stop_strings": "stop",
+    "skip_special_tokens": "skip_special_tokens",
 }
 _BIASES = "suppress_tokens", "bad_words_ids", "sequence_bias"
 _LARGEST_BIAS, _MOST_BIASES = 100, 1024  # of a request's logit_bias
@@ -62,7 +64,12 @@ _NOT_THE_MODEL_S = {"do_sample": False, "top_k": 50}
 
 def read_defaults(folder: Path) -> dict[str, Any]:
     """The values are checked at the start, where a flag can set them all aside."""
-    fields = _fields(folder)
+    return defaults_of(read_fields(folder), folder)
+
+
+def defaults_of(stated: Mapping[str, Any], folder: Path | None) -> dict[str, Any]:
+    """Biases are read only with a `folder`, which has the tokenizer and the EOS ids."""
+    fields = {name: value for name, value in stated.items() if value is not None}
     defaults = {ours: fields[theirs] for theirs, ours in _FOLLOWED.items() if theirs in fields}
     for name in ("top_k", "max_tokens", "min_tokens"):
         if isinstance(value := defaults.get(name), float) and value.is_integer():
@@ -73,7 +80,7 @@ def read_defaults(folder: Path) -> dict[str, Any]:
         defaults["stop"] = [defaults["stop"]]
     if fields.get("do_sample", True) in (False, "false", "False"):
         defaults["temperature"] = 0.0
-    if bias := _logit_bias(folder, fields):
+    if folder and (bias := _logit_bias(folder, fields)):
         defaults["logit_bias"] = bias
     return defaults
 
@@ -83,15 +90,25 @@ def read_stored_defaults(folder: Path) -> dict[str, Any]:
     return {name: value for name, value in read_defaults(folder).items() if name != "logit_bias"}
 
 
-def read_eos_ids(folder: Path, vocab_size: int) -> tuple[int, ...]:
-    return tuple(token for token in _declared_eos_ids(folder) if 0 <= token < vocab_size)
+def read_eos_ids(folder: Path, vocab_size: int, config: Config | None = None) -> tuple[int, ...]:
+    """`config` stands in for the folder's config.json."""
+    return tuple(token for token in _declared_eos_ids(folder, config) if 0 <= token < vocab_size)
+
+
+def stated_eos_ids(config: Config) -> list[int]:
+    return _eos_ids(config) or _eos_ids(config.section("text_config"))
+
+
+def not_followed(fields: Mapping[str, Any], folder: Path) -> list[str]:
+    biases = _BIASES if _logit_bias(folder, dict(fields)) is not None else ()
+    return [name for name in fields if name not in (*_FOLLOWED, *biases, "do_sample")]
 
 
 def warn_of_unused(folder: Path, spec: ModelSpec) -> None:
     """These are a model's advice on decoding, so a model that gives it is still served."""
     if beyond := [t for t in _declared_eos_ids(folder) if not 0 <= t < spec.vocab_size]:
         logger.warning("eos_token_id: the model has no token %s, so it ends no reply", beyond)
-    fields = _fields(folder)
+    fields = read_fields(folder)
     unused = [name for name, off in _NOT_FOLLOWED.items() if fields.get(name, off) != off]
     if _logit_bias(folder, fields) is not None:
         unused = [name for name in unused if name not in _BIASES]
@@ -106,7 +123,7 @@ def warn_of_unused(folder: Path, spec: ModelSpec) -> None:
         )
 
 
-def _fields(folder: Path) -> dict[str, Any]:
+def read_fields(folder: Path) -> dict[str, Any]:
     """As in transformers, config.json stands in for a missing generation config."""
     if (folder / FILE).exists():
         fields = read_optional_json(folder / FILE)
@@ -141,11 +158,12 @@ def _logit_bias(folder: Path, fields: dict[str, Any]) -> dict[int, float] | None
     return bias if len(bias) <= _MOST_BIASES else None
 
 
-def _declared_eos_ids(folder: Path) -> list[int]:
+def _declared_eos_ids(folder: Path, config: Config | None = None) -> list[int]:
     """Every id in either config: chat models often list their end of turn in only one."""
     generation, model = (
         Config(read_optional_json(folder / name), folder / name) for name in (FILE, "config.json")
     )
+    model = config or model
     ids = _eos_ids(generation) + _eos_ids(model) or _eos_ids(model.section("text_config"))
     return list(dict.fromkeys(ids))
 

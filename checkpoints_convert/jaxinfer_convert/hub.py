@@ -65,6 +65,11 @@ def download(repo: str, commit: str, download_dir: Path | None) -> Path:
     return folder
 
 
+def download_tokenizer(repo: str, revision: str | None, download_dir: Path | None) -> Path:
+    """Its repository may hold no model."""
+    return _fetch(repo, revision or "main", download_dir, *source.ASSETS, *source.BPE_FILES)
+
+
 def download_adapter(repo: str, download_dir: Path | None) -> Path:
     commit = fetch_config(repo, None, download_dir).name
     return _fetch(

@@ -12,11 +12,15 @@ from etils import epath
 from msgspec.structs import replace
 
 from jaxinfer_convert import cache, finding, generation, int4, source, store
+from jaxinfer_convert.config import Config
 from jaxinfer_convert.convert import convert_folder
 from jaxinfer_convert.errors import CheckpointError, DamagedCheckpoint, WriteError
 from jaxinfer_convert.expected_quantization import with_expected_quantization
 from jaxinfer_convert.families import find_family
 from jaxinfer_convert.gguf.finding import find_gguf
+from jaxinfer_convert.overrides import NO_OVERRIDES, Overrides, effects
+from jaxinfer_convert.overrides.editing import edited
+from jaxinfer_convert.overrides.variant import to_convert
 from jaxinfer_convert.requantize import requantize
 from jaxinfer_convert.spec import ModelSpec
 
@@ -33,25 +37,34 @@ _CACHE_CURE = (
 
 
 def open_model(
-    model: str, revision: str | None = None, download_dir: Path | None = None, as_int4: bool = False
+    model: str,
+    revision: str | None = None,
+    download_dir: Path | None = None,
+    as_int4: bool = False,
+    overrides: Overrides = NO_OVERRIDES,
 ) -> store.Checkpoint:
     """Open a checkpoint, or convert a Hugging Face or GGUF model into the cache first."""
     if is_converted(model):
         finding.refuse_revision(model, revision)
         path = epath.Path(model) if model.startswith(BUCKETS) else Path(model).expanduser()
         checkpoint = store.Checkpoint.open(path)
-        return _with_current_defaults(_in_int4(checkpoint, download_dir) if as_int4 else checkpoint)
+        if overrides.config:
+            config = source.read_config(checkpoint.assets)
+            effects.refuse_those_of_the_weights(model, config, overrides.config)
+            effects.warn_of_idle(config, overrides.config)
+        checkpoint = _in_int4(checkpoint, download_dir) if as_int4 else checkpoint
+        return effects.applied(_with_current_defaults(checkpoint), overrides.config)
     with _with_cure(_CACHE_CURE):
         try:
-            checkpoint = _open_cached(model, revision, download_dir, as_int4)
+            checkpoint = _open_cached(model, revision, download_dir, as_int4, overrides)
         except CheckpointError:
             # Reading a newer config, as `plan` does, moves the hub's cache to a commit whose
             # weights it lacks.
             if not (commit := finding.commit_for_offline_use(model, revision, download_dir)):
                 raise
             logger.warning("The hub is out of reach, so %s is served at commit %s", model, commit)
-            checkpoint = _open_cached(model, commit, download_dir, as_int4)
-    return _with_current_defaults(checkpoint)
+            checkpoint = _open_cached(model, commit, download_dir, as_int4, overrides)
+    return effects.applied(_with_current_defaults(checkpoint), overrides.config)
 
 
 def discard(model: str, damage: DamagedCheckpoint) -> bool:
@@ -95,14 +108,22 @@ def convert_model(
     generation.warn_of_unused(out / "assets", spec)
 
 
-def read_architecture(model: str, revision: str | None, download_dir: Path | None) -> ModelSpec:
+def read_architecture(
+    model: str, revision: str | None, download_dir: Path | None, overrides: Overrides = NO_OVERRIDES
+) -> ModelSpec:
     """The spec, from the config or the GGUF headers alone."""
     if is_converted(model):
-        return open_model(model, revision).spec
+        return open_model(model, revision, overrides=overrides).spec
     with _with_cure(_CACHE_CURE):
-        if gguf := find_gguf(model, revision, download_dir):
-            return gguf.preview().stored_spec()
-        config = source.read_config(finding.find_config(model, revision, download_dir))
+        if gguf := find_gguf(model, revision, download_dir, overrides.tokenizer):
+            preview = gguf.preview()
+            config = Config(preview.assets["config.json"], model)
+            effects.refuse_those_of_the_weights(model, config, overrides.config)
+            effects.warn_of_idle(config, overrides.config)
+            return effects.with_overrides(preview.stored_spec(), config, overrides.config)
+        config = source.read_config(finding.find_config(model, revision, download_dir, overrides))
+    effects.warn_of_idle(config, overrides.config)
+    config = edited(config, overrides.config)
     dtype = config.get("dtype", config.get("torch_dtype"))
     family = find_family(config)
     spec = family.read_spec(config)
@@ -111,9 +132,10 @@ def read_architecture(model: str, revision: str | None, download_dir: Path | Non
 
 
 def _open_cached(
-    model: str, revision: str | None, download_dir: Path | None, as_int4: bool
+    model: str, revision: str | None, download_dir: Path | None, as_int4: bool, overrides: Overrides
 ) -> store.Checkpoint:
-    found = finding.find_model(model, revision, download_dir)
+    own = finding.find_model(model, revision, download_dir, overrides)
+    found = to_convert(own, overrides, cache.root_for(download_dir))
     out = _entry_path(download_dir, found.name, found.key(), as_int4)
 
     def write() -> None:

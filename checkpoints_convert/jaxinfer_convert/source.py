@@ -117,6 +117,9 @@ class Folders:
     weights: Path
     adapter: Path | None = None
 
+    def has_tokenizer(self) -> bool:
+        return any(map(has_tokenizer, filter(None, (self.weights, self.adapter))))
+
     def assets(self) -> dict[Path, Path]:
         """By their names in a checkpoint. An adapter's files replace those of its base."""
         assets = {file.relative_to(self.weights): file for file in asset_files(self.weights)}
@@ -127,6 +130,10 @@ class Folders:
         if has_tokenizer(self.adapter):  # parts of two tokenizers would not agree
             assets = {name: file for name, file in assets.items() if not _is_of_tokenizer(name)}
         return assets | own
+
+
+def tokenizer_files(folder: Path) -> list[Path]:
+    return [file for file in asset_files(folder) if _is_of_tokenizer(file)]
 
 
 def _is_of_tokenizer(asset: Path) -> bool:
@@ -208,10 +215,11 @@ def asset_files(folder: Path) -> list[Path]:
 
 
 def require_tokenizer(folders: Folders) -> None:
-    if not any(map(has_tokenizer, filter(None, (folders.weights, folders.adapter)))):
+    if not folders.has_tokenizer():
         choices = ", or ".join(" with ".join(files) for files in TOKENIZERS)
         raise CheckpointError(
-            f"{folders.weights} has no {choices}. Copy the model's tokenizer into it."
+            f"{folders.weights} has no {choices}. Copy the model's tokenizer into it, "
+            "or serve it with --tokenizer."
         )
 
 

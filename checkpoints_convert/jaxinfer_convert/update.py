@@ -57,8 +57,11 @@ class WeightUpdate:
 class WeightNames:
     """A model's parameters, by their paths in a checkpoint and by Hugging Face's names."""
 
-    def __init__(self, spec: ModelSpec, assets: Path) -> None:
+    def __init__(
+        self, spec: ModelSpec, assets: Path, overrides: Mapping[str, Any] | None = None
+    ) -> None:
         self.spec = spec
+        self.overrides = overrides or {}  # of the config, which a folder of new weights gets too
         self._assets = assets
         self._declared = spec.declared_parameters()
         self._stored = spec.parameters()

@@ -3,7 +3,7 @@
 import gc
 import os
 import weakref
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any, Self
 
 import jax
@@ -36,6 +36,8 @@ class BaseLLM:
         chosen = _chosen_devices(devices, mesh)
         loaded = load_beside_caller(os.fspath(model), settings, chosen, self._may_span_hosts)
         self._processor, self._control = loaded.processor, loaded.control()
+        # As in vLLM, max_new_tokens limits a server's clients, and is only a default here.
+        self._processor.defaults = replace(self._processor.defaults, most_tokens=None)
         self._client = self._control.client
         weakref.finalize(self, self._client.close)  # its thread would keep the model in memory
 

@@ -33,9 +33,11 @@ def run(args: argparse.Namespace) -> int:
     # XLA logs a harmless error when a program's arguments exceed 80% of a GPU's memory.
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     from jaxinfer.executor.forecast import forecast
+    from jaxinfer.startup import model_overrides
     from jaxinfer_convert.locate import read_architecture
 
-    spec = read_architecture(args.model, options.revision, options.download_path)
+    overrides = model_overrides(args.model, options)
+    spec = read_architecture(args.model, options.revision, options.download_path, overrides)
     draft = None
     if (speculative := options.speculative) and speculative.model:
         draft = read_architecture(speculative.model, speculative.revision, options.download_path)

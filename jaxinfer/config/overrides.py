@@ -5,7 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from jaxinfer.config.json_option import JsonOption, json_object
-from jaxinfer.errors import StartupError
+from jaxinfer.config.sampling_params import SamplingParams
+from jaxinfer.errors import RequestError, StartupError
+from jaxinfer_convert import generation
 
 _YARN = '{"rope_type": "yarn", "factor": 4.0}'
 # What a request's own fields give to a chat template.
@@ -26,14 +28,22 @@ def config_overrides(
 
 
 def generation_overrides(given: JsonOption) -> dict[str, Any]:
-    return json_object("--override-generation-config", given, '{"temperature": 0.5}')
+    flag = "--override-generation-config"
+    overrides = json_object(flag, given, '{"temperature": 0.5}')
+    try:
+        SamplingParams(**generation.defaults_of(overrides, None))
+    except RequestError as error:
+        raise StartupError(f"{flag} is not valid: {error}") from None
+    if overrides.get("max_new_tokens") == 0:
+        raise StartupError(f"{flag} needs 1 or more as max_new_tokens.")
+    return overrides
 
 
 def generation_folder(given: str | Path) -> Path | None:
     if given in ("auto", "vllm"):
         return None
     with suppress(OSError, RuntimeError):  # a name that is too long, or an unknown ~user
-        if ((folder := Path(given).expanduser()) / "generation_config.json").is_file():
+        if ((folder := Path(given).expanduser()) / generation.FILE).is_file():
             return folder
     raise StartupError(
         f"--generation-config {str(given)!r:.200} is no folder with a generation_config.json. "

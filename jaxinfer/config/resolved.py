@@ -1,8 +1,10 @@
 """What the flat options mean for one model on one machine. `resolve` decides every default."""
 
 from bisect import bisect_left
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from jaxinfer.config.images import ImageConfig
 from jaxinfer.config.lora import LoraConfig
@@ -77,15 +79,23 @@ class SchedulerConfig:
 
 
 @dataclass(frozen=True)
+class GenerationConfig:
+    uses_own: bool = True  # the model's generation_config.json
+    folder: Path | None = None  # with one in its place
+    overrides: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class FrontendConfig:
     chat_template: str | None = None
     tool_call_parser: str = "auto"
     reasoning_parser: str = "auto"
     allowed_media_domains: tuple[str, ...] = ()
     allowed_special_tokens: tuple[str, ...] = ()
-    uses_generation_config: bool = True
+    generation: GenerationConfig = field(default_factory=GenerationConfig)
     takes_priorities: bool = False
     images: ImageConfig = field(default_factory=ImageConfig)
+    template_variables: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -169,9 +179,14 @@ def resolve(
             reasoning_parser=options.reasoning_parser,
             allowed_media_domains=tuple(options.allowed_media_domains or ()),
             allowed_special_tokens=tuple(options.allowed_special_tokens or ()),
-            uses_generation_config=options.generation_config == "auto",
+            generation=GenerationConfig(
+                options.generation_config == "auto",
+                options.generation_folder,
+                options.generation_overrides,
+            ),
             takes_priorities=options.scheduling_policy == "priority",
             images=options.images,
+            template_variables=options.template_variables,
         ),
         seed=options.seed,
         profile_dir=options.profile,
@@ -193,7 +208,12 @@ def _pooler(
 def _for_pooling(
     options: EngineOptions, pooler: PoolerConfig, context: int, platform: str
 ) -> EngineOptions:
-    for name in ("speculative_config", "chat_template"):
+    for name in (
+        "speculative_config",
+        "chat_template",
+        "default_chat_template_kwargs",
+        "override_generation_config",
+    ):
         if getattr(options, name):
             raise StartupError(f"{flag(name)} is for a model that generates. Leave it out.")
     options = replace(options, language_model_only=True)

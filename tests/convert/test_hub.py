@@ -13,8 +13,9 @@ from huggingface_hub import constants
 import tiny
 from converting import edit_json, write_adapter
 from jaxinfer import CheckpointError
-from jaxinfer_convert.finding import find_adapter
+from jaxinfer_convert.finding import find_adapter, find_tokenizer
 from jaxinfer_convert.locate import open_model, read_architecture
+from jaxinfer_convert.overrides import Overrides
 from serving import SMALL, Server, run_cli
 
 
@@ -117,6 +118,22 @@ def set_online(hub, tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
     monkeypatch.setenv("JAXINFER_CACHE", str(tmp_path / "cache"))
     return lambda online: monkeypatch.setattr(constants, "HF_HUB_OFFLINE", not online)
+
+
+def test_overrides_hold_for_a_hub_model_online_and_offline(hub, set_online):
+    edit_json(hub.folder / "config.json", architectures=["MyLlama"])
+    overrides = Overrides({"architectures": ["LlamaForCausalLM"], "max_position_embeddings": 999})
+    for online in (True, False):
+        set_online(online)
+        assert read_architecture("owner/model", None, None, overrides).context == 999
+        assert open_model("owner/model", overrides=overrides).spec.context == 999
+
+
+def test_a_tokenizer_is_fetched_without_its_model(hub, set_online):
+    for online in (True, False):
+        set_online(online)
+        files = {file.name for file in find_tokenizer("owner/model", None, None).iterdir()}
+        assert files == {"config.json", "tokenizer.json", "tokenizer_config.json"}
 
 
 def test_a_conversion_from_some_of_the_files_is_made_again(hub, set_online, caplog):

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from jaxinfer_convert import cache, source
+from jaxinfer_convert.config import Config
 from jaxinfer_convert.errors import CheckpointError, WriteError
 from jaxinfer_convert.gguf import names
 from jaxinfer_convert.gguf.names import Files
@@ -43,6 +44,12 @@ class GgufSource(ABC):
     def assets(self) -> dict[Path, Path]:
         return {}
 
+    def config(self) -> Config:
+        return Config(self.preview().assets["config.json"], self.name)
+
+    def has_tokenizer(self) -> bool:
+        return "tokenizer.json" in self.preview().assets
+
     def remember(self) -> None:  # noqa: B027
         pass
 
@@ -60,7 +67,8 @@ class GgufSource(ABC):
 
 
 class _Local(GgufSource):
-    def __init__(self, file: Path, root: Path) -> None:
+    def __init__(self, file: Path, root: Path, tokenizer: Path | None) -> None:
+        self._tokenizer = tokenizer
         folder, self._root, self.name = file.absolute().parent, root, names.stem(file.name)
         shards = tuple(folder / name for name in names.shards_of(file.name))
         if missing := [shard for shard in shards if not shard.exists()]:
@@ -85,14 +93,17 @@ class _Local(GgufSource):
 
     @cached_property
     def _model(self) -> "GgufModel":
-        return _checked(self._files)
+        return _checked(self._files, self._tokenizer)
 
 
 class _OnHub(GgufSource):
-    def __init__(self, name: str, revision: str | None, download_dir: Path | None) -> None:
+    def __init__(
+        self, name: str, revision: str | None, download_dir: Path | None, tokenizer: Path | None
+    ) -> None:
         from jaxinfer_convert import hub  # slow to import, and local models do without it
 
         self.name, self._hub, self._download_dir = name, hub, download_dir
+        self._tokenizer = tokenizer
         self._repo, _, self._quant = name.partition(":")
         self._last_use = cache.LastUse(cache.root_for(download_dir), name, revision)
         self._commit, self._names = hub.list_files(
@@ -118,7 +129,8 @@ class _OnHub(GgufSource):
                 size, start = self._hub.file_size(*place), partial(self._hub.read_start, *place)
                 headers.append(read_remote_header(Path(self._repo, name), size, start))
         count = len(self._chosen.shards)
-        model = GgufModel(headers[:count], joined(headers[count:]) if headers[count:] else None)
+        projector = joined(headers[count:]) if headers[count:] else None
+        model = GgufModel(headers[:count], projector, self._tokenizer)
         _ = model.assets
         return model
 
@@ -131,7 +143,7 @@ class _OnHub(GgufSource):
         self.preview()  # which refuses before the weights are downloaded
         shards, projector = self._chosen
         files = Files(tuple(map(download, shards)), projector and download(projector))
-        return files, _checked(files)
+        return files, _checked(files, self._tokenizer)
 
     @cached_property
     def _chosen(self) -> Files:
@@ -147,7 +159,9 @@ class _OnHub(GgufSource):
         return Files(tuple(map(Path, shards)), Path(projector) if projector else None)
 
 
-def find_gguf(name: str, revision: str | None, download_dir: Path | None) -> GgufSource | None:
+def find_gguf(
+    name: str, revision: str | None, download_dir: Path | None, tokenizer: Path | None = None
+) -> GgufSource | None:
     """None if the name is of something else. A folder's safetensors go before its GGUF."""
     path = Path(name).expanduser()
     if path.is_dir():
@@ -158,17 +172,17 @@ def find_gguf(name: str, revision: str | None, download_dir: Path | None) -> Ggu
             raise CheckpointError(f"{name} holds {names.listed(models)}. Name one of these files.")
         path /= models[0]
     elif not path.exists() and _ON_THE_HUB.fullmatch(name):
-        return _OnHub(name, revision, download_dir)
+        return _OnHub(name, revision, download_dir, tokenizer)
     elif not (path.is_file() or path.is_symlink() or name.endswith(".gguf")):
         return None
     if revision is not None:
         raise CheckpointError(f"--revision is for hub ids, and {name} is local. Leave it out.")
-    return _Local(path, cache.root_for(download_dir))
+    return _Local(path, cache.root_for(download_dir), tokenizer)
 
 
-def _checked(files: Files) -> "GgufModel":
+def _checked(files: Files, tokenizer: Path | None) -> "GgufModel":
     from jaxinfer_convert.gguf.model import GgufModel
 
-    model = GgufModel.read(files)
+    model = GgufModel.read(files, tokenizer)
     _ = model.assets
     return model

@@ -68,4 +68,4 @@ class Metadata(Config):
     def refuse(self, key: str, cure: str) -> NoReturn:
         value = self.get(key)
         found = "missing" if value is None else f"{value!r:.80}"
-        raise CheckpointError(f"{self._path}: `{self._prefix}{key}` is {found}; {cure}.")
+        raise CheckpointError(f"{self.origin}: `{self._prefix}{key}` is {found}; {cure}.")

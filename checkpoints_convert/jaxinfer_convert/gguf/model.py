@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from jaxinfer_convert import generation, source
 from jaxinfer_convert.blocks import BlockTensor
 from jaxinfer_convert.config import Config
+from jaxinfer_convert.errors import CheckpointError
 from jaxinfer_convert.families import by_path, find_family
 from jaxinfer_convert.files import read_json
 from jaxinfer_convert.gguf.architectures import read_config
@@ -37,7 +38,11 @@ _SAMPLING = {
 class GgufModel:
     """It reads no weights. Making it and its `assets` refuses whatever cannot be served."""
 
-    def __init__(self, shards: list[Header], projector: Header | None) -> None:
+    def __init__(
+        self, shards: list[Header], projector: Header | None, tokenizer: Path | None = None
+    ) -> None:
+        """The folder of a `tokenizer` stands in for a vocabulary that cannot be read."""
+        self._tokenizer = tokenizer
         self._header = header = joined(shards)
         architecture, config = read_config(header)
         self._vocabulary = Vocabulary(header, config["vocab_size"])
@@ -53,9 +58,10 @@ class GgufModel:
             self.tensors |= vision_tensors(projector, self._spec.vision, self._spec.hidden_size)
 
     @classmethod
-    def read(cls, files: Files) -> "GgufModel":
+    def read(cls, files: Files, tokenizer: Path | None = None) -> "GgufModel":
         shards = list(map(read_header, files.shards))
-        return cls(shards, joined([read_header(files.projector)]) if files.projector else None)
+        projector = joined([read_header(files.projector)]) if files.projector else None
+        return cls(shards, projector, tokenizer)
 
     @cached_property
     def assets(self) -> dict[str, Values]:
@@ -65,10 +71,19 @@ class GgufModel:
         tokens = {"eos_token_id": vocabulary.eos_ids(), "suppress_tokens": vocabulary.suppressed()}
         return {
             "config.json": self._config,
-            "tokenizer.json": vocabulary.pipeline(),
+            **self._pipeline(),
             "tokenizer_config.json": vocabulary.config(),
             generation.FILE: defaults | tokens,
         } | ({"preprocessor_config.json": self._processor} if self._processor else {})
+
+    def _pipeline(self) -> dict[str, Values]:
+        try:
+            return {"tokenizer.json": self._vocabulary.pipeline()}
+        except CheckpointError as error:
+            if not self._tokenizer:
+                raise CheckpointError(f"{error} Or serve it with --tokenizer.") from None
+        self._vocabulary.require_same(self._tokenizer)
+        return {}
 
     def stored_spec(self) -> ModelSpec:
         """With the formats and the commonest dtype that a conversion gives it."""

@@ -1,10 +1,14 @@
 """A file's vocabulary and chat templates, as the tokenizer files that transformers writes."""
 
 import re
+from pathlib import Path
 from typing import Any
 
 from gguf import TokenType
 
+from jaxinfer_convert.config import Config
+from jaxinfer_convert.errors import CheckpointError
+from jaxinfer_convert.files import read_json
 from jaxinfer_convert.gguf.decoder import Values
 from jaxinfer_convert.gguf.header import Header
 from jaxinfer_convert.gguf.metadata import Metadata
@@ -64,6 +68,17 @@ class Vocabulary:
         if text in self.ids:
             self._types[self.ids[text]] = TokenType.CONTROL
         return self.ids.get(text)
+
+    def require_same(self, folder: Path) -> None:
+        """The tokenizer of `folder` may differ in a few tokens, such as the added ones."""
+        path = folder / "tokenizer.json"
+        theirs = Config(read_json(path), path).section("model").section("vocab")
+        same = sum(theirs.get(text) == index for text, index in self.ids.items())
+        if same < 0.9 * len(self.ids):
+            raise CheckpointError(
+                f"--tokenizer has only {same} of the file's {len(self.ids)} tokens at their ids. "
+                "Give the tokenizer of the model that the file was made from."
+            )
 
     def eos_ids(self) -> list[int]:
         ends = _ENDS.split()

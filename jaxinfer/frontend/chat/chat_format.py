@@ -49,7 +49,7 @@ class ChatFormat:
         reasoning_parser: str,
         response_template: ResponseTemplate | None = None,
     ) -> "ChatFormat":
-        source = template.source + (template.tool_use.source if template.tool_use else "")
+        source = "".join(template.sources)
         own = detection.own_format(template)
         named = detection.named_format(call_parser, own, template)
         thinking = detection.THINKING.get(reasoning_parser)

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jaxinfer.config.resolved import FrontendConfig
 from jaxinfer.errors import RequestError, StartupError
-from jaxinfer.frontend.assets import load_chat_template
+from jaxinfer.frontend.assets import load_chat_template, own_templates
 from jaxinfer.frontend.chat.chat_format import ChatFormat
-from jaxinfer.frontend.chat.messages import Escaper, escaped, normalize_messages
+from jaxinfer.frontend.chat.messages import Escaper, escaped, normalize_messages, turn_of
 from jaxinfer.frontend.chat.parser import ReplyLayout
 from jaxinfer.frontend.chat.response_template.spec import ResponseTemplate
 from jaxinfer.frontend.chat.template import BUILT_IN, ChatTemplate
@@ -55,6 +55,7 @@ class ChatRenderer:
     allowed_controls: frozenset[str] = frozenset()  # these stay tokens in users' text
     lacks_vision_tower: bool = False  # the model was published with one
     adds_bos: bool = False  # where the template leaves it out
+    variables: Mapping[str, Any] = field(default_factory=dict)  # unless a chat sets them
 
     def render(self, chat: Chat) -> Rendered:
         """Only the headers of images are read."""
@@ -72,11 +73,13 @@ class ChatRenderer:
             chat.messages, escape, multimodal.collector(images) if multimodal else refuse
         )
         tools = escaped(chat.tool_config.tools, escape) if chat.tool_config else []
+        # As in vLLM, a null leaves the default in force.
+        kept = {name: v for name, v in self.variables.items() if chat.variables.get(name) is None}
         text = self.template.render(
             chat_format.adapt(turns, tools),
             chat.add_generation_prompt,
             chat.continue_final_message,
-            chat.variables,
+            {**chat.variables, **kept},
             chat_format.shown_tools(tools),
         )
         layout = chat_format.layout(text, chat.tool_config)
@@ -88,8 +91,13 @@ class ChatRenderer:
 
 
 def load_renderer(
-    assets: Path, vision: VisionSpec | None, tokenizer: Tokenizer, config: FrontendConfig
+    assets: Path,
+    vision: VisionSpec | None,
+    tokenizer: Tokenizer,
+    config: FrontendConfig,
+    tokenizer_folder: Path | None = None,
 ) -> ChatRenderer:
+    """The templates in a `tokenizer_folder` displace the model's."""
     allowed = frozenset(config.allowed_special_tokens)
     if unknown := sorted(allowed - tokenizer.control_ids.keys()):
         raise StartupError(
@@ -103,10 +111,15 @@ def load_renderer(
         hosts = config.allowed_media_domains
         multimodal = MultimodalProcessor(assets, vision, tokenizer, hosts, config.images)
     image = multimodal.token if multimodal else None
+    if tokenizer_folder and own_templates(tokenizer_folder, bool(image)):
+        assets = tokenizer_folder
+    elif tokenizer_folder and not config.chat_template:
+        logger.info("--tokenizer has no chat template, so the model's own stays")
     template = load_chat_template(assets, config.chat_template, tokenizer, image)
     if template is None:
         logger.warning("The model has no chat template: chat needs one from --chat-template")
         return ChatRenderer(tokenizer)
+    _check_variables(template, config.template_variables)
     parsers = config.tool_call_parser, config.reasoning_parser
     settings = read_optional_json(assets / "tokenizer_config.json")
     declared = settings.get("response_template")
@@ -124,5 +137,23 @@ def load_renderer(
     )
     lacks_tower, adds_bos = "vision" in towers, bool(settings.get("add_bos_to_chats"))
     return ChatRenderer(
-        tokenizer, template, chat_format, multimodal, allowed, lacks_tower, adds_bos
+        tokenizer,
+        template,
+        chat_format,
+        multimodal,
+        allowed,
+        lacks_tower,
+        adds_bos,
+        config.template_variables,
     )
+
+
+def _check_variables(template: ChatTemplate, variables: Mapping[str, Any]) -> None:
+    flag, turns = "--default-chat-template-kwargs", [turn_of("a")]
+    if idle := [name for name in variables if not any(name in s for s in template.sources)]:
+        logger.warning("In %s, these have no effect, as the template lacks them: %s", flag, idle)
+    try:
+        if variables and template.try_render(turns):
+            template.render(turns, variables=variables)
+    except RequestError as error:
+        raise StartupError(f"{flag} does not suit the template, so mend it. {error}") from None

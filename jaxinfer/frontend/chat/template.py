@@ -12,6 +12,7 @@ import jinja2.ext
 import jinja2.parser
 import jinja2.sandbox
 
+from jaxinfer.config.overrides import RESERVED_VARIABLES
 from jaxinfer.errors import RequestError, StartupError
 from jaxinfer.frontend import pacing
 from jaxinfer.frontend.chat.messages import Turn, turn_of, with_argument_text
@@ -27,7 +28,6 @@ BUILT_IN = {
 }
 PROBE = "zyzzyva"  # a word that no template contains
 RENDER_SECONDS = 10  # of CPU time: some templates are quadratic in the number of messages
-_RESERVED = ("messages", "add_generation_prompt", "continue_final_message", "tools")
 
 
 class ChatTemplate:
@@ -77,6 +77,10 @@ class ChatTemplate:
             self._wants_argument_text = True
             self._wants_argument_text = self.shows(PROBE, [turn_of("a"), call])
 
+    @property
+    def sources(self) -> list[str]:
+        return [self.source, *(self.tool_use.sources if self.tool_use else ())]
+
     def shows(self, text: str, turns: Sequence[Turn], **options: Any) -> bool:
         return text in self.try_render(turns, **options)
 
@@ -105,7 +109,7 @@ class ChatTemplate:
                 "continue_final_message needs add_generation_prompt to be false.",
                 "continue_final_message",
             )
-        if clash := [name for name in _RESERVED if name in (variables or {})]:
+        if clash := [name for name in RESERVED_VARIABLES if name in (variables or {})]:
             raise RequestError(
                 f"chat_template_kwargs cannot set {clash[0]}. Send it as a field of the request.",
                 "chat_template_kwargs",

@@ -47,7 +47,8 @@ class MessagesExchange(BlockExchange):
         super().__init__(service, *as_chat(fields, service.processor.tokenizer.escape))
         self.streamed = call.stream
         self._id = new_id("msg_")
-        self._is_limited_by_context = self.requests[0].max_tokens < call.max_tokens
+        request = self.requests[0]
+        self._is_limited_by_context = request.max_tokens < (request.params.max_tokens or 0)
         self._shows_thinking = wire.typed(fields, ThinkingOptions).is_shown
         self._was_asked_for_edits = "context_management" in fields
         self._cached_tokens = 0
