@@ -25,7 +25,7 @@ class ServerError(Exception):
 
     def __init__(self, message: str, status: int | None = None, code: str | None = None) -> None:
         super().__init__(printable(message))
-        self.status = status  # None unless the server answered with an HTTP error
+        self.status = status  # None if there was no answer, or it failed as a stream
         self.code = code  # the server's own, such as "context_length_exceeded"
 
 
@@ -42,7 +42,6 @@ class Delta:
 
     text: str = ""
     reasoning: str = ""
-    calls_tool: bool = False
     finish_reason: str | None = None
     usage: Usage | None = None
     has_token: bool = False  # perhaps one with no text; not if it only names the role or ends
@@ -84,7 +83,8 @@ class OpenAIClient:
         with contextlib.suppress(ValueError):
             if models := msgspec.json.decode(body, type=_Models).data:
                 return [model.id for model in models]
-        raise ServerError(f"{self.url}/models lists no model. It says: {_complaint(body)[0]}")
+        message = f"{self.url}/models lists no model. It says: {_complaint(body)[0]}"
+        raise ServerError(message, response.status)
 
     async def stream(self, route: str, body: dict[str, Any]) -> AsyncGenerator[Delta]:
         """The events of a reply from CHAT or COMPLETIONS. It ends only if the reply is whole.
@@ -129,6 +129,8 @@ class OpenAIClient:
             ) from error
         except TimeoutError as error:
             raise ServerError(f"The server was silent for {self._silence_seconds:g} s.") from error
+        except aiohttp.InvalidURL as error:
+            raise ServerError(f"{self.url} has no valid host. Check the URL.") from error
         except aiohttp.ClientResponseError as error:
             raise ServerError(f"{self.url} does not answer in HTTP. Check the URL.") from error
         except aiohttp.ClientError as error:
@@ -150,6 +152,7 @@ def api_root(url: str) -> URL:
     """Where the routes start: /v1 is added unless the path already has a version."""
     try:
         parsed = URL(url.strip() if "://" in url else f"http://{url.strip()}")
+        (parsed.raw_host or "").encode("idna")  # as the resolver will
     except ValueError:
         parsed = URL()
     if parsed.scheme not in ("http", "https") or not parsed.host:
@@ -297,7 +300,6 @@ def _delta(event: Event) -> Delta | None:
     return Delta(
         text or "",
         reasoning or "",
-        bool(said.tool_calls),
         choice.finish_reason or None,
         usage,
         has_token=bool(text or reasoning or said.tool_calls or is_blank_token),

@@ -6,7 +6,6 @@ import contextlib
 import gc
 import json
 import math
-import os
 import resource
 import sys
 from collections.abc import Callable, Iterator
@@ -22,7 +21,15 @@ from jaxinfer.errors import StartupError
 from jaxinfer_server.bench import report
 from jaxinfer_server.bench.load import Load, arrival_times, measure
 from jaxinfer_server.bench.prompts import MAX_TOKENS, Prompt, random_prompts, read_prompts, repeated
-from jaxinfer_server.openai_client import CHAT, COMPLETIONS, OpenAIClient, ServerError, printable
+from jaxinfer_server.openai_client import (
+    CHAT,
+    COMPLETIONS,
+    OpenAIClient,
+    ServerError,
+    api_root,
+    printable,
+)
+from jaxinfer_server.remote_chat import key_for
 
 ROUTES = {"openai": COMPLETIONS, "vllm": COMPLETIONS, "openai-chat": CHAT}
 NUM_PROMPTS, INPUT_LEN, OUTPUT_LEN = 100, 1024, 128
@@ -31,6 +38,7 @@ MAX_PROMPT_BYTES = 1 << 30  # of all prompts, which are made before the clock st
 MIN_RATE = 0.001
 SILENCE_SECONDS = 3600  # a server under full load may queue a request for very long
 SPARE_FILES = 64
+KEY_CURE = "Give the key with --api-key."
 # Fields that --extra-body may not set, since the figures would no longer mean what they say.
 OWN_FIELDS = ("model", "prompt", "messages", "stream", "n", "echo", "ignore_eos")
 
@@ -38,7 +46,7 @@ OWN_FIELDS = ("model", "prompt", "messages", "stream", "n", "echo", "ignore_eos"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--url", "--base-url", required=True, help="the server, such as http://127.0.0.1:8000")
-    add("--api-key", help="default: $OPENAI_API_KEY")
+    add("--api-key", metavar="KEY", help="default: $JAXINFER_API_KEY")
     add("--model", help="default: the first that the server lists")
     add(
         "--backend",
@@ -95,7 +103,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    key = args.api_key or os.environ.get("OPENAI_API_KEY")
+    key = key_for(api_root(args.url)) if args.api_key is None else args.api_key
     client = OpenAIClient(args.url, key, SILENCE_SECONDS)
     _check_result_file(args)
     trial, prompts = _prompts(args)
@@ -126,9 +134,9 @@ async def _benchmark(
         try:
             args.model = args.model or (await client.models())[0]
         except ServerError as error:
-            has_no_list = error.status in (404, 405)
-            cure = "\nCheck --url, or name the model with --model." if has_no_list else ""
-            raise StartupError(f"{error}{cure}") from None
+            cure = "Check --url, or name the model with --model."
+            cures = {200: cure, 401: KEY_CURE, 404: cure, 405: cure}
+            raise StartupError(f"{error}\n{cures.get(error.status or 0, '')}".strip()) from None
         heading = f"{printable(args.model)} at {client.url}/{route}"
         print(f"Measuring {heading}: one trial request, then {len(prompts)}.", file=sys.stderr)
         await _try_once(client, route, _body(args, trial))
@@ -145,7 +153,9 @@ async def _try_once(client: OpenAIClient, route: str, body: dict[str, Any]) -> N
         await measure(client, route, body)
     except ServerError as error:
         message = f"The trial request failed. {error}"
-        if error.status in (404, 405):
+        if error.status == 401:
+            message += f"\n{KEY_CURE}"
+        elif error.status in (404, 405):
             message += "\nCheck --url, --model and --backend."
         elif "stream_options" in str(error):
             message += """\nTo leave it out, add --extra-body '{"stream_options": null}'."""
@@ -170,7 +180,7 @@ def _prompts(args: argparse.Namespace) -> tuple[Prompt, list[Prompt]]:
         count, size = args.num_prompts or len(own), len(msgspec.json.encode(own)) / len(own)
         trials, source = repeated(own), repeated(own)
     else:
-        args.input_len = args.input_len or INPUT_LEN
+        args.input_len, args.output_len = args.input_len or INPUT_LEN, args.output_len or OUTPUT_LEN
         count, size = args.num_prompts or NUM_PROMPTS, 5 * args.input_len
         trials = source = random_prompts(args.input_len, args.seed)
     if count > MAX_PROMPTS or count * size > MAX_PROMPT_BYTES:
@@ -244,7 +254,9 @@ def _allow_connections(count: int, rate: float) -> None:
             f"{count} requests at once need more than the {hard} open files that are allowed. "
             "Set a lower --max-concurrency, or raise ulimit -n."
         )
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(count + SPARE_FILES, most)), hard))
+    wanted = max(soft, min(count + SPARE_FILES, most))
+    with contextlib.suppress(ValueError):  # macOS has a lower ceiling than it states
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def _count(most: int) -> Callable[[str], int]:

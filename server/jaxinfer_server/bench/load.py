@@ -84,7 +84,9 @@ class Load:
         try:
             async with asyncio.TaskGroup() as group:
                 for due, body in schedule:
-                    await asyncio.sleep(started + due - time.perf_counter())
+                    # Even a sleep of 0 waits for every open stream's turn, which slows a burst.
+                    if (early := started + due - time.perf_counter()) > 0:
+                        await asyncio.sleep(early)
                     self.held_back += places.locked()
                     await places.acquire()
                     group.create_task(send(body))
