@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from jaxinfer_convert import adapter, cache, source, store
+from jaxinfer_convert import adapter, cache, source
 from jaxinfer_convert.config import Config
 from jaxinfer_convert.errors import CheckpointError, WriteError
 from jaxinfer_convert.families import find_family
@@ -165,7 +165,8 @@ def find_tokenizer(name: str, revision: str | None, download_dir: Path | None) -
             raise CheckpointError(
                 f"--tokenizer-revision is for hub ids, and {name} is local. Leave it out."
             )
-        folder = folder / "assets" if store.is_checkpoint(folder) else folder
+        if not source.has_tokenizer(folder):  # a converted checkpoint keeps it here
+            folder /= "assets"
     else:
         from jaxinfer_convert import hub
 

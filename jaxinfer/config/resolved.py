@@ -135,7 +135,8 @@ def resolve(
     if (options.max_model_len or 0) > spec.longest_context:
         raise StartupError(
             f"--max-model-len {options.max_model_len} is beyond the positions that this model "
-            f"knows. Use --max-model-len {spec.longest_context} or less."
+            f"knows. Use --max-model-len {spec.longest_context} or less, or scale its rope "
+            "with --hf-overrides."
         )
     if options.attention_backend not in ("auto", "xla", hardware.platform):
         raise StartupError(

@@ -138,7 +138,7 @@ def test_the_operators_limit_holds_on_every_dialect(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_flags_hold_in_a_server_a_batch_job_and_a_plan(tiny_folder, tmp_path):
+def test_the_flags_hold_in_a_server_and_a_batch_job(tiny_folder, tmp_path):
     edit_json(tmp_path / "generation_config.json", max_new_tokens=2, suppress_tokens=[tiny.EOS])
     flags = (
         *("--generation-config", str(tmp_path), "--dtype", "half", "--max-model-len", "1000"),
@@ -157,5 +157,3 @@ def test_the_flags_hold_in_a_server_a_batch_job_and_a_plan(tiny_folder, tmp_path
     job = run_cli("run-batch", "--model", tiny_folder, "-i", source, "-o", results, *SMALL, *flags)
     assert job.returncode == 0, job.stderr
     assert json.loads(results.read_text())["response"]["body"]["usage"] == usage
-    plan = run_cli("plan", tiny_folder, "--target", "h100-1", "--json", *flags)
-    assert json.loads(plan.stdout)["max_model_len"] == 1000

@@ -40,6 +40,16 @@ def test_plan_needs_only_a_config(tmp_path):
 
 
 @pytest.mark.slow
+def test_plan_follows_overrides(tmp_path):
+    rope = {"rope_type": "yarn", "factor": 2, "original_max_position_embeddings": 131072}
+    overrides = json.dumps({"num_hidden_layers": 1, "rope_scaling": rope})
+    flags = "--target", "h100-1", "--json", "--max-model-len", "200k", "--hf-overrides", overrides
+    report = json.loads(plan(tmp_path, published.LLAMA_8B, *flags).stdout)
+    assert report["max_model_len"] == 200_000
+    assert report["weight_bytes_per_device"] < 3e9
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("stated", "flags", "bits", "head_bits"),
     [

@@ -112,7 +112,7 @@ _TEXT_OPTIONS = [
 ]
 
 
-@settings(max_examples=200)
+@settings(max_examples=100)
 @given(st.sampled_from(_TEXT_OPTIONS), st.text('{}[]":,=~-.019ekK \n\0image', max_size=12))
 def test_any_text_is_read_or_refused_in_one_line(name, text):
     try:

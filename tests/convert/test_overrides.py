@@ -131,11 +131,12 @@ def test_a_model_that_needs_an_override_has_one_entry_for_it(tmp_path):
 
 def test_keys_with_no_effect_are_named(tiny_folder, caplog):
     overrides = {"colour": 1, "sliding_window": 8, "rope_scaling": YARN | {"factr": 8}}
-    with caplog.at_level(logging.WARNING):
+    with caplog.at_level(logging.INFO):
         read_architecture(str(tiny_folder), None, None, Overrides(overrides))
-    (message,) = caplog.messages
-    assert all(key in message for key in ("'colour'", "'sliding_window'", "'rope_scaling.factr'"))
-    assert "factor" not in message
+    assert [(record.levelname, *record.args) for record in caplog.records] == [
+        ("WARNING", ["colour", "sliding_window", "rope_scaling.factr"]),
+        ("INFO", ["rope_scaling.original_max_position_embeddings"]),
+    ]
 
 
 def test_a_gguf_file_takes_a_rope_but_no_other_shape(tmp_path):

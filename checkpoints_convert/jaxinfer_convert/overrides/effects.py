@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from msgspec import Struct
@@ -22,11 +22,18 @@ AnyCheckpoint = TypeVar("AnyCheckpoint", bound=Checkpoint)
 Keys = tuple[str, ...]  # from the top of the overrides down to one value
 
 MAX_KEYS = 256
+_ABSENT = object()
+_NONSENSE = "?"  # whatever reads a key refuses this as its value, or is changed by it
 
 
 def of_the_weights(config: Config, overrides: Values) -> Values:
     """The overrides without which the model would convert differently, or not at all."""
-    return _needed(config, overrides, _conversion)[0]
+    if overrides:
+        keys, whole = list(_entries(overrides)), _conversion(edited(config, overrides))
+        for each in keys:
+            fewer = _with(overrides, each, _ABSENT)
+            overrides = fewer if _gives(whole, _conversion, config, fewer) else overrides
+    return overrides
 
 
 def refuse_those_of_the_weights(model: str, config: Config, overrides: Values) -> None:
@@ -38,12 +45,19 @@ def refuse_those_of_the_weights(model: str, config: Config, overrides: Values) -
 
 
 def warn_of_idle(config: Config, overrides: Values) -> None:
-    if idle := _needed(config, overrides, _behaviour)[1]:
-        logger.warning(
-            "In --hf-overrides, these have no effect: %s. jaxinfer does not read them for this "
-            "model, or they are so already",
-            ", ".join(f"{'.'.join(keys)!r:.80}" for keys in idle),
-        )
+    if not overrides:
+        return
+    entries, whole = _entries(overrides), _behaviour(edited(config, overrides))
+    unread, redundant = list[str](), list[str]()
+    for keys, value in entries.items():
+        is_leaf = not (value and isinstance(value, dict))
+        if is_leaf and _gives(whole, _behaviour, config, _with(overrides, keys, _ABSENT)):
+            is_unread = _gives(whole, _behaviour, config, _with(overrides, keys, _NONSENSE))
+            (unread if is_unread else redundant).append(".".join(keys)[:80])
+    if unread:
+        logger.warning("In --hf-overrides, these have no effect on this model: %s", unread)
+    if redundant:
+        logger.info("In --hf-overrides, these have no effect, as they hold anyway: %s", redundant)
 
 
 def applied(checkpoint: AnyCheckpoint, overrides: Values) -> AnyCheckpoint:
@@ -97,41 +111,29 @@ def _behaviour(config: Config) -> object:
     return find_family(config), _spec(config), quantization, generation.stated_eos_ids(config)
 
 
-def _needed(
-    config: Config, overrides: Values, outcome: Callable[[Config], object]
-) -> tuple[Values, list[Keys]]:
-    """The overrides without each key that `outcome` does not depend on, and those keys."""
-    if not overrides:
-        return {}, []
-    candidates = list(_all_keys(overrides))
-    whole, idle = outcome(edited(config, overrides)), list[Keys]()
-    for keys in candidates:
-        if any(keys[: len(parent)] == parent for parent in idle):
-            continue
-        fewer = _without(overrides, keys)
-        try:
-            is_idle = outcome(edited(config, fewer)) == whole
-        except CheckpointError:
-            is_idle = False
-        if is_idle:
-            overrides = fewer
-            idle.append(keys)
-    return overrides, idle
+def _gives(
+    expected: object, outcome: Callable[[Config], object], config: Config, overrides: Values
+) -> bool:
+    try:
+        return outcome(edited(config, overrides)) == expected
+    except CheckpointError:
+        return False
 
 
-def _all_keys(overrides: Values) -> Iterator[Keys]:
-    """Each object before what it holds."""
-    pending: list[tuple[Keys, Any]] = [((key,), value) for key, value in overrides.items()]
-    for keys, value in pending:
-        if len(pending) > MAX_KEYS:
+def _entries(overrides: Values) -> dict[Keys, Any]:
+    """Each object comes before what it holds."""
+    entries: list[tuple[Keys, Any]] = [((key,), value) for key, value in overrides.items()]
+    for keys, value in entries:
+        if len(entries) > MAX_KEYS:
             raise CheckpointError(f"--hf-overrides takes at most {MAX_KEYS} keys. Give fewer.")
-        yield keys
         if isinstance(value, dict):
-            pending += [((*keys, key), inner) for key, inner in value.items()]
+            entries += [((*keys, key), inner) for key, inner in value.items()]
+    return dict(entries)
 
 
-def _without(values: Values, keys: Keys) -> Values:
-    first, *rest = keys
-    if rest:
-        return {**values, first: _without(values[first], tuple(rest))}
-    return {key: value for key, value in values.items() if key != first}
+def _with(values: Values, keys: Keys, value: object) -> Values:
+    """Unchanged, if it has no such entry."""
+    if keys[0] not in values:
+        return values
+    changed = _with(values[keys[0]], keys[1:], value) if keys[1:] else value
+    return {key: each for key, each in {**values, keys[0]: changed}.items() if each is not _ABSENT}
