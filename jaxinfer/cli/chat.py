@@ -2,14 +2,13 @@
 
 import argparse
 import contextlib
-import signal
-import sys
-import time
-from collections.abc import Iterator
+import importlib
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from jaxinfer.cli.conversation import Messages, Model, Reply, TurnError, converse
 from jaxinfer.config import vllm_options
-from jaxinfer.config.options import MODEL_HELP, EngineOptions
+from jaxinfer.config.options import MODEL_HELP, EngineOptions, flag
 from jaxinfer.config.sampling_params import SamplingParams
 from jaxinfer.errors import RequestError, StartupError
 
@@ -17,34 +16,66 @@ if TYPE_CHECKING:
     from jaxinfer.engine.client import EngineClient
     from jaxinfer.frontend.input_processor import InputProcessor
 
-HELP = "Ctrl-C stops a reply. /clear forgets the conversation, and /exit or Ctrl-D leaves."
-# Control characters in a reply are replaced, because a terminal would act on them.
-_CONTROLS = {code: "\ufffd" for code in [*range(32), *range(127, 160)] if chr(code) not in "\n\t"}
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    parser.add_argument("model", metavar="MODEL", nargs="?", help=MODEL_HELP)
     parser.add_argument("--system-prompt", metavar="TEXT", help="instructions for the model")
     parser.add_argument("--temperature", type=float, help="by default the model's")
     parser.add_argument("--max-tokens", type=int, help="in a reply; by default the context")
+    server = parser.add_argument_group("a running server")
+    server.add_argument("--url", help="chat with this OpenAI-compatible server, and load nothing")
+    server.add_argument("--model-name", metavar="NAME", help="by default MODEL, or its first")
+    server.add_argument("--api-key", metavar="KEY", help="by default $JAXINFER_API_KEY")
+    _add_engine_arguments(parser)
+
+
+def _add_engine_arguments(parser: argparse.ArgumentParser) -> None:
     EngineOptions.add_arguments(parser)
     vllm_options.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    vllm_options.review(vars(args), args.model)
-    options = EngineOptions.from_arguments(args)
-    if options.lora_modules:
-        raise StartupError("A chat has one model. Give the adapter as MODEL, not --lora-modules.")
-    given = {
+    sampling = {
         name: value
         for name in ("temperature", "max_tokens")
         if (value := vars(args)[name]) is not None
     }
     try:
-        SamplingParams(**given)
+        SamplingParams(**sampling)
     except RequestError as error:
         raise StartupError(str(error)) from None
+    if args.url is None:
+        return _run_here(args, sampling)
+    return converse(_attach(args, sampling), args.system_prompt)
+
+
+def _attach(args: argparse.Namespace, sampling: dict[str, Any]) -> Model:
+    engine = argparse.ArgumentParser()
+    _add_engine_arguments(engine)
+    defaults = vars(engine.parse_args([]))
+    faults = list(args.unknown_flags)
+    if given := [flag(name) for name, default in defaults.items() if vars(args)[name] != default]:
+        faults.append(f"With --url, the server's own settings hold. Leave out {', '.join(given)}.")
+    if args.model and args.model_name and args.model != args.model_name:
+        faults.append("MODEL and --model-name differ. Give one of them.")
+    if faults:
+        raise StartupError("\n".join(faults))
+    # By name, as `jaxinfer serve` is found: the engine's package imports nothing of the server's.
+    remote = importlib.import_module("jaxinfer_server.remote_chat")
+    return remote.RemoteModel(args.url, args.api_key, args.model or args.model_name, sampling)
+
+
+def _run_here(args: argparse.Namespace, sampling: dict[str, Any]) -> int:
+    vllm_options.review(vars(args), args.model or "")
+    if args.api_key is not None or args.model_name is not None:
+        raise StartupError("--api-key and --model-name are for a server. Name it with --url.")
+    if not args.model:
+        raise StartupError("Give a MODEL to run here, or --url http://127.0.0.1:8000 for a server.")
+    if args.model.startswith(("http://", "https://")):
+        raise StartupError("MODEL is a URL. To chat with a server, put --url before it.")
+    options = EngineOptions.from_arguments(args)
+    if options.lora_modules:
+        raise StartupError("A chat has one model. Give the adapter as MODEL, not --lora-modules.")
     from jaxinfer.startup import load_model
 
     loaded = load_model(args.model, options)
@@ -52,83 +83,33 @@ def run(args: argparse.Namespace) -> int:
         raise StartupError("This model embeds or scores, and cannot chat. Use `jaxinfer serve`.")
     if not loaded.processor.renderer.template:
         raise StartupError("This model has no chat template. Give one with --chat-template.")
-    params = loaded.processor.defaults.for_chat(given)
-    opening = [{"role": "system", "content": args.system_prompt}] if args.system_prompt else []
+    params = loaded.processor.defaults.for_chat(sampling)
     with contextlib.closing(loaded.start()) as client:
-        _converse(client, loaded.processor, params, opening)
-    return 0
+        return converse(partial(_generate, client, loaded.processor, params), args.system_prompt)
 
 
-def _converse(
-    client: "EngineClient", processor: "InputProcessor", params: SamplingParams, opening: list[Any]
+def _generate(
+    client: "EngineClient",
+    processor: "InputProcessor",
+    params: SamplingParams,
+    messages: Messages,
+    reply: Reply,
 ) -> None:
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a parent may have ignored it
-    messages = list(opening)
-    _note(HELP)
-    for line in _lines():
-        if line == "/clear":
-            messages = list(opening)
-            continue
-        question = {"role": "user", "content": line}
-        try:
-            answer = _reply(client, processor, [*messages, question], params)
-            messages += [question, {"role": "assistant", "content": answer}]
-        except RequestError as error:
-            is_full = error.code == "context_length_exceeded"
-            _note(f"{str(error).partition(' Shorten')[0]} Use /clear." if is_full else str(error))
-
-
-def _lines() -> Iterator[str]:
-    with contextlib.suppress(ImportError):
-        import readline  # noqa: F401 - gives `input` editing and history
-
-    while True:
-        try:
-            line = input("> ").strip()
-        except KeyboardInterrupt:
-            _note(f"\n{HELP}")
-            continue
-        except EOFError:
-            return print()
-        if line in ("/exit", "/quit"):
-            return None
-        if line:
-            yield line
-
-
-def _reply(
-    client: "EngineClient", processor: "InputProcessor", messages: list[Any], params: SamplingParams
-) -> str:
-    """Prints the reply as it comes, until it ends or Ctrl-C. Returns it without its reasoning."""
     from jaxinfer.frontend.chat.parser import ReplyParser
     from jaxinfer.frontend.chat.renderer import Chat
 
-    request, rendered = processor.chat_request(Chat(messages), params)
-    parser, answer, has_reasoned = ReplyParser(rendered.layout), "", False
-    started, tokens, ending = time.monotonic(), 0, "stopped"
-    with contextlib.suppress(KeyboardInterrupt), client.generate([request]) as outputs:
+    try:
+        request, rendered = processor.chat_request(Chat(messages), params)
+    except RequestError as error:
+        raise TurnError(str(error), error.code == "context_length_exceeded") from None
+    reply.prompt_tokens, reply.context_limit = len(request.prompt_ids), processor.max_model_len
+    parser = ReplyParser(rendered.layout)
+    with client.generate([request]) as outputs:
         for output in outputs:
-            tokens += len(output.token_ids)
+            reply.tokens += len(output.token_ids)
             for kind, text in parser.feed(output.text, bool(output.finish_reason)):
-                shown = text.translate(_CONTROLS)
-                if kind == "reasoning":
-                    has_reasoned, shown = True, _dim(shown)
-                else:
-                    shown = f"\n\n{shown}" if has_reasoned and not answer else shown
-                    answer += text
-                print(shown, end="", flush=True)
-            if output.finish_reason:
-                endings = {"stop": "done", "length": "cut off"}
-                ending = endings.get(output.finish_reason, str(output.stop_reason))
-    print(flush=True)
-    context = f"{len(request.prompt_ids) + tokens} of {processor.max_model_len} tokens"
-    _note(f"[{ending}; {tokens / (time.monotonic() - started):.0f} tokens/s; {context}]")
-    return answer
-
-
-def _dim(text: str) -> str:
-    return f"\x1b[2m{text}\x1b[0m" if sys.stdout.isatty() else text
-
-
-def _note(text: str) -> None:
-    print(_dim(text), file=sys.stderr, flush=True)
+                reply.write(text, is_reasoning=kind == "reasoning")
+            if output.finish_reason in ("stop", "length"):
+                reply.ending = output.finish_reason
+            elif output.finish_reason:
+                raise TurnError(f"The reply failed: {output.stop_reason}")

@@ -6,7 +6,7 @@ import queue
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from jaxinfer_server import app
+from jaxinfer_server import open_routes
 
 CONTEXT = 100
 DONE = b"data: [DONE]\n\n"
@@ -99,8 +99,8 @@ class _Handler(BaseHTTPRequestHandler):
             return None
         path = self.path.removeprefix(server.prefix) if self.path.startswith(server.prefix) else "?"
         if path in ("", "/"):
-            policy = {"Content-Security-Policy": app.PAGE_POLICY}
-            return self._answer(200, app.PAGE.read_bytes(), "text/html", policy)
+            policy = {"Content-Security-Policy": open_routes.PAGE_POLICY}
+            return self._answer(200, open_routes.PAGE.read_bytes(), "text/html", policy)
         if path == "/health":
             return self._answer(*server.health)
         if path == "/metrics":
