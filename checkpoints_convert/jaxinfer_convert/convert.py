@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from jaxinfer_convert import generation, int4, source, store
+from jaxinfer_convert import cache, generation, int4, source, store
 from jaxinfer_convert.blocks import BlockTensor
 from jaxinfer_convert.errors import CheckpointError, WriteError
 from jaxinfer_convert.families import find_family
@@ -78,9 +78,10 @@ def write_checkpoint(
         read = int4.in_int4(read, checkpoint.spec, spec)
     stored = spec.parameters()
     size = sum(leaf.size * np.dtype(leaf.dtype).itemsize for leaf in stored.values())
+    cache.make_room(checkpoint.path, size)
     _check_disk(checkpoint.path, size)
 
-    with phase(f"Converting {size / 1e9:.3g} GB of weights", size) as advance:
+    with phase("Writing the checkpoint", size) as advance:
 
         def parameters() -> Iterator[tuple[str, np.ndarray]]:
             for path in spec.declared_parameters():

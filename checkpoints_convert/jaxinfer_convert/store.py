@@ -22,7 +22,7 @@ import numpy as np
 from flax import traverse_util
 from orbax.checkpoint import v1 as ocp
 
-from jaxinfer_convert import cache, checksums, migration
+from jaxinfer_convert import checksums, migration
 from jaxinfer_convert.digest import format_digest
 from jaxinfer_convert.errors import CheckpointError, DamagedCheckpoint, WriteError
 from jaxinfer_convert.files import read_json
@@ -190,8 +190,6 @@ def write(
     `parameters` come in `digest_order`. The caller holds `locked(checkpoint.path)`.
     """
     staging = _beside(checkpoint.path, "partial")
-    stored = checkpoint.spec.parameters().values()
-    cache.make_room(checkpoint.path, sum(p.size * np.dtype(p.dtype).itemsize for p in stored))
     try:
         copy_assets(assets, staging / "assets")
         digest = _write_parameters(staging / "params", parameters)

@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def configure(level: str | None, form: str) -> None:
     handler = _Stderr()
     handler.setFormatter(_Json() if form == "json" else _Text())
-    logging.basicConfig(handlers=[handler])
+    logging.basicConfig(handlers=[handler], force=True)  # importing Orbax adds one of its own
     logging.captureWarnings(form == "json")
     level = (level or os.environ.get(LEVEL_VARIABLE) or "info").lower().replace("notset", "debug")
     if level not in LEVELS:

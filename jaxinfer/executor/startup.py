@@ -29,7 +29,8 @@ def start_executors(
     meshes = build_meshes(config.parallel, place.devices)
     try:
         with compile_cache.log_compilation():
-            builders = [ReplicaBuilder(config, mesh, usable_vocab) for mesh in meshes]
+            with phase("Choosing and checking the kernels"):
+                builders = [ReplicaBuilder(config, mesh, usable_vocab) for mesh in meshes]
             backends = builders[0].model.backends
             cluster.require_same({"the kernels that they can run": backends.names}, place.devices)
             _log_setup(config, builders[0])

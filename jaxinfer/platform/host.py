@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import math
 import os
-import platform
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -63,13 +62,6 @@ def cpu_threads() -> int:
         if len(quota) == 2 and quota[0].isdecimal():
             limits.append(math.ceil(int(quota[0]) / int(quota[1])))
     return min(limits)
-
-
-def cpu_features() -> str:
-    """A fingerprint that differs between CPUs that cannot run each other's compiled code."""
-    words = set(_words(PROC / "cpuinfo"))
-    flags = sorted(word for word in words if word[0].islower())  # not the clock, which varies
-    return " ".join([platform.machine(), *flags])
 
 
 def memory_limit() -> int:

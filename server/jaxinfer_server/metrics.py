@@ -243,7 +243,6 @@ class RequestTracker:
     """Times the choices of one HTTP request, for the metrics and for its line in the log."""
 
     def __init__(self, metrics: Metrics, arrived_at: float) -> None:
-        self.summary = ""  # set by `close`
         self.usage: RequestUsage | None = None  # set by `close`
         self._metrics = metrics
         self._arrived_at = arrived_at
@@ -287,9 +286,4 @@ class RequestTracker:
             prefill=first_at - admitted_at,
             first_token=first_at - self._arrived_at,
             decode=last_at - first_at,
-        )
-        self.summary = (
-            f"prompt={stream.prompt_tokens} cached={stream.cached_tokens} "
-            f"generated={stream.completion_tokens} finish={','.join(sorted(endings))} "
-            f"first_token={first_at - self._arrived_at:.3f}s"
         )

@@ -38,7 +38,7 @@ class RequestRecord:
 
     @classmethod
     def of(cls, request: web.Request) -> "RequestRecord":
-        given = request.headers.get("X-Request-Id", "").strip()
+        given = request.headers.get("X-Request-Id", "")
         if not given.isprintable():
             given = quote(given, f" {string.punctuation}", errors="surrogateescape")
         is_usable = 0 < len(given) <= MAX_ID_CHARACTERS
@@ -64,6 +64,8 @@ class RequestRecord:
             fields["trace_id"] = self.trace_id
         if self.error and self.error.code:
             fields["error"] = self.error.code
+        if self.error and self.error.param:
+            fields["param"] = without_content(self.error.param)
         line = " ".join(f"{k}={v:.3f}s" if k in _SECONDS else f"{k}={v}" for k, v in fields.items())
         if self.error:
             fields["reason"] = without_content(str(self.error))

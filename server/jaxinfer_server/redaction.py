@@ -9,11 +9,12 @@ import re
 import sys
 from collections.abc import Iterator
 from functools import lru_cache
-from itertools import groupby
 from types import CodeType
 from typing import Any
 
 MAX_CHARACTERS = 1000
+# A shorter phrase, such as " and more", could be a request's, unless it continues our own text.
+MIN_PHRASE = 12
 _PACKAGES = ("jaxinfer", "jaxinfer_convert", "jaxinfer_server")
 _SMALL_NUMBER = re.compile(r"[\s:(,.]*(-?[\d,.]{1,9})?[\s:),.]*", re.ASCII)
 
@@ -21,17 +22,19 @@ _SMALL_NUMBER = re.compile(r"[\s:(,.]*(-?[\d,.]{1,9})?[\s:),.]*", re.ASCII)
 def without_content(message: str) -> str:
     message = message[:MAX_CHARACTERS]
     phrases, words = _literals(len(sys.modules))
-    is_ours = [False] * len(message)
-    for phrase in phrases:
-        start = message.find(phrase)
-        while start >= 0:
-            is_ours[start : start + len(phrase)] = [True] * len(phrase)
-            start = message.find(phrase, start + 1)
-    parts = []
-    for kept, run in groupby(zip(is_ours, message, strict=True), key=lambda pair: pair[0]):
-        text = "".join(character for _, character in run)
-        parts.append(text if kept or text in words or _SMALL_NUMBER.fullmatch(text) else "…")
-    return " ".join("".join(parts).split())
+
+    def is_safe(gap: str) -> bool:
+        return gap.strip(" :,.") in words or bool(_SMALL_NUMBER.fullmatch(gap))
+
+    found = (re.finditer(re.escape(phrase), message) for phrase in phrases if phrase in message)
+    kept, end = "", 0
+    for start, stop in sorted(match.span() for matches in found for match in matches):
+        if stop > end and is_safe(message[end:start]):
+            kept, end = kept + message[end:stop], stop
+        elif stop > end and stop - start >= MIN_PHRASE:
+            kept, end = f"{kept} … {message[start:stop]}", stop
+    kept += message[end:] if is_safe(message[end:]) else " …"
+    return " ".join(kept.split())
 
 
 @lru_cache(1)
@@ -46,7 +49,7 @@ def _literals(_modules_loaded: int) -> tuple[list[str], frozenset[str]]:
         for text in _strings(value)
     }
     phrases = [text for text in found if " " in text and re.search(r"[A-Za-z]{2}", text)]
-    return phrases, frozenset(text for text in found if " " not in text)
+    return phrases, frozenset(filter(str.isidentifier, found))
 
 
 def _strings(value: Any) -> Iterator[str]:

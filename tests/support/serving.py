@@ -48,12 +48,14 @@ def wait_for(condition, seconds=60):
 
 class Server:
     def __init__(self, model, *flags, command=JAXINFER, cwd=None, **env):
+        """With no `model`, the flags name it."""
         self.model = str(model)
+        named = [] if model is None else [self.model]
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name) / "log"
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
-                [*command, "serve", self.model, "--port", "0", *flags],
+                [*command, "serve", *named, "--port", "0", *flags],
                 stdout=log,
                 stderr=log,
                 cwd=cwd,
