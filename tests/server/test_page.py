@@ -1,5 +1,6 @@
 """The page at /, in headless Chromium. JAXINFER_SCREENSHOT names a file for its image."""
 
+import contextlib
 import os
 import re
 import shutil
@@ -67,12 +68,16 @@ def says_nothing(page):
 
 
 def test_the_page(page):
-    with Server(SMOLLM, "--api-key", "sesame", "sésame…") as server:
+    with contextlib.ExitStack() as stack:
         urls = []
         page.on("request", lambda request: urls.append(request.url))
         answer = page.locator(".answer").last
 
-        page.goto(server.url)
+        server = stack.push(Server(SMOLLM, "--root-path=/llm", "--api-key", "sesame", "sésame…"))
+        server.wait_until_listening()
+        page.goto(f"{server.url}/llm")
+        says(page, "The model is loading")
+        server.wait_until_ready()
         says(page, "needs an API key")
         enter_key(page, "barley")
         says(page, "key is wrong")
@@ -106,7 +111,7 @@ def test_the_page(page):
         expect(answer).to_contain_text("<h")
         has_ended(page)
         assert page.locator(".answer *, article.user *").count() == 0
-        assert [url for url in urls if not url.startswith(server.url)] == []
+        assert [url for url in urls if not url.startswith(f"{server.url}/llm")] == []
 
         server.process.kill()
         says(page, "cannot be reached")
