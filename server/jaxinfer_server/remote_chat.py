@@ -86,8 +86,9 @@ class RemoteModel:
             await asyncio.sleep(PROBE_SECONDS)
             said = None
             while loading := await self._loading():
-                if loading != said:
-                    note(said := loading)
+                if (phase := re.sub(r"\d", "", loading)) != said:  # not at each step of progress
+                    note(loading)
+                    said = phase
                 await asyncio.sleep(PROBE_SECONDS)
             await asyncio.sleep(QUIET_SECONDS)
             note("The server has sent nothing yet. It may be busy. Wait, or press Ctrl-C.")
