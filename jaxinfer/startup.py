@@ -313,7 +313,8 @@ def _open_in_subprocess(
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, spawn) as pool:
         path = pool.submit(_converted, model, revision, download_dir, as_int4, overrides).result()
-    return effects.applied(open_model(path), overrides.config)
+        # While the child still holds the entry, so that no other process can evict it.
+        return effects.applied(open_model(path), overrides.config)
 
 
 def _converted(*arguments: Any) -> str:

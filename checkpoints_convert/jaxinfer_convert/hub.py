@@ -11,6 +11,7 @@ from huggingface_hub import constants, errors, utils
 
 from jaxinfer_convert import source
 from jaxinfer_convert.errors import CheckpointError, WriteError
+from jaxinfer_convert.progress import phase
 
 logger = logging.getLogger(__name__)
 
@@ -57,11 +58,12 @@ def download_assets(repo: str, commit: str, download_dir: Path | None) -> Path:
 
 def download(repo: str, commit: str, download_dir: Path | None) -> Path:
     folder = download_assets(repo, commit, download_dir)
-    _fetch(repo, commit, download_dir, *source.weight_names(folder))
-    if (found := source.find_weights(folder)) and found.suffix == ".json":
-        _fetch(repo, commit, download_dir, *source.shard_names(found))
-    if source.has_adapter(folder):
-        _fetch(repo, commit, download_dir, source.ADAPTER_WEIGHTS)
+    with phase(f"Downloading {repo}", has_bar=False):  # the hub's client draws its own
+        _fetch(repo, commit, download_dir, *source.weight_names(folder))
+        if (found := source.find_weights(folder)) and found.suffix == ".json":
+            _fetch(repo, commit, download_dir, *source.shard_names(found))
+        if source.has_adapter(folder):
+            _fetch(repo, commit, download_dir, source.ADAPTER_WEIGHTS)
     return folder
 
 
@@ -119,7 +121,7 @@ def cached_file(repo: str, commit: str, name: str, download_dir: Path | None) ->
 
 
 def download_file(repo: str, commit: str, name: str, download_dir: Path | None) -> Path:
-    with _explained(repo, commit):
+    with _explained(repo, commit), phase(f"Downloading {name}", has_bar=False):
         path = huggingface_hub.hf_hub_download(repo, name, revision=commit, cache_dir=download_dir)
         return Path(path).absolute()
 

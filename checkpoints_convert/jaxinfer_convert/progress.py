@@ -27,15 +27,13 @@ _lock = threading.Lock()
 
 @contextmanager
 def phase(
-    name: str, total: float | None = None, *, has_bar: bool = True, is_logged: bool = True
+    name: str, total: float | None = None, *, has_bar: bool = True
 ) -> Iterator[Callable[[float], None]]:
     """Yields a function that counts some of `total` as done."""
-    if is_logged:
-        logger.info("%s", name)
+    logger.info("%s", name)
     with _lock:
         task = _bars.add_task(name, total=total, visible=has_bar)
-        # A program that keeps our log quiet wants no bars either.
-        if has_bar and _bars.console.is_terminal and logger.isEnabledFor(logging.INFO):
+        if has_bar and _bars.console.is_terminal:
             _bars.start()
     try:
         yield lambda amount: _bars.advance(task, amount)
@@ -55,7 +53,7 @@ def current() -> str:
 
 
 def hide_bars() -> None:
-    """For good: before an abrupt exit, which would leave the cursor hidden, or for a JSON log."""
+    """For a quiet or JSON log, and before an abrupt exit, which would leave the cursor hidden."""
     with _lock:
         _bars.live.stop()
         _bars.disable = True

@@ -31,7 +31,7 @@ class BaseLLM:
         if unknown := options.keys() - own - vllm_options.VLLM_ONLY.keys():
             names = ", ".join(sorted({*own, "devices", "mesh"}))
             raise TypeError(f"{type(self).__name__} has no option {min(unknown)}. It has: {names}.")
-        vllm_options.review(options, os.fspath(model))
+        vllm_options.review(options)
         settings = EngineOptions(**{name: options[name] for name in own & options.keys()})
         chosen = _chosen_devices(devices, mesh)
         loaded = load_beside_caller(os.fspath(model), settings, chosen, self._may_span_hosts)

@@ -66,14 +66,13 @@ def _attach(args: argparse.Namespace, sampling: dict[str, Any]) -> Model:
 
 
 def _run_here(args: argparse.Namespace, sampling: dict[str, Any]) -> int:
-    vllm_options.review(vars(args), args.model or "")
+    options = vllm_options.engine_options(args)
     if args.api_key is not None or args.model_name is not None:
         raise StartupError("--api-key and --model-name are for a server. Name it with --url.")
     if not args.model:
         raise StartupError("Give a MODEL to run here, or --url http://127.0.0.1:8000 for a server.")
     if args.model.startswith(("http://", "https://")):
         raise StartupError("MODEL is a URL. To chat with a server, put --url before it.")
-    options = EngineOptions.from_arguments(args)
     if options.lora_modules:
         raise StartupError("A chat has one model. Give the adapter as MODEL, not --lora-modules.")
     from jaxinfer.startup import load_model

@@ -38,7 +38,7 @@ def configure(level: str | None, form: str) -> None:
         )
     for package in ("jaxinfer", "jaxinfer_convert", "jaxinfer_server"):
         logging.getLogger(package).setLevel(level.upper())
-    if form == "json":
+    if form == "json" or level not in ("debug", "info"):
         progress.hide_bars()
 
 

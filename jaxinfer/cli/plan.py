@@ -27,8 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    vllm_options.review(vars(args), args.model)
-    options, target = EngineOptions.from_arguments(args), Target.parse(args.target)
+    options, target = vllm_options.engine_options(args), Target.parse(args.target)
     stay_offline()
     # XLA logs a harmless error when a program's arguments exceed 80% of a GPU's memory.
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")

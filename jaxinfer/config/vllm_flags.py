@@ -28,7 +28,7 @@ RENAMED = {
     "-n": "--nnodes",
     "-pcp": "--prefill-context-parallel-size",
     "-r": "--node-rank",
-    "-sc": "--speculative-config",
+    "-sc": "--speculative-config",  # for its keys after dots
     "--device-memory-utilization": "--gpu-memory-utilization",
     "--logging-config.formatter": "--log-format",
     "--logging-config.log_level": "--log-level",

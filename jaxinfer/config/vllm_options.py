@@ -76,9 +76,9 @@ def engine_options(args: argparse.Namespace) -> EngineOptions:
         return EngineOptions.from_arguments(argparse.Namespace(**settings))
 
 
-def review(settings: Mapping[str, Any], model: Any = None) -> None:
+def review(settings: Mapping[str, Any]) -> None:
     """Log or refuse each of vLLM's settings that is present."""
-    refusals = [] if model is None else list(settings.get("unknown_flags", ()))
+    refusals = []
     for name, option in VLLM_ONLY.items():
         if (value := settings.get(name)) is None:
             continue

@@ -142,7 +142,7 @@ class Target:
     def _no_compiler(self, extra: str) -> StartupError:
         return StartupError(
             f"Planning for {self} needs its compiler, on Python 3.12 or later: "
-            f"pip install --upgrade 'jaxinfer[{extra}]' 'jax>=0.12'"
+            f"pip install 'jaxinfer[{extra}]' 'jax>=0.12'"
         )
 
     def _tpu_slice(self, chip: Tpu) -> str:

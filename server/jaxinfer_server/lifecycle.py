@@ -5,6 +5,7 @@ Every open request then finishes or gets an error.
 
 import asyncio
 import logging
+import multiprocessing
 import os
 import signal
 import socket
@@ -134,6 +135,8 @@ async def _abandon_start(gate: Gate, signal_number: int) -> None:
     gate.never_open(ApiError(503, SHUTTING_DOWN, "shutting_down"))
     await _until_any(GRACE_SECONDS, gate.idle)
     progress.hide_bars()
+    for child in multiprocessing.active_children():  # several hosts convert in one
+        child.kill()
     os._exit(130 if signal_number == signal.SIGINT else 0)
 
 

@@ -38,8 +38,9 @@ def routes(ready: Probe, live: Probe, render_metrics: Callable[[], bytes]) -> li
 
 def while_loading(render_metrics: Callable[[], bytes]) -> list[web.RouteDef]:
     def loading() -> ApiError:
-        phases = progress.current() or "Checking its files"
-        return ApiError(503, f"The model is loading: {phases}.", "loading")
+        return ApiError(
+            503, f"The model is loading: {progress.current() or 'Preparing'}.", "loading"
+        )
 
     return [
         *routes(loading, lambda: None, render_metrics),

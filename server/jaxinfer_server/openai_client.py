@@ -12,6 +12,7 @@ import msgspec
 from yarl import URL
 
 from jaxinfer.errors import StartupError
+from jaxinfer_server.options import KEY_VARIABLES
 
 CHAT, COMPLETIONS = "chat/completions", "completions"
 CONNECT_SECONDS = 30
@@ -163,6 +164,17 @@ def api_root(url: str) -> URL:
     if not re.search(r"/v\d+((alpha|beta)\d*)?(/openai)?$", path):
         path += "/v1"
     return parsed.with_path(path, encoded=True, keep_query=True)
+
+
+def key_for(root: URL) -> str | None:
+    """From the environment. OPENAI_API_KEY is often a real one, so not every host may see it."""
+    if key := next(filter(None, map(os.environ.get, KEY_VARIABLES)), None):
+        return key.strip()
+    trusted = root.host in ("localhost", "127.0.0.1", "::1")
+    with contextlib.suppress(StartupError):
+        owner = api_root(os.environ.get("OPENAI_BASE_URL") or "https://api.openai.com")
+        trusted |= (root.scheme, root.host, root.port) == (owner.scheme, owner.host, owner.port)
+    return os.environ.get("OPENAI_API_KEY", "").strip() if trusted else None
 
 
 def printable(text: str) -> str:

@@ -2,19 +2,23 @@
 
 import asyncio
 import contextlib
-import os
 import re
 from collections.abc import AsyncIterator
 from typing import Any
 
 import aiohttp
 import msgspec
-from yarl import URL
 
 from jaxinfer.cli.conversation import Messages, Reply, TurnError, note
 from jaxinfer.errors import StartupError
-from jaxinfer_server.openai_client import CHAT, OpenAIClient, ServerError, api_root, printable
-from jaxinfer_server.options import KEY_VARIABLES
+from jaxinfer_server.openai_client import (
+    CHAT,
+    OpenAIClient,
+    ServerError,
+    api_root,
+    key_for,
+    printable,
+)
 
 PROBE_SECONDS = 2
 QUIET_SECONDS = 10
@@ -119,17 +123,6 @@ class _Problem(msgspec.Struct):
 
 class _Health(msgspec.Struct):
     error: _Problem
-
-
-def key_for(root: URL) -> str | None:
-    """From the environment. OPENAI_API_KEY is often a real one, so not every host may see it."""
-    if key := next(filter(None, map(os.environ.get, KEY_VARIABLES)), None):
-        return key.strip()
-    trusted = root.host in ("localhost", "127.0.0.1", "::1")
-    with contextlib.suppress(StartupError):
-        owner = api_root(os.environ.get("OPENAI_BASE_URL") or "https://api.openai.com")
-        trusted |= (root.scheme, root.host, root.port) == (owner.scheme, owner.host, owner.port)
-    return os.environ.get("OPENAI_API_KEY", "").strip() if trusted else None
 
 
 def _describe(error: ServerError) -> str:

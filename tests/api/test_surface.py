@@ -1,5 +1,6 @@
 """What users are promised. A name may be added to expected/surface.txt, but never taken from it."""
 
+import argparse
 import dataclasses
 import inspect
 import re
@@ -53,10 +54,18 @@ def python_names():
         yield f"python LLM() {argument}"
 
 
+def actions_of(parser):
+    for action in parser._actions[1:]:  # after --help
+        yield action
+        if isinstance(action, argparse._SubParsersAction):
+            for inner in action.choices.values():
+                yield from actions_of(inner)
+
+
 def flags():
     """vLLM's own are pinned by tests/cli/vllm_flags.txt, unless they are here already."""
     for command in COMMANDS:
-        for action in command_parser(command)._actions[1:]:  # after --help
+        for action in actions_of(command_parser(command)):
             for line in (f"flag {command} {flag}" for flag in action.option_strings):
                 if action.dest not in VLLM_ONLY or line in PINNED:
                     yield line

@@ -15,7 +15,7 @@ from yarl import URL
 
 from chat_stand_in import BREAK, DONE, END, LOADING, StandIn, chunk, event, refusal, whole
 from jaxinfer.cli.main import main
-from jaxinfer_server.remote_chat import key_for
+from jaxinfer_server.openai_client import key_for
 from serving import JAXINFER, SMOLLM, environment, wait_for
 
 VARIABLES = "JAXINFER_API_KEY", "VLLM_API_KEY", "OPENAI_API_KEY", "OPENAI_BASE_URL"

@@ -69,7 +69,7 @@ LINES = {
     ),
     "speculation": (
         "MODEL --speculative-config.method ngram --speculative-config.num_speculative_tokens 4 "
-        "--quantization fp8 -cc.cudagraph_mode=PIECEWISE --generation-config vllm "
+        "--max-num-seqs 128 -cc.cudagraph_mode=PIECEWISE --generation-config vllm "
         "--structured-outputs-config.backend xgrammar --root-path /llm --max-model-len 8k",
         8000,
     ),

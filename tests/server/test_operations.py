@@ -1,6 +1,5 @@
 """Keys, metrics, logs and flags."""
 
-import argparse
 import json
 import logging
 import re
@@ -11,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tiny
+from command_lines import options_of
 from jaxinfer import RequestError, StartupError
-from jaxinfer.config import vllm_options
 from jaxinfer.config.options import EngineOptions
-from jaxinfer_server import command, wire
+from jaxinfer_server import wire
 from serving import SMALL, Server, run_cli, wait_for
 
 
@@ -85,11 +84,7 @@ def test_a_taken_port_is_named(tiny_folder):
 
 
 def review(line):
-    parser = argparse.ArgumentParser()
-    command.add_arguments(parser)
-    args = parser.parse_args(["model", *line.split()])
-    vllm_options.review(vars(args), "model")
-    return EngineOptions.from_arguments(args)
+    return options_of(f"model {line}")[0]
 
 
 def test_vllm_flags_that_work():
@@ -116,10 +111,8 @@ def test_vllm_flags_with_nothing_to_do_are_logged(caplog, line):
     "line",
     [
         "--lora-dtype float16",
-        "--dtype half",
         "--quantization bitsandbytes",
-        "--tokenizer x",
-        "--load-format pt",
+        "--load-format tensorizer",
     ],
 )
 def test_vllm_flags_that_we_cannot_honour_are_refused(line):

@@ -3,29 +3,22 @@
 import contextlib
 import os
 import re
-import shutil
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
+from browsers import chromium
 from chat_stand_in import BREAK, CONTEXT, DONE, END, StandIn, chunk, event, refusal, whole
 from serving import SMOLLM, Server, wait_for
 
-BROWSER = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "chrome"))), None)
-OFFLINE = [
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-]
-
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not BROWSER, reason="needs Chromium")]
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
 def browser():
-    with sync_playwright() as playwright:
+    with chromium() as running:
         expect.set_options(timeout=60_000)
-        yield playwright.chromium.launch(executable_path=BROWSER, args=OFFLINE)
+        yield running
 
 
 @pytest.fixture

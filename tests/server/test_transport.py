@@ -13,6 +13,7 @@ import openai
 import pytest
 import trustme
 
+from browsers import chromium
 from command_lines import options_of
 from jaxinfer import StartupError
 from jaxinfer_server import listener
@@ -169,8 +170,6 @@ STREAM = """async ([url, key, body]) => {
 
 @pytest.mark.slow
 def test_in_chromium_a_page_on_another_origin_streams_with_a_key(tiny_folder):
-    from browsers import chromium
-
     flags = *SMALL, "--api-key=sesame", "--served-model-name=m", "--allowed-origins"
     with (
         another_origin() as allowed,

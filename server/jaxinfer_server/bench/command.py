@@ -27,9 +27,9 @@ from jaxinfer_server.openai_client import (
     OpenAIClient,
     ServerError,
     api_root,
+    key_for,
     printable,
 )
-from jaxinfer_server.remote_chat import key_for
 
 ROUTES = {"openai": COMPLETIONS, "vllm": COMPLETIONS, "openai-chat": CHAT}
 NUM_PROMPTS, INPUT_LEN, OUTPUT_LEN = 100, 1024, 128
