@@ -1,5 +1,6 @@
 """The commands in deploy/, run on CPUs and on loopback, with a tiny model."""
 
+import http.client
 import json
 import shutil
 import signal
@@ -8,7 +9,7 @@ import subprocess
 import sys
 import urllib.error
 import urllib.request
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 
 import pytest
 
@@ -59,6 +60,14 @@ def status(*arguments, **keywords):
         return None
 
 
+def unfinished_request(port):
+    """Its body never comes, so the server drains until it is closed."""
+    connection = http.client.HTTPConnection("127.0.0.1", port)
+    headers = {"Authorization": f"Bearer {KEY}", "Content-Length": "2"}
+    connection.request("POST", "/v1/completions", headers=headers)
+    return closing(connection)
+
+
 @contextmanager
 def running(command, **keywords):
     with subprocess.Popen(command, **keywords) as process:
@@ -77,7 +86,7 @@ class Group:
         self.processes, self.stack = [], ExitStack()
         self._model, self._folder, self._coordinator = model, folder, free_port()
 
-    def start_next(self):
+    def start_next(self, *flags):
         index = len(self.processes)
         spec = self.containers[index]
         words = serve_arguments([str(self._model), *spec["args"][1:]], index, len(self.ports))
@@ -86,7 +95,7 @@ class Group:
         values = {each["name"]: each.get("value", KEY) for each in spec["env"]}
         values.pop("HF_TOKEN", None)
         env = {name: value.replace("gs:/", str(self._folder)) for name, value in values.items()}
-        command = [*JAXINFER, *words, f"--port={self.ports[index]}"]
+        command = [*JAXINFER, *words, f"--port={self.ports[index]}", *flags]
         self.processes.append(self.stack.enter_context(running(command, env=environment(**env))))
 
     def probe(self, kind):
@@ -106,9 +115,9 @@ def test_pods_are_live_then_ready_then_drain(overlay, model, tmp_path):
         wait_for(lambda: (group.probe("liveness"), group.probe("readiness")) == (200, 200), 600)
         port, *workers = group.ports
         assert not any(status(worker, "/health/live") for worker in workers)
-        request = {"prompt": "a", "n": 64, "max_tokens": 500, "ignore_eos": True, "stream": True}
+        request = {"prompt": "a", "max_tokens": 100, "ignore_eos": True, "stream": True}
         assert status(port, "/v1/completions", request) == 401
-        with send(port, "/v1/completions", request, KEY) as reply:
+        with unfinished_request(port), send(port, "/v1/completions", request, KEY) as reply:
             for process in group.processes:
                 process.terminate()
             wait_for(lambda: group.probe("readiness") == 503)
@@ -123,7 +132,7 @@ def test_a_slice_exits_as_a_whole_and_starts_again_on_the_same_ports(victim, mod
     with group.stack:
         for _ in range(2):
             for _ in group.containers:
-                group.start_next()
+                group.start_next(*SMALL)
             wait_for(lambda: group.probe("readiness") == 200, 600)
             group.processes[victim].send_signal(signal.SIGKILL)
             assert all(process.wait(60) for process in group.processes)
