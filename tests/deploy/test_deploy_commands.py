@@ -34,7 +34,9 @@ KEY = "from-the-secret"
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return tiny.write_model(tmp_path_factory.mktemp("model"), max_position_embeddings=8192)
+    """Its tensors need no padding, which can hang CPU hosts as they load."""
+    sizes = {"max_position_embeddings": 8192, "vocab_size": 512, "intermediate_size": 128}
+    return tiny.write_model(tmp_path_factory.mktemp("model"), **sizes)
 
 
 def free_port():
@@ -132,7 +134,7 @@ def test_a_slice_exits_as_a_whole_and_starts_again_on_the_same_ports(victim, mod
     with group.stack:
         for _ in range(2):
             for _ in group.containers:
-                group.start_next(*SMALL)
+                group.start_next(*SMALL, "--max-model-len=256")
             wait_for(lambda: group.probe("readiness") == 200, 600)
             group.processes[victim].send_signal(signal.SIGKILL)
             assert all(process.wait(60) for process in group.processes)
