@@ -165,7 +165,7 @@ def test_nginx_passes_on_streams_and_large_bodies(tmp_path, server):
     kinds = "client_body", "proxy", "fastcgi", "uwsgi", "scgi"
     paths = "".join(f"{kind}_temp_path {tmp_path / kind};" for kind in kinds)
     (config := tmp_path / "nginx.conf").write_text(
-        f"daemon off; master_process off; pid {tmp_path / 'pid'}; events {{}}\n"
+        f"user root; daemon off; master_process off; pid {tmp_path / 'pid'}; events {{}}\n"
         f"http {{ access_log off; {paths}\n{site.replace(':8000', f':{server.port}')} }}"
     )
     with running([program("nginx"), "-e", "stderr", "-c", config]):
