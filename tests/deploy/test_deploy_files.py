@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from deployment import DEPLOY, ROOT, TARGETS, container, image, pods, serve_arguments, written
-from jaxinfer.cli import main
+from jaxinfer.cli.main import parse as parse_only
 from jaxinfer_server import command, lifecycle, options
 
 WORKLOADS = "base/server.yaml", "tpu-slice/slice.yaml"
@@ -18,7 +18,7 @@ EXIT_SECONDS = 3 * lifecycle.GRACE_SECONDS
 
 
 def parse(arguments):
-    command.read_options(args := main.parse(arguments))
+    command.read_options(args := parse_only(arguments))
     return args
 
 
