@@ -41,7 +41,7 @@ test-tunix: .venv-tunix/has-tunix
 bench-tunix: .venv-tunix/has-tunix
 	.venv-tunix/bin/pytest benchmarks/test_rollouts.py $(ARGS)
 
-test-slow: $(VENV)/has-dev $(VENV)/has-oracle .venv-clients/has-clients $(COMPILERS) test-tunix
+test-slow: $(VENV)/has-dev $(VENV)/has-oracle $(VENV)/has-deploy .venv-clients/has-clients $(COMPILERS) test-tunix
 	JAXINFER_TEST_CLIENTS=$(abspath .venv-clients/bin) $(BIN)/pytest -m 'slow and not accelerators and not tunix' $(ARGS)
 	.venv-accelerators/bin/pytest --numprocesses 2 -m 'slow and accelerators' $(ARGS)
 

@@ -45,14 +45,14 @@ class Engine(NamedTuple):
 
 class _Signals:
     def __init__(self) -> None:
-        self.arrived = asyncio.Event()
+        self.arrived, self.repeated = asyncio.Event(), asyncio.Event()
         self.last = 0
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._note, number)
 
     def _note(self, number: int) -> None:
         self.last = number
-        self.arrived.set()
+        (self.repeated if self.arrived.is_set() else self.arrived).set()
 
 
 async def serve(
@@ -81,7 +81,7 @@ async def serve(
                 gate.never_open(refusal)
                 await _until_any(GRACE_SECONDS, gate.idle)
         logger.info("Ready: %s on %s", options.names[0], url)
-        await _until_drained(gate, admission, engine.followers, signals.arrived, options)
+        await _until_drained(gate, admission, engine.followers, signals, options)
         for chore in chores:
             chore.cancel()
     code = int(admission.failed.is_set())
@@ -165,20 +165,18 @@ async def _until_drained(
     gate: Gate,
     admission: "Admission",
     followers: "Followers | None",
-    signalled: asyncio.Event,
+    signals: _Signals,
     options: ServerOptions,
 ) -> None:
     follower_signalled = asyncio.Event()
     if followers:
         _watch_followers(followers, admission, follower_signalled)
-    await _until_any(None, signalled, follower_signalled, admission.failed)
+    await _until_any(None, signals.arrived, follower_signalled, admission.failed)
     if not admission.failed.is_set():
         logger.info("Draining for up to %g s. A second signal ends it", options.shutdown_timeout)
         admission.refusal = ApiError(503, SHUTTING_DOWN, "shutting_down")
-        if not signalled.is_set():  # systemd signals every host at once, in any order
-            await _until_any(1, signalled, gate.idle)
-        signalled.clear()
-        await _until_any(options.shutdown_timeout, gate.idle, signalled, admission.failed)
+        # Every host may get a signal, in any order, so only this host's second one counts.
+        await _until_any(options.shutdown_timeout, gate.idle, signals.repeated, admission.failed)
         admission.engine.fail_all(
             ApiError(503, "The server shut down before the reply ended.", "shutting_down")
         )

@@ -34,9 +34,7 @@ KEY = "from-the-secret"
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    """Its tensors need no padding, which can hang CPU hosts as they load."""
-    sizes = {"max_position_embeddings": 8192, "vocab_size": 512, "intermediate_size": 128}
-    return tiny.write_model(tmp_path_factory.mktemp("model"), **sizes)
+    return tiny.write_model(tmp_path_factory.mktemp("model"), max_position_embeddings=8192)
 
 
 def free_port():

@@ -18,11 +18,12 @@ def test_a_warm_start_traces_nothing_and_mends_a_damaged_program(tiny_folder, tm
             return server.complete("Hello")["choices"], server.log
 
     cold, cold_log = start()
-    assert "Finished tracing" in cold_log
+    work = "Finished tracing", "Compiling jit", "Compiling the CPU kernels"
+    assert all(words in cold_log for words in work)
     warm, warm_log = start("--profile", tmp_path / "trace")
     assert warm == cold
     assert re.search(r"[1-9]\d* hits, 0 misses", warm_log)
-    assert not re.search("Finished tracing|Compiling", warm_log)
+    assert not any(words in warm_log for words in work)
     assert list(tmp_path.glob("trace/**/*.xplane.pb"))
 
     damaged = max((tmp_path / "executables").iterdir(), key=lambda path: path.stat().st_size)

@@ -7,6 +7,7 @@ import gc
 import json
 import math
 import resource
+import signal
 import sys
 from collections.abc import Callable, Iterator
 from itertools import islice
@@ -111,6 +112,7 @@ def run(args: argparse.Namespace) -> int:
     if args.ignore_eos is None:
         args.ignore_eos = not args.dataset_path
     load = Load()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a parent may have ignored it
     with contextlib.suppress(KeyboardInterrupt):
         asyncio.run(_benchmark(args, client, trial, prompts, load))
     if not load.sent:

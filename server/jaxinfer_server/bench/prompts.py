@@ -96,7 +96,7 @@ def read_prompts(path: Path) -> list[Prompt]:
 
 
 def _parse(line: str) -> Prompt:
-    parsed = msgspec.json.decode(line, type=Prompt)
+    parsed = msgspec.json.decode(line, type=Prompt, strict=False)
     if bool(parsed.prompt) == bool(parsed.messages):
         raise ValueError("it must have one of prompt and messages")
     return parsed
