@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from jaxinfer.config.json_option import MAX_CHARACTERS
 from jaxinfer.errors import StartupError
 
-MAX_BYTES = 1 << 20  # of the file, and of a value once its aliases are expanded
+MAX_BYTES = 1 << 20
 
 
 def read(path: str) -> list[str]:
@@ -62,6 +63,6 @@ def _text(loader: Any, node: Any) -> str:
     parts, size = [], 0
     for part in json.JSONEncoder(default=str).iterencode(loader.construct_document(node)):
         parts.append(part)
-        if (size := size + len(part)) > MAX_BYTES:
-            raise ValueError(f"a value expands to more than {MAX_BYTES >> 20} MiB")
+        if (size := size + len(part)) > MAX_CHARACTERS:  # aliases can double it on each line
+            raise ValueError(f"a mapping has more than {MAX_CHARACTERS:,} characters as JSON")
     return "".join(parts)

@@ -82,8 +82,8 @@ BOMB = "a: &a0 [x, x]\n" + "".join(f"a{i}: &a{i + 1} [*a{i}, *a{i}]\n" for i in 
         ("tensor-paralel-size: 2\npipeline-parallel-size: 2", "(?s)Did you mean.*--pipeline"),
         ("enforce-eager: 3", "true or false"),
         pytest.param("#" * (config_file.MAX_BYTES + 1), "larger than 1 MiB", id="large"),
-        pytest.param(BOMB, "more than 1 MiB", id="aliases"),
-        pytest.param("a: " + "[" * 5000, "recursion", id="deep"),
+        pytest.param(BOMB, "more than 65,536 characters", id="aliases"),
+        pytest.param("a: " + "[" * 1000, "recursion", id="deep"),
     ],
 )
 def test_a_bad_file_is_explained(saved, text, cause):
