@@ -43,6 +43,8 @@ class ApiError(Exception):
                 return cls(400, "The body cannot be decoded. Check its Content-Encoding.")
             case web.HTTPRequestEntityTooLarge():
                 return cls(413, f"{error.text} Send less at once.", "request_too_large")
+            case web.HTTPNotFound():  # spelled out, so that the log may show it
+                return cls(404, "Not Found. Check the path and the method.")
             case web.HTTPException():
                 return cls(error.status, f"{error.reason}. Check the path and the method.")
         frames = "".join(traceback.format_tb(error.__traceback__))

@@ -64,8 +64,8 @@ class RequestRecord:
             fields["trace_id"] = self.trace_id
         if self.error and self.error.code:
             fields["error"] = self.error.code
-        if self.error and self.error.param:
-            fields["param"] = without_content(self.error.param)
+        if (param := self.error and self.error.param) and without_content(param) == param:
+            fields["param"] = param
         line = " ".join(f"{k}={v:.3f}s" if k in _SECONDS else f"{k}={v}" for k, v in fields.items())
         if self.error:
             fields["reason"] = without_content(str(self.error))

@@ -32,7 +32,7 @@ def without_content(message: str) -> str:
         if stop > end and is_safe(message[end:start]):
             kept, end = kept + message[end:stop], stop
         elif stop > end and stop - start >= MIN_PHRASE:
-            kept, end = f"{kept} … {message[start:stop]}", stop
+            kept, end = f"{kept} …{message[start:stop]}", stop
     kept += message[end:] if is_safe(message[end:]) else " …"
     return " ".join(kept.split())
 
