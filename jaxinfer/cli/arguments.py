@@ -76,7 +76,8 @@ def _named(word: str) -> tuple[str, str | None]:
     """A flag's name here, with any keys after dots, and what follows `=`. No flag has no name."""
     if level := re.fullmatch(r"-O(\d)", word):
         word = f"-O={level[1]}"
-    if not (match := _FLAG.fullmatch(word)):
+    match = _FLAG.fullmatch(word)
+    if not match or not (word.startswith("--") or match[1] in RENAMED):  # such as -iin_1.jsonl
         return "", None
     name = match[1].replace("_", "-")
     return RENAMED.get(name, name) + match[2], match[3]

@@ -141,6 +141,12 @@ def test_vllm_s_flags_for_the_log_and_the_hub_work(monkeypatch):
     assert (args.log_format, args.log_level, args.logging_config) == ("json", "ERROR", None)
 
 
+def test_a_short_flag_keeps_a_value_that_is_joined_to_it():
+    args = parse(["run-batch", "--model=m", "-iin_1.jsonl", "-o=out_1.jsonl", "-qawq_marlin"])
+    assert (args.input_file.name, args.output_file.name) == ("in_1.jsonl", "out_1.jsonl")
+    assert args.quantization == "awq_marlin"
+
+
 def test_a_model_must_be_named_once(capsys):
     assert refusals("--port 1") == [
         "No model is named. Give MODEL, --model, or `model` in --config."
