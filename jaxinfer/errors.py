@@ -29,19 +29,23 @@ class BackendUnavailable(Exception):
 class Refusals:
     """Gathers the faults of a command line, which are raised together as the block ends."""
 
-    def __init__(self, known: Iterable[str] = ()) -> None:
-        self._lines = list(known)
+    def __init__(self, lines: Iterable[str] = ()) -> None:
+        self._lines = list(lines)
 
     def add(self, line: str) -> None:
         self._lines.append(line)
 
     @contextmanager
-    def noting(self) -> Iterator[None]:
+    def noting(self, as_one_line: bool = False) -> Iterator[None]:
         """A StartupError ends only the inner block."""
         try:
             yield
         except StartupError as error:
-            self.add(str(error))
+            self.add(" ".join(str(error).splitlines()) if as_one_line else str(error))
+
+    def raise_any(self) -> None:
+        if self._lines:
+            raise StartupError("\n".join(self._lines)) from None
 
     def __enter__(self) -> Self:
         return self
@@ -51,5 +55,4 @@ class Refusals:
             self.add(str(error))
         elif error:
             return
-        if self._lines:
-            raise StartupError("\n".join(self._lines)) from None
+        self.raise_any()

@@ -45,7 +45,7 @@ def phase(
 
 
 def current() -> str:
-    """The phases that are under way, such as "Loading the weights (40%)"."""
+    """The phases that are under way, such as "Reading the weights (40%)"."""
     return ", ".join(
         f"{task.description} ({task.percentage:.0f}%)" if task.total else task.description
         for task in _bars.tasks

@@ -73,7 +73,7 @@ def _in_plain_form(words: Sequence[str], known: Collection[str]) -> list[str]:
 
 
 def _named(word: str) -> tuple[str, str | None]:
-    """A flag's name here, with any keys after dots, and what follows `=`. No flag has no name."""
+    """A flag's name here, with any dotted keys, and its value after `=`. Other words have none."""
     if level := re.fullmatch(r"-O(\d)", word):
         word = f"-O={level[1]}"
     match = _FLAG.fullmatch(word)
@@ -88,11 +88,12 @@ def _as_switch(name: str, known: Collection[str]) -> tuple[str, str] | None:
     stem = name.removeprefix("--").removeprefix("no-")
     is_negated = name.startswith("--no-")
     verb, _, subject = stem.partition("-")
-    if f"--no-{stem}" not in known and verb in ("enable", "disable"):  # each has the other's form
-        stem, is_negated = (
-            f"{'disable' if verb == 'enable' else 'enable'}-{subject}",
-            not is_negated,
-        )
+    if f"--no-{stem}" not in known and verb in (
+        "enable",
+        "disable",
+    ):  # --disable-x is --no-enable-x
+        opposite = "disable" if verb == "enable" else "enable"
+        stem, is_negated = f"{opposite}-{subject}", not is_negated
     if f"--no-{stem}" not in known:
         return None
     return (f"--{stem}", f"--no-{stem}") if is_negated else (f"--no-{stem}", f"--{stem}")

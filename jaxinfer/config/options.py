@@ -5,8 +5,8 @@ import logging
 import math
 import os
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import Field, dataclass, field, fields
 from numbers import Real
 from pathlib import Path
@@ -20,7 +20,7 @@ from jaxinfer.config.pooling import PoolerOverrides
 from jaxinfer.config.quantization import QUANTIZATIONS
 from jaxinfer.config.sampling_params import DEFAULT_MAX_LOGPROBS
 from jaxinfer.config.speculative import SpeculativeConfig, speculative_settings
-from jaxinfer.errors import StartupError
+from jaxinfer.errors import Refusals, StartupError
 
 logger = logging.getLogger(__name__)
 
@@ -262,11 +262,11 @@ class EngineOptions:
 
     def __post_init__(self) -> None:
         """Each value takes its one spelling, so a copy of the options logs nothing again."""
-        faults: list[str] = []
+        refusals = Refusals()
         for option in fields(self):
             given = getattr(self, option.name)
             object.__setattr__(self, option.name, option.default)  # for the checks after a fault
-            with _noting(faults):
+            with refusals.noting(as_one_line=True):
                 object.__setattr__(self, option.name, _read(option, given))
         for check in (
             self._check_memory,
@@ -281,10 +281,9 @@ class EngineOptions:
             lambda: self.generation_overrides,
             lambda: self.template_variables,
         ):
-            with _noting(faults):
+            with refusals.noting(as_one_line=True):
                 check()
-        if faults:
-            raise StartupError("\n".join(faults))
+        refusals.raise_any()
 
     def _check_memory(self) -> None:
         if not 0 < self.gpu_memory_utilization <= 1:
@@ -380,14 +379,6 @@ class EngineOptions:
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
-
-
-@contextmanager
-def _noting(faults: list[str]) -> Iterator[None]:
-    try:
-        yield
-    except StartupError as fault:
-        faults.append(" ".join(str(fault).splitlines()))
 
 
 def _read(option: Field[Any], given: Any) -> Any:

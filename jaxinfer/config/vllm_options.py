@@ -11,7 +11,7 @@ from typing import Any
 
 from jaxinfer.config import vllm_flags
 from jaxinfer.config.options import EngineOptions, flag
-from jaxinfer.errors import Refusals, StartupError
+from jaxinfer.errors import Refusals
 
 logger = logging.getLogger(__name__)
 
@@ -78,7 +78,7 @@ def engine_options(args: argparse.Namespace) -> EngineOptions:
 
 def review(settings: Mapping[str, Any]) -> None:
     """Log or refuse each of vLLM's settings that is present."""
-    refusals = []
+    refusals = Refusals()
     for name, option in VLLM_ONLY.items():
         if (value := settings.get(name)) is None:
             continue
@@ -92,6 +92,5 @@ def review(settings: Mapping[str, Any]) -> None:
         elif option.asks_for_nothing(value):
             logger.info("%s has nothing to do here", given)
         else:
-            refusals.append(f"{given} is not supported: {option.advice}. Leave it out.")
-    if refusals:
-        raise StartupError("\n".join(refusals))
+            refusals.add(f"{given} is not supported: {option.advice}. Leave it out.")
+    refusals.raise_any()

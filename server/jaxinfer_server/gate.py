@@ -24,7 +24,7 @@ from jaxinfer_server.record import CLIENT_LEFT, RECORD, RequestRecord
 from jaxinfer_server.tracing import Tracer
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
-# Routes whose names begin so need no key, never wait, and are not logged.
+# A route whose name has one of these prefixes needs no key, never waits, and is not logged.
 OPEN_ROUTES = ("health", "metrics", "page")
 
 
@@ -32,7 +32,8 @@ class Gate:
     def __init__(self, options: ServerOptions) -> None:
         self.connections = Connections(options.client_timeout)
         self.metrics = HttpMetrics()
-        self.tracer: Tracer | None = None
+        endpoint = options.traces_endpoint
+        self.tracer = Tracer(endpoint, options.names[0]) if endpoint else None
         self.idle = asyncio.Event()
         self.idle.set()
         self._options = options
@@ -107,7 +108,7 @@ class Gate:
                 record.trace_id = self.tracer.trace(record, request.headers, seconds)
             self.metrics.count(record, seconds)
             record.log(seconds, self._options.logs_successes)
-            # An idle connection keeps its last request.
+            # aiohttp keeps a connection's last request, which would keep these in memory.
             record.error = record.tracker = record.params = None
 
     async def _resolve(self, request: web.Request) -> tuple[web.Request, Any]:

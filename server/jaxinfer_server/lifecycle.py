@@ -22,7 +22,6 @@ from jaxinfer_server import listener, open_routes
 from jaxinfer_server.errors import ApiError
 from jaxinfer_server.gate import Gate
 from jaxinfer_server.options import ServerOptions
-from jaxinfer_server.tracing import Tracer
 
 if TYPE_CHECKING:  # these take seconds to import, and the probes should answer before that
     from jaxinfer.engine.control import EngineControl
@@ -61,8 +60,6 @@ async def serve(
     """Returns the exit code, or None if `load` finds that another host is the one to serve."""
     gate, signals = Gate(options), _Signals()
     url = listener.url(sock, is_secure=bool(options.certificate))
-    if options.traces_endpoint:
-        gate.tracer = Tracer(options.traces_endpoint, options.names[0])
     async with _accepting(gate, sock, options):
         logger.info("Listening on %s. Requests wait until the model has loaded", url)
         refusal = ApiError(503, "The model failed to load. The log has the cause.", "load_failed")
@@ -135,7 +132,7 @@ async def _abandon_start(gate: Gate, signal_number: int) -> None:
     gate.never_open(ApiError(503, SHUTTING_DOWN, "shutting_down"))
     await _until_any(GRACE_SECONDS, gate.idle)
     progress.hide_bars()
-    for child in multiprocessing.active_children():  # several hosts convert in one
+    for child in multiprocessing.active_children():  # a multi-host start converts in a child
         child.kill()
     os._exit(130 if signal_number == signal.SIGINT else 0)
 

@@ -39,7 +39,7 @@ def without_content(message: str) -> str:
 
 @lru_cache(1)
 def _literals(_modules_loaded: int) -> tuple[list[str], frozenset[str]]:
-    """Those of several words, and those of one, such as a field's name."""
+    """Our phrases, and our single words. The argument only makes an import renew the cache."""
     found = {
         text
         for name, module in list(sys.modules.items())

@@ -87,7 +87,8 @@ class Certificate:
         seen = self._versions()
         while self.is_refreshed:
             await asyncio.sleep(REFRESH_SECONDS)
-            if seen == (seen := self._versions()):
+            before, seen = seen, self._versions()
+            if seen == before:
                 continue
             try:
                 renewed = self.context()
