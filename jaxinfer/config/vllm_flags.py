@@ -216,9 +216,6 @@ REFUSED = {
     "leave `tools` out of such requests": "--exclude-tools-when-tool-choice-none",
     "send `strict: true` with each tool": "--tool-strict-level=auto",
     "no tool is run here; the client runs them": "--tool-server=",
-    "send `return_tokens_as_token_ids` with each request": "--return-tokens-as-token-ids",
-    "send `stream_options.include_usage` with each request": "--enable-force-include-usage",
-    "raise the proxy's read timeout": "--sse-keep-alive-interval=0",
     "use --max-queued-requests, which counts those beyond --max-num-seqs": """
         --max-num-queued-reqs= --max-num-queued-tokens=""",
     "use HTTP": "--grpc --grpc-port=",

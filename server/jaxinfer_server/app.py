@@ -14,8 +14,8 @@ from jaxinfer_server.options import ServerOptions
 from jaxinfer_server.record import RECORD
 from jaxinfer_server.service import Exchange, Service
 
-# As in vLLM, these put the request's id in the reply's, so that it can be found in the log.
-_NAMED_BY_REQUEST_ID = ("/v1/chat/completions", "/v1/completions")
+_COMPLETIONS = ("/v1/chat/completions", "/v1/completions")
+_ALL_USAGE = {"include_usage": True, "continuous_usage_stats": True}
 
 
 def routes(
@@ -26,8 +26,13 @@ def routes(
 ) -> list[web.RouteDef]:
     async def generate(request: web.Request) -> web.StreamResponse:
         def interpret(fields: dict[str, Any]) -> Exchange:
-            if request.path in _NAMED_BY_REQUEST_ID:
+            if request.path in _COMPLETIONS:
+                # As in vLLM, the reply is named after the request, so it can be found in the log.
                 fields.setdefault("request_id", request[RECORD].id)
+                if options.forces_usage:
+                    fields["stream_options"] = _ALL_USAGE
+            if options.labels_tokens_by_id:
+                fields.setdefault("return_tokens_as_token_ids", True)
             return EXCHANGES[request.path](service, fields)
 
         return await service.answer(request, interpret)

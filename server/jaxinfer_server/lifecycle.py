@@ -148,7 +148,14 @@ def _open(
     control, processor, _ = engine
     metrics = Metrics(options.names[0], control.client, processor.adapters.device_slots)
     admission = Admission(control.client, metrics, options.max_queued_requests)
-    service = Service(processor, admission, options.names, options.source, options.client_timeout)
+    service = Service(
+        processor,
+        admission,
+        options.names,
+        options.source,
+        options.client_timeout,
+        options.sse_keep_alive_interval,
+    )
     gate.open(
         app.routes(service, control, options, lambda: metrics.render() + gate.metrics.render())
     )

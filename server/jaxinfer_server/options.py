@@ -37,6 +37,9 @@ class ServerOptions:
     step_timeout: float = STEP_TIMEOUT
     shutdown_timeout: float = 25
     client_timeout: float = 60
+    sse_keep_alive_interval: float = 0  # 0 is off
+    forces_usage: bool = False
+    labels_tokens_by_id: bool = False
     has_control_routes: bool = False
     weights_root: Path | None = None
     may_load_adapters: bool = False
@@ -70,6 +73,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("step_timeout", "after which a step counts as hung"),
         ("shutdown_timeout", "that open requests get after SIGTERM"),
         ("client_timeout", "that a client may take to send its request or to accept a write"),
+        ("sse_keep_alive_interval", "after which a silent stream gets a comment; 0 is never"),
     ]:
         group.add_argument(
             flag(name),
@@ -78,6 +82,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             metavar="SECONDS",
             help=f"seconds {meaning} (default: %(default)s)",
         )
+    group.add_argument(
+        "--enable-force-include-usage",
+        action=_SWITCH,
+        help="put the usage in every chunk of a chat or a completion, asked for or not",
+    )
+    group.add_argument(
+        "--return-tokens-as-token-ids",
+        action=_SWITCH,
+        help="name the tokens in logprobs as token_id:N, unless a request says otherwise",
+    )
     group.add_argument(
         "--enable-control-routes",
         action=_SWITCH,
@@ -120,6 +134,10 @@ def server_options(args: argparse.Namespace) -> ServerOptions:
             (
                 not (args.step_timeout > 0 and args.client_timeout > 0),
                 "--step-timeout and --client-timeout must be above 0.",
+            ),
+            (
+                not (args.sse_keep_alive_interval == 0 or args.sse_keep_alive_interval >= 0.1),
+                "--sse-keep-alive-interval must be 0.1 or more, or 0 for no comments.",
             ),
             (
                 not all(key.strip() for key in keys),
@@ -167,6 +185,9 @@ def server_options(args: argparse.Namespace) -> ServerOptions:
         step_timeout=args.step_timeout,
         shutdown_timeout=args.shutdown_timeout,
         client_timeout=args.client_timeout,
+        sse_keep_alive_interval=args.sse_keep_alive_interval,
+        forces_usage=bool(args.enable_force_include_usage),
+        labels_tokens_by_id=bool(args.return_tokens_as_token_ids),
         has_control_routes=bool(args.enable_control_routes),
         weights_root=weights_root.resolve() if weights_root else None,
         may_load_adapters=may_load_adapters,

@@ -63,6 +63,7 @@ class Service:
         names: list[str],
         source: str,
         client_timeout: float,
+        keep_alive_interval: float = 0,
     ) -> None:
         if taken := set(names) & processor.adapters.all().keys():
             raise StartupError(f"An adapter has the model's own name, {taken.pop()}. Rename it.")
@@ -71,6 +72,7 @@ class Service:
         self.names = names
         self.source = source
         self.client_timeout = client_timeout
+        self._keep_alive_interval = keep_alive_interval
         self.started = int(time.time())
         self.responses = ResponseStore()
         self.max_body_bytes = (
@@ -151,10 +153,11 @@ class Service:
             return b"".join(map(exchange.delta, outputs))
 
         try:
-            while outputs := await stream.take():
-                if data := await self._compute(_size(outputs), partial(encode, outputs)):
-                    await send(data)
-                    stream.fast_path = send_at_once
+            with wire.keeping_alive(request, self._keep_alive_interval):
+                while outputs := await stream.take():
+                    if data := await self._compute(_size(outputs), partial(encode, outputs)):
+                        await send(data)
+                        stream.fast_path = send_at_once
             await send(exchange.closing(stream))
         except ConnectionError:
             raise

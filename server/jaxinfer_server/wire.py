@@ -2,8 +2,8 @@
 
 import asyncio
 import re
-from collections.abc import AsyncIterator, Iterable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from typing import Any, TypeVar
 
 import msgspec
@@ -110,6 +110,30 @@ def event_stream() -> web.StreamResponse:
             "X-Accel-Buffering": "no",
         }
     )
+
+
+@contextmanager
+def keeping_alive(request: web.Request, seconds: float) -> Iterator[None]:
+    """Comments keep an event stream from being silent for longer than `seconds`, unless it is 0."""
+    transport: Any = request.transport
+    writer: Any = request.writer
+
+    async def comment_when_silent() -> None:
+        # Looking twice in each interval spares every token a timer.
+        while True:
+            sent = writer.output_size
+            await asyncio.sleep(seconds / 2)
+            is_stuck = transport.is_closing() or transport.get_write_buffer_size()
+            if writer.output_size == sent and not is_stuck:
+                await writer.write(b": keep-alive\n\n", drain=False)
+                await asyncio.sleep(seconds / 2)
+
+    task = asyncio.create_task(comment_when_silent()) if seconds else None
+    try:
+        yield
+    finally:
+        if task:
+            task.cancel()
 
 
 @asynccontextmanager

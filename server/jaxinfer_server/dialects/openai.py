@@ -50,6 +50,7 @@ class OpenAIExchange(Exchange):
     def __init__(self, service: Service, fields: dict[str, Any]) -> None:
         self.envelope = envelope = wire.typed(fields, Envelope)
         self.tokenizer = service.processor.tokenizer
+        self.label = token_labeller(self.tokenizer, envelope.return_tokens_as_token_ids)
         self.streamed = envelope.stream
         self.lists_prompt_logprobs = "prompt_logprobs" in fields  # echo computes them too
         self._head = {
@@ -84,11 +85,6 @@ class OpenAIExchange(Exchange):
     @abstractmethod
     def content(self, output: Output, index: int, first: bool) -> dict[str, Any]:
         """A choice's text and logprobs. It may also override the finish reason."""
-
-    def label(self, token: int) -> str:
-        if self.envelope.return_tokens_as_token_ids:
-            return f"token_id:{token}"
-        return self.tokenizer.label(token)
 
     def whole(self, choices: list[Output], stream: OutputStream) -> Any:
         listed = [self._choice(output, index) for index, output in enumerate(choices)]
@@ -149,6 +145,10 @@ class OpenAIExchange(Exchange):
         if self.lists_prompt_logprobs:
             tables = wire.encoded(prompt_logprob_tables(output, self.tokenizer))
         return {"prompt_token_ids": ids, "prompt_logprobs": tables}
+
+
+def token_labeller(tokenizer: Tokenizer, by_id: bool) -> Callable[[int], str]:
+    return "token_id:{}".format if by_id else tokenizer.label
 
 
 def logprob_entry(

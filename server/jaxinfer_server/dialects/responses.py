@@ -12,7 +12,7 @@ from jaxinfer.engine.async_client import OutputStream
 from jaxinfer.frontend.request import Output
 from jaxinfer_server import wire
 from jaxinfer_server.dialects.conversation import Block, BlockExchange, Event, new_id
-from jaxinfer_server.dialects.openai import TopLogprobs, logprob_entry
+from jaxinfer_server.dialects.openai import TopLogprobs, logprob_entry, token_labeller
 from jaxinfer_server.dialects.reply_tokens import ReplyTokens
 from jaxinfer_server.dialects.responses_input import as_chat
 from jaxinfer_server.dialects.responses_state import ResponseState
@@ -37,6 +37,7 @@ class _Options(msgspec.Struct):
     stream: bool = False
     include: list[str] = []
     top_logprobs: TopLogprobs = 0
+    return_tokens_as_token_ids: bool = False
 
 
 class ResponsesExchange(BlockExchange):
@@ -44,6 +45,7 @@ class ResponsesExchange(BlockExchange):
         options = wire.typed(fields, _Options)
         self.streamed = options.stream
         self._tokenizer = tokenizer = service.processor.tokenizer
+        self._label = token_labeller(tokenizer, options.return_tokens_as_token_ids)
         self._state = state = ResponseState(service, fields)
         chat, toolbox = as_chat(fields | {"input": state.items}, tokenizer.escape)
         is_scored = options.top_logprobs or "message.output_text.logprobs" in options.include
@@ -97,8 +99,7 @@ class ResponsesExchange(BlockExchange):
     def extended(self, block: Block, text: str) -> Iterator[Event]:
         scores = self._tokens.take(text) if self.requests[0].params.logprobs is not None else []
         if block.kind == "text":
-            tokenizer = self._tokenizer
-            entries = [wire.encoded(logprob_entry(s, tokenizer, tokenizer.label)) for s in scores]
+            entries = [wire.encoded(logprob_entry(s, self._tokenizer, self._label)) for s in scores]
             self._logprobs[block.index] += entries
             yield _event("output_text.delta", block, content_index=0, delta=text, logprobs=entries)
         elif block.kind == "reasoning":
