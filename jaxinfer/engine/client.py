@@ -8,6 +8,7 @@ import logging
 import queue
 import threading
 import time
+import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
@@ -18,6 +19,7 @@ from typing import Any, Literal, TypeVar
 from jaxinfer.engine.router import DataParallelRouter
 from jaxinfer.errors import EngineError
 from jaxinfer.frontend.request import Output, Request
+from jaxinfer.frontend.request_id import REQUEST_ID, on_behalf_of
 from jaxinfer.scheduling.sequence import Owner
 
 logger = logging.getLogger(__name__)
@@ -93,6 +95,7 @@ class EngineClient:
     ) -> T:
         result: Future[T] = Future()
 
+        @on_behalf_of(REQUEST_ID.get())
         def run() -> None:
             try:
                 result.set_result(action(self._router))
@@ -199,8 +202,8 @@ class EngineClient:
         for request, owner in held.items():
             try:
                 self._router.add(request, owner)
-            except Exception:  # the device was not touched, so only this request is lost
-                logger.exception("A request could not be added")
+            except Exception as error:  # the device was not touched, so only this request is lost
+                _log_not_added(request, error)
                 self._router.abort(request)
                 choices = range(request.params.candidates)
                 self._deliver([Output.error(request, index, NOT_ADDED) for index in choices])
@@ -231,3 +234,10 @@ class EngineClient:
             if cause
             else "The engine has been closed. Load the model again."
         )
+
+
+def _log_not_added(request: Request, error: Exception) -> None:
+    """Without the error's message, which may quote the request."""
+    frames = "".join(traceback.format_tb(error.__traceback__))
+    with on_behalf_of(request.log_id):
+        logger.error("A request could not be added\n%s%s", frames, type(error).__name__)

@@ -9,6 +9,7 @@ import numpy as np
 from jaxinfer.config.pooling import PoolingParams
 from jaxinfer.config.sampling_params import SamplingParams
 from jaxinfer.frontend.grammar.compiler import Grammar
+from jaxinfer.frontend.request_id import REQUEST_ID
 from jaxinfer.frontend.stop_strings import StopStrings
 from jaxinfer.frontend.token_mask import TokenMask
 from jaxinfer.scheduling.sequence import Adapter, Tile
@@ -47,6 +48,7 @@ class Request:
     adapter: Adapter | None = None
     pooling: PoolingParams | None = None  # it wants an embedding or a score, and no tokens
     second_text: int = 0  # as in Sequence
+    log_id: str | None = field(default_factory=REQUEST_ID.get)  # of the HTTP request that made it
 
 
 class TokenLogprobs(NamedTuple):

@@ -14,7 +14,7 @@ from typing import Any
 
 from aiohttp import web
 
-from jaxinfer.frontend.request_id import REQUEST_ID
+from jaxinfer.frontend.request_id import on_behalf_of
 from jaxinfer_server import cors, wire
 from jaxinfer_server.connections import Connections
 from jaxinfer_server.errors import ApiError
@@ -47,13 +47,12 @@ class Gate:
         @web.middleware
         async def through_gate(request: web.Request, handler: Handler) -> web.StreamResponse:
             record = request[RECORD] = RequestRecord.of(request)
-            token = REQUEST_ID.set(record.id)
             self.connections.began(request)
             try:
-                return await self._handle(request)
+                with on_behalf_of(record.id):
+                    return await self._handle(request)
             finally:
                 self.connections.ended(request)
-                REQUEST_ID.reset(token)
 
         async def add_headers(request: web.Request, response: web.StreamResponse) -> None:
             response.headers.update(self._options.cors_policy.response_headers(request.headers))

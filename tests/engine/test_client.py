@@ -14,6 +14,7 @@ from jaxinfer import EngineError
 from jaxinfer.engine.async_client import AsyncEngineClient
 from jaxinfer.engine.client import EngineClient
 from jaxinfer.engine.router import DataParallelRouter
+from jaxinfer.frontend.request_id import REQUEST_ID, on_behalf_of
 
 
 @pytest.fixture
@@ -54,6 +55,19 @@ def test_a_failed_control_action_fails_only_its_caller(client):
 def test_a_request_that_cannot_be_added_fails_alone(client):
     with client.generate([request([1], 9999, n=2), request([1], 1)]) as outputs:
         assert [output.finish_reason for output in outputs] == ["error", "error", "length"]
+
+
+def test_the_engines_thread_logs_under_the_id_of_the_request(client, caplog):
+    ids = []
+    caplog.handler.addFilter(lambda _: ids.append(REQUEST_ID.get()) or True)
+    with on_behalf_of("req-7"):
+        asked = request([1], 3)
+        assert client.call(lambda _: REQUEST_ID.get()) == "req-7"
+    fault = ValueError("my secret")
+    with mock.patch.object(DataParallelRouter, "add", side_effect=fault):
+        assert reply(client, asked) == []
+    assert (ids, client.call(lambda _: REQUEST_ID.get())) == (["req-7"], None)
+    assert "ValueError" in caplog.text and "my secret" not in caplog.text
 
 
 def test_a_failed_step_fails_this_call_and_every_later_one(client):

@@ -17,7 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from command_lines import options_of
 from jaxinfer import StartupError
 from jaxinfer.cli import logs
-from jaxinfer.frontend.request_id import REQUEST_ID
+from jaxinfer.frontend.request_id import on_behalf_of
 from jaxinfer_server import service  # noqa: F401 - its phrases are looked for
 from jaxinfer_server.errors import ApiError
 from jaxinfer_server.redaction import without_content
@@ -189,10 +189,9 @@ def test_a_text_log_quotes_an_odd_id_and_follows_the_level(monkeypatch, capsys):
     monkeypatch.setattr(logging.root, "handlers", [])
     monkeypatch.setenv("VLLM_LOGGING_LEVEL", "WARNING")
     logs.configure(None, "text")
-    token = REQUEST_ID.set('x] "forged"')
-    logging.getLogger("jaxinfer").info("quiet")
-    logging.getLogger("jaxinfer").warning("loud")
-    REQUEST_ID.reset(token)
+    with on_behalf_of('x] "forged"'):
+        logging.getLogger("jaxinfer").info("quiet")
+        logging.getLogger("jaxinfer").warning("loud")
     logs.configure("info", "text")
     assert capsys.readouterr().err.split(maxsplit=2)[2] == 'WARNING ["x] \\"forged\\""] loud\n'
     with pytest.raises(StartupError, match="cannot be loud"):
