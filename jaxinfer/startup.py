@@ -49,6 +49,7 @@ from jaxinfer_convert.finding import find_tokenizer
 from jaxinfer_convert.locate import discard, open_model
 from jaxinfer_convert.overrides import NO_OVERRIDES, Overrides, effects
 from jaxinfer_convert.pooling import StatedPooling, is_embedding_model, read_pooling
+from jaxinfer_convert.progress import phase
 from jaxinfer_convert.spec import VisionSpec
 from jaxinfer_convert.store import Checkpoint
 from jaxinfer_convert.update import WeightNames
@@ -311,7 +312,10 @@ def _open_in_subprocess(
 ) -> Checkpoint:
     """Converting starts JAX, after which this process could no longer join the other hosts."""
     spawn = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, spawn) as pool:
+    with (
+        phase(f"Finding {model}, and converting it if it is new"),
+        ProcessPoolExecutor(1, spawn) as pool,
+    ):
         path = pool.submit(_converted, model, revision, download_dir, as_int4, overrides).result()
         # While the child still holds the entry, so that no other process can evict it.
         return effects.applied(open_model(path), overrides.config)

@@ -23,3 +23,8 @@ class DamagedCheckpoint(CheckpointError):
 
 class WriteError(CheckpointError):
     """A folder has no room, or may not be written."""
+
+
+def reason_of(error: Exception) -> str:
+    """Of an error from Orbax or TensorStore, which wrap their causes and run to many lines."""
+    return str(error.__cause__ or error).partition("\n")[0][:300]

@@ -2,12 +2,9 @@
 
 import atexit
 import json
-import logging
 import os
-import re
 import shutil
 import tempfile
-import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -23,10 +20,10 @@ from flax import traverse_util
 from orbax.checkpoint import v1 as ocp
 
 from jaxinfer_convert import checksums, migration
-from jaxinfer_convert.digest import format_digest
-from jaxinfer_convert.errors import CheckpointError, DamagedCheckpoint, WriteError
+from jaxinfer_convert.errors import CheckpointError, DamagedCheckpoint, WriteError, reason_of
 from jaxinfer_convert.files import read_json
 from jaxinfer_convert.host_device import host_device
+from jaxinfer_convert.parameter_writer import write_parameters
 from jaxinfer_convert.spec import ModelSpec
 from jaxinfer_convert.upkeep import entries, locks
 
@@ -104,7 +101,7 @@ class Checkpoint:
             with context:
                 tree = ocp.load(self.path / "params", traverse_util.unflatten_dict(wanted, sep="/"))
         except Exception as error:  # Orbax and TensorStore raise plain Exception
-            cause = f"params/ cannot be read ({_reason(error)})"
+            cause = f"params/ cannot be read ({reason_of(error)})"
             if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in cause:
                 raise CheckpointError(f"{self.path}: {cause}. Free some memory.") from None
             raise DamagedCheckpoint(self.path, cause) from None
@@ -117,7 +114,7 @@ class Checkpoint:
 
 
 def _lone_context() -> Any:
-    """Each host reads and writes by itself. By default, Orbax would wait for all the others."""
+    """Each host reads by itself. By default, Orbax would wait for all the others."""
     context = ocp.Context()
     if jax.process_count() > 1:
         own = jax.process_index()
@@ -154,10 +151,6 @@ def _read_manifest(path: Any) -> dict[str, Any]:
     raise DamagedCheckpoint(path, f"{MANIFEST} has changed since it was written")
 
 
-def _reason(error: Exception) -> str:
-    return str(error.__cause__ or error).partition("\n")[0][:300]
-
-
 def _local_copy(path: Any, into: Path | None = None) -> Path:
     if isinstance(path, Path):
         return path
@@ -192,7 +185,7 @@ def write(
     staging = _beside(checkpoint.path, "partial")
     try:
         copy_assets(assets, staging / "assets")
-        digest = _write_parameters(staging / "params", parameters)
+        digest = write_parameters(staging / "params", parameters, BATCH_BYTES)
         # Through JSON, so that the checksum is of the values that a reader will find.
         fields = json.loads(msgspec.json.encode(checkpoint.manifest)) | {"digest": digest}
         manifest = msgspec.json.encode(checksums.with_checksums(fields, staging))
@@ -242,48 +235,3 @@ def _flush_to_disk(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
-
-
-def _write_parameters(path: Path, parameters: Iterable[tuple[str, np.ndarray]]) -> str:
-    checksum = 0
-    context = _lone_context()
-    context.array.saving.use_compression = False  # weights barely shrink, and loads slow down
-    context.array.saving.storage_options.chunk_byte_size = 32 << 20
-    context.array.saving.enable_write_sharding_file = False
-    cpu = host_device()
-    batch: dict[str, jax.Array] = {}
-
-    def save_batch() -> None:
-        if batch:
-            with _as_os_error():
-                ocp.partial.save(path, traverse_util.unflatten_dict(batch, sep="/"))
-            batch.clear()
-
-    with context:
-        for name, array in parameters:
-            checksum = zlib.crc32(array.view(np.uint8).data, checksum)
-            batch[name] = jax.device_put(array, cpu)
-            del array
-            if sum(leaf.nbytes for leaf in batch.values()) >= BATCH_BYTES:
-                save_batch()
-        save_batch()
-        with _as_os_error():
-            ocp.partial.finalize(path)
-    return format_digest(checksum)
-
-
-@contextmanager
-def _as_os_error() -> Iterator[None]:
-    """TensorStore reports a full disk as a ValueError, which each of Orbax's threads also logs."""
-
-    def has_no_traceback(record: logging.LogRecord) -> bool:
-        return not record.exc_info
-
-    logging.getLogger("absl").addFilter(has_no_traceback)
-    try:
-        yield
-    except Exception as error:
-        code = re.search(r"os_error_code='(\d+)'", str(error))
-        raise OSError(os.strerror(int(code[1])) if code else _reason(error)) from error
-    finally:
-        logging.getLogger("absl").removeFilter(has_no_traceback)

@@ -63,6 +63,17 @@ def test_shards_are_read_and_their_type_is_kept(tmp_path, monkeypatch, dtype):
     np.testing.assert_array_equal(kernel, tensors["model.layers.1.mlp.up_proj.weight"].T)
 
 
+def test_a_host_of_a_cluster_writes_the_same_with_no_other_host(tmp_path, monkeypatch):
+    monkeypatch.setattr(store, "BATCH_BYTES", 50_000)
+    alone = convert(tiny.write_model(tmp_path / "alone/model"), "bfloat16")
+    with monkeypatch.context() as patch:
+        patch.setattr(jax, "process_count", lambda: 2)  # a collective would now fail
+        joined = convert(tiny.write_model(tmp_path / "joined/model"), "bfloat16")
+    names = list(alone.spec.parameters())
+    assert joined.manifest == alone.manifest
+    jax.tree.map(np.testing.assert_array_equal, joined.read(names), alone.read(names))
+
+
 def test_each_parameter_keeps_its_own_dtype(tmp_path):
     wide = NORM, HEAD, "model.layers.1.self_attn.k_proj.weight"
 

@@ -169,7 +169,11 @@ def test_a_damaged_program_is_replaced(tiny_llm, tmp_path, monkeypatch, caplog, 
     assert caplog.text.count("compiled again") == 1
 
 
-def test_a_disk_that_fills_during_conversion_is_named(tiny_folder, tmp_path, caplog):
+@pytest.mark.parametrize("hosts", [1, 2])
+def test_a_disk_that_fills_during_conversion_is_named(
+    tiny_folder, tmp_path, caplog, monkeypatch, hosts
+):
+    monkeypatch.setattr(jax, "process_count", lambda: hosts)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, limits[1]))
     try:
