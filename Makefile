@@ -9,6 +9,8 @@ NEW_VERSION := >= (3, 12)
 NEW_PYTHON ?= $(shell scripts/find_python '$(NEW_VERSION)')
 PYTHON ?= $(or $(NEW_PYTHON),$(shell scripts/find_python '$(ANY_VERSION)'),$(error Install Python 3.11 or later))
 PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadfile
+# The tests start many Pythons, and each would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 # WITHOUT_LIBTPU=1 skips the tests that need the TPU's compiler, where it cannot be installed.
 ifdef WITHOUT_LIBTPU
 COMPILERS := .venv-accelerators/has-compilers-but-libtpu
@@ -19,7 +21,7 @@ COMPILERS := .venv-accelerators/has-compilers
 COMPILER_PACKAGES := '.[dev,cuda,tpu]'
 endif
 
-.PHONY: serve test test-oracle test-accelerators test-tunix test-slow lint format bench bench-tunix gpu-check
+.PHONY: serve compilers test test-oracle test-accelerators test-tunix test-slow lint format bench bench-tunix gpu-check
 
 serve: $(VENV)/has-base
 	@extra=$$($(BIN)/python -c 'from jaxinfer.platform.host import accelerator; print(accelerator() or "")'); \
@@ -30,9 +32,11 @@ test: $(VENV)/has-dev
 	$(BIN)/pytest $(PARALLEL) $(ARGS)
 
 test-oracle: $(VENV)/has-dev $(VENV)/has-oracle
-	$(BIN)/pytest -m 'oracle and not slow' $(ARGS)
+	$(BIN)/pytest $(PARALLEL) -m 'oracle and not slow' $(ARGS)
 
-test-accelerators: $(COMPILERS)
+compilers: $(COMPILERS)
+
+test-accelerators: compilers
 	.venv-accelerators/bin/pytest $(PARALLEL) --dist load -m 'accelerators and not slow' $(ARGS)
 
 test-tunix: .venv-tunix/has-tunix

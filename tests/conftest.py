@@ -1,24 +1,29 @@
 # ruff: noqa: E402
 import os
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
+from caches import KERNELS, with_only_kernels
 from jaxinfer.platform.host import cpu_threads
 from jaxinfer.platform.targets import CHIPS, Tpu, stay_offline
 
 stay_offline()
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 _cache = tempfile.TemporaryDirectory(prefix="jaxinfer-tests-")
-os.environ.setdefault("JAXINFER_CACHE", _cache.name)
+os.environ.setdefault("JAXINFER_CACHE", with_only_kernels(_cache.name))
 if _workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
     # Kernel threads spin while they wait, so the workers divide the cores between them.
     os.environ.setdefault("JAXINFER_CPU_THREADS", str(max(cpu_threads() // int(_workers), 1)))
+    os.environ.setdefault("OMP_NUM_THREADS", os.environ["JAXINFER_CPU_THREADS"])  # torch's
 
 import hypothesis
 import jax
 import pytest
 
 import tiny
+from jaxinfer.errors import BackendUnavailable
+from jaxinfer.kernels.cpu import build
 from serving import SMOLLM, Server
 
 # So that tests and workers share what they compile outside an engine.
@@ -26,6 +31,14 @@ jax.config.update("jax_compilation_cache_dir", str(Path(os.environ["JAXINFER_CAC
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_sessionstart(session):
+    """Before the workers start, or each would compile the kernels, on its share of the cores."""
+    if session.config.getoption("numprocesses", None) and not _workers:
+        with suppress(BackendUnavailable):  # the tests that need them say so
+            build._library(KERNELS)
 
 
 def pytest_runtest_setup(item):

@@ -7,6 +7,19 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from pathlib import Path
+
+# The CPU's kernels take most of a minute to compile, so runs share them. A library's name covers
+# its sources, its compiler and jaxlib's version.
+KERNELS = Path(__file__).parents[2] / ".pytest_cache/kernels"
+
+
+def with_only_kernels(root):
+    """A new cache, as JAXINFER_CACHE takes it."""
+    for folder in (KERNELS, Path(root)):
+        folder.mkdir(parents=True, exist_ok=True)
+    Path(root, "kernels").symlink_to(KERNELS)
+    return str(root)
 
 
 def _key(name):
