@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxinfer.errors import RequestError, StartupError
 from jaxinfer.platform import host, placement, private
+from jaxinfer.platform.settings import ACROSS_HOSTS
 
 logger = logging.getLogger(__name__)
 
@@ -41,10 +42,8 @@ class Cluster:
     def join(self) -> None:
         """Before JAX touches a device."""
         jax.config.update("jax_enable_preemption_service", False)  # it would catch SIGTERM
-        # Collectives are matched by a program's fingerprint, which covers the Python stack that
-        # traced it. The leader's differs from the others', and so may that of a cached program.
-        jax.config.update("jax_traceback_in_locations_limit", 0)
-        jax.config.update("jax_compilation_cache_include_metadata_in_key", True)
+        for name, value in ACROSS_HOSTS.items():
+            jax.config.update(name, value)
         if host.accelerator() in ("cuda", "cuda12"):
             # Hosts would divide the autotuning, and wait a day for the part of one that found its
             # program in a cache.

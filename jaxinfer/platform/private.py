@@ -6,7 +6,8 @@ Imports are inside the functions, because most need packages that only one platf
 import json
 import mmap
 import re
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -33,6 +34,17 @@ def coordinator_address() -> str:
     from jax._src import distributed
 
     return str(distributed.global_state.coordinator_address)
+
+
+@contextmanager
+def thread_settings(settings: dict[str, Any]) -> Iterator[None]:
+    """As `jax.config.update`, but for this thread and block. Only some settings export that."""
+    from jax._src import config
+
+    with ExitStack() as stack:
+        for name, value in settings.items():
+            stack.enter_context(getattr(config, name.removeprefix("jax_"))(value))
+        yield
 
 
 def tpu_attention_blocks(**sizes: int) -> Any:

@@ -6,6 +6,15 @@ from contextlib import contextmanager
 import jax
 import numpy as np
 
+from jaxinfer.platform import private
+
+# Collectives are matched by a program's fingerprint, which covers the Python stack that traced it.
+# Hosts would wait for each other forever if their stacks differed, or that of a cached program.
+ACROSS_HOSTS = {
+    "jax_traceback_in_locations_limit": 0,
+    "jax_compilation_cache_include_metadata_in_key": True,
+}
+
 
 @contextmanager
 def own_settings() -> Iterator[None]:
@@ -18,5 +27,6 @@ def own_settings() -> Iterator[None]:
         jax.debug_nans(False),
         jax.debug_infs(False),
         jax.set_mesh(jax.sharding.Mesh(np.empty((), object), ())),
+        private.thread_settings(ACROSS_HOSTS if jax.distributed.is_initialized() else {}),
     ):
         yield

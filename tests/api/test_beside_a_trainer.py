@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 
 import tiny
+from caches import with_only_kernels
 from jaxinfer import (
     EngineError,
     RequestError,
@@ -173,6 +174,8 @@ arrays = {
     )
     for name, t in tensors.items()
 }
+if rank == "1":  # a trainer's hosts need not reach the engine by the same calls
+    real_start, start = start, lambda *arguments, **options: real_start(*arguments, **options)
 llm = start(old, tensor_parallel_size=4, enable_sleep_mode=True)
 before = bits(llm)
 with pytest.raises(RequestError, match="no tensor 'wrong'"):
@@ -203,7 +206,9 @@ def test_two_processes_convert_update_and_agree(tiny_folder, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as spare:
         address = f"127.0.0.1:{spare.getsockname()[1]}"
     trained(tiny_folder, tmp_path / "new")
-    env = {"JAX_NUM_CPU_DEVICES": "2", "JAXINFER_CPU_THREADS": "1"}
+    # The cache is shared and has neither model, so one host converts while the other waits.
+    cache = with_only_kernels(tmp_path / "cache")
+    env = {"JAX_NUM_CPU_DEVICES": "2", "JAXINFER_CPU_THREADS": "1", "JAXINFER_CACHE": cache}
     with ThreadPoolExecutor(2) as pool:
         first, second = pool.map(
             lambda rank: run(TWO_HOSTS, address, rank, tiny_folder, tmp_path / "new", **env), "01"
