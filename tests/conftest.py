@@ -1,4 +1,5 @@
 # ruff: noqa: E402
+import gc
 import os
 import tempfile
 from contextlib import suppress
@@ -39,6 +40,10 @@ def pytest_sessionstart(session):
     if session.config.getoption("numprocesses", None) and not _workers:
         with suppress(BackendUnavailable):  # the tests that need them say so
             build._library(KERNELS)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection takes a second to scan the imported modules
 
 
 def pytest_runtest_setup(item):

@@ -76,8 +76,15 @@ def test_grouped_matmul_reads_only_the_matrices_that_have_rows(backend):
     np.testing.assert_allclose(out[:139], expected, atol=1e-4)
 
 
-@each_backend
-@each_dtype
+@pytest.mark.parametrize(
+    ("backend", "dtype"),
+    [
+        ("cpu", "float32"),
+        ("cpu", "bfloat16"),
+        ("xla", "float32"),
+        pytest.param("xla", "bfloat16", marks=pytest.mark.slow),
+    ],
+)
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "head_dim", "page_size", "params"),
     [

@@ -98,7 +98,8 @@ def publish(tiny_folder, tmp_path, layout):
     ("layout", "options"),
     [
         ("blocks", {}),
-        ("blocks", SHARDED_XLA),  # served as stored; the shards begin inside blocks
+        # Served as stored; the shards begin inside blocks.
+        pytest.param("blocks", SHARDED_XLA, marks=pytest.mark.slow),
         ("tensor", {}),
         pytest.param("channels", SHARDED_XLA, marks=pytest.mark.slow),
     ],

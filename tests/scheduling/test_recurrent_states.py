@@ -8,7 +8,7 @@ from fake_executor import POISON, VOCAB, expected_reply, fake_engine
 from jaxinfer.scheduling import recurrent_states
 from jaxinfer.scheduling.cache_layout import CacheLayout
 from jaxinfer.scheduling.cache_specs import FullKV, RecurrentState
-from scheduler_run import Run, check_random_traffic, random_specs
+from scheduler_run import Run, check_random_traffic, random_specs, seeds
 
 HYBRID = [RecurrentState("state")] * 3 + [FullKV("page")]
 
@@ -22,7 +22,7 @@ def text(length, seed=0):
     return random.Random(seed).choices(range(VOCAB), k=length)
 
 
-@pytest.mark.parametrize("seed", range(120))
+@pytest.mark.parametrize("seed", seeds(120))
 def test_state_never_leaks_between_sequences(seed, monkeypatch):
     """The executor checks that each step resumes from exactly its own sequence's tokens."""
     draw = random.Random(seed)

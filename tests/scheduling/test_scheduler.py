@@ -11,14 +11,14 @@ from jaxinfer.engine.router import DataParallelRouter
 from jaxinfer.scheduling import cache_manager
 from jaxinfer.scheduling.cache_layout import CacheLayout
 from jaxinfer.scheduling.cache_specs import FullKV, WindowedKV
-from scheduler_run import Run, check_random_traffic, random_specs
+from scheduler_run import Run, check_random_traffic, random_specs, seeds
 
 NGRAM = SpeculativeConfig.parse({"method": "ngram", "prompt_lookup_min": 1})
 DRAFT = SpeculativeConfig.parse({"model": "draft"})
 GEMMA_LIKE = [WindowedKV("page", 9)] * 3 + [FullKV("page")]
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", seeds(150))
 def test_blocks_are_conserved_and_every_request_ends_with_its_own_tokens(seed):
     draw = random.Random(seed)
     size, step_tokens, context = draw.randint(1, 5), draw.randint(1, 12), draw.randint(2, 36)

@@ -7,6 +7,11 @@ from jaxinfer.frontend.request import Deltas
 from jaxinfer.scheduling.cache_specs import FullKV, WindowedKV
 
 
+def seeds(count, quick=48):
+    slow = [pytest.param(seed, marks=pytest.mark.slow) for seed in range(quick, count)]
+    return [*range(quick), *slow]
+
+
 class Run:
     def __init__(self, engine):
         self.engine, self.deltas = engine, Deltas()
