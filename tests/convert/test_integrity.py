@@ -144,7 +144,8 @@ def test_a_start_mends_flipped_weights_only_in_the_cache(
 
 
 @pytest.mark.parametrize("how", ["flipped", "cut"])
-def test_a_damaged_kernel_library_is_compiled_again(tmp_path, monkeypatch, how):
+def test_a_damaged_kernel_library_is_compiled_again(tmp_path, monkeypatch, caplog, how):
+    caplog.set_level("INFO", build.logger.name)
     (tmp_path / "bindings.cc").write_text("int quick_to_compile;")
     monkeypatch.setattr(build, "SOURCES", tmp_path)
     library = build._library(tmp_path / "kernels")
@@ -152,6 +153,7 @@ def test_a_damaged_kernel_library_is_compiled_again(tmp_path, monkeypatch, how):
     assert build._library(library.parent).stat().st_mtime_ns == written
     DAMAGE[how](library)
     assert build._library(library.parent).read_bytes() == intact
+    assert caplog.text.count("Compiling the CPU kernels") == 2
 
 
 @pytest.mark.parametrize("how", ["flipped", "cut"])

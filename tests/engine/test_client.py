@@ -57,9 +57,9 @@ def test_a_request_that_cannot_be_added_fails_alone(client):
         assert [output.finish_reason for output in outputs] == ["error", "error", "length"]
 
 
-def test_the_engines_thread_logs_under_the_id_of_the_request(client, caplog):
+def test_the_engines_thread_logs_under_the_id_of_the_request(client, caplog, monkeypatch):
     ids = []
-    caplog.handler.addFilter(lambda _: ids.append(REQUEST_ID.get()) or True)
+    monkeypatch.setattr(caplog.handler, "filters", [lambda _: ids.append(REQUEST_ID.get()) or True])
     with on_behalf_of("req-7"):
         asked = request([1], 3)
         assert client.call(lambda _: REQUEST_ID.get()) == "req-7"
