@@ -27,8 +27,8 @@ Parameters = Iterable[tuple[str, np.ndarray]]
 def write_parameters(path: Path, parameters: Parameters, batch_bytes: int) -> str:
     """Returns their digest.
 
-    Under `jax.distributed`, each of Orbax's saves waits for every host, whatever its options. But
-    only the hosts that lack the checkpoint write it, so there a process outside the cluster does.
+    Under `jax.distributed`, each of Orbax's saves waits for every host, whatever its options.
+    Other hosts may not be converting, so a child process outside the cluster does the saving.
     """
     write = _write_in_child if jax.process_count() > 1 else _write_here
     return write(path, parameters, batch_bytes)

@@ -88,10 +88,8 @@ def _as_switch(name: str, known: Collection[str]) -> tuple[str, str] | None:
     stem = name.removeprefix("--").removeprefix("no-")
     is_negated = name.startswith("--no-")
     verb, _, subject = stem.partition("-")
-    if f"--no-{stem}" not in known and verb in (
-        "enable",
-        "disable",
-    ):  # --disable-x is --no-enable-x
+    # --disable-x is --no-enable-x, and the other way round.
+    if f"--no-{stem}" not in known and verb in ("enable", "disable"):
         opposite = "disable" if verb == "enable" else "enable"
         stem, is_negated = f"{opposite}-{subject}", not is_negated
     if f"--no-{stem}" not in known:

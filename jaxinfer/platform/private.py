@@ -38,7 +38,7 @@ def coordinator_address() -> str:
 
 @contextmanager
 def thread_settings(settings: dict[str, Any]) -> Iterator[None]:
-    """As `jax.config.update`, but for this thread and block. Only some settings export that."""
+    """JAX's settings, for this thread and block. Only a few have a public context manager."""
     from jax._src import config
 
     with ExitStack() as stack:

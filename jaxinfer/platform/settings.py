@@ -9,7 +9,8 @@ import numpy as np
 from jaxinfer.platform import private
 
 # Collectives are matched by a program's fingerprint, which covers the Python stack that traced it.
-# Hosts would wait for each other forever if their stacks differed, or that of a cached program.
+# Hosts whose stacks differ would wait for each other forever. These settings leave the stack out,
+# and keep JAX's cache from returning a program that was compiled with one.
 ACROSS_HOSTS = {
     "jax_traceback_in_locations_limit": 0,
     "jax_compilation_cache_include_metadata_in_key": True,

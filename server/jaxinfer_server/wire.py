@@ -119,7 +119,7 @@ def keeping_alive(request: web.Request, seconds: float) -> Iterator[None]:
     writer: Any = request.writer
 
     async def comment_when_silent() -> None:
-        # Looking twice in each interval spares every token a timer.
+        # It polls twice in each interval, so that no token has to reset a timer.
         while True:
             sent = writer.output_size
             await asyncio.sleep(seconds / 2)
